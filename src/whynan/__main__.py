@@ -1,0 +1,3 @@
+from whynan.cli import main
+
+main()

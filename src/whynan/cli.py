@@ -1,0 +1,42 @@
+"""The command line. Each command imports its machinery when it runs, so that start-up stays quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from whynan import __version__
+from whynan.commands.demo import demo
+from whynan.commands.run import run
+from whynan.errors import UsageError
+
+# What follows the script's name belongs to the script.
+_PASS_THROUGH = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command(context_settings=_PASS_THROUGH)(run)
+app.command()(demo)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"whynan {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Catch the first harmful NaN of a training run, experiment on that step, and say why it happened."""
+
+
+def main() -> None:
+    try:
+        # On Windows, Click would otherwise expand wildcards and variables in the script's arguments.
+        app(prog_name="whynan", windows_expand_args=False)
+    except UsageError as error:
+        from whynan.render.console import say
+
+        say(str(error))
+        sys.exit(error.exit_status)

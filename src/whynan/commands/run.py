@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from whynan.errors import UsageError
+from whynan.probe.core.settings import DEFAULT_BUDGET_SECONDS
+
+DEFAULT_OUT = Path("whynan-out")
+Out = Annotated[Path, typer.Option(metavar="DIR", help="Where report.json and the evidence go.")]
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="SCRIPT.py ARGS | -m MODULE ARGS | -- COMMAND ARGS")],
+    out: Out = DEFAULT_OUT,
+    no_stop: Annotated[
+        bool, typer.Option("--no-stop", help="Report the first bad step and let the run go on.")
+    ] = False,
+    budget: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Time allowed for the experiments.")
+    ] = DEFAULT_BUDGET_SECONDS,
+) -> None:
+    """Watch a training run, and explain its first harmful NaN or Inf.
+
+    Exits with 86 if it found one, else as the command does. A script or a module runs on the python of your PATH.
+    """
+    from whynan.launch.command import resolve
+    from whynan.launch.signals import exit_as
+    from whynan.launch.watched import run_watched
+
+    if not budget >= 0:
+        raise UsageError("--budget takes a number of seconds, 0 or more.")
+    exit_as(run_watched(resolve(command), out, stop=not no_stop, budget_seconds=budget))

@@ -1,0 +1,43 @@
+"""From the user's words to a command and an environment that carries the probe."""
+
+import os
+import shutil
+from pathlib import Path
+
+import whynan.probe
+from whynan.errors import UsageError
+from whynan.probe.core.settings import Settings
+
+_BOOT_FOLDER = Path(whynan.probe.__file__).parent / "boot"
+
+
+def python_on_path() -> str | None:
+    return shutil.which("python") or shutil.which("python3")
+
+
+def resolve(words: list[str]) -> list[str]:
+    first = words[0]
+    if first == "-m" and len(words) == 1:
+        raise UsageError("-m needs the name of a module.")
+    if first.startswith("-") and first != "-m":
+        raise UsageError(f"No such option: {first}. See `whynan run --help`.")
+    if first.lower().endswith(".py") and not Path(first).is_file():
+        if not shutil.which(first):
+            raise UsageError(f"There is no script {first}.")
+    elif first == "-m" or first.lower().endswith(".py"):
+        python = python_on_path()
+        if python is None:
+            raise UsageError(f"There is no python on PATH. Name one: whynan run -- /path/to/python {' '.join(words)}")
+        return [python, *words]
+    program = shutil.which(first)
+    if program is None:
+        raise UsageError(f"{first} is not executable." if Path(first).exists() else f"There is no command {first}.")
+    if Path(first).name.startswith("python") and words[1:] and words[1].endswith(".py") and not Path(words[1]).exists():
+        raise UsageError(f"There is no script {words[1]}.")
+    # Windows finds a .bat or .cmd only by its full name.
+    return [program if os.name == "nt" else first, *words[1:]]
+
+
+def environment_with_probe(settings: Settings) -> dict[str, str]:
+    search_path = os.pathsep.join(filter(None, (str(_BOOT_FOLDER), os.environ.get("PYTHONPATH"))))
+    return {**os.environ, **settings.to_environment(), "PYTHONPATH": search_path}

@@ -1,0 +1,95 @@
+"""Make the command get each signal once, and make whynan end the way the command ended."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import NoReturn
+
+import psutil
+
+_RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+_GRACE_SECONDS = 5
+
+
+class Relay:
+    """A terminal or a scheduler signals every process of the job; `kill PID` signals whynan alone.
+
+    A handler cannot tell which it was. So an idle witness process stands by: if the signal killed it too, the
+    command has had its own.
+    """
+
+    def __init__(self) -> None:
+        self.child: subprocess.Popen[bytes] | None = None
+        self._received: list[int] = []
+        self._witness = _start_witness()
+
+    def receive(self, number: int, frame: FrameType | None) -> None:
+        self._received.append(number)
+
+    def pass_on(self) -> None:
+        # On Windows there is no witness, and the console has told the command itself.
+        while self._received and self._witness is not None and self.child is not None:
+            number = self._received.pop(0)
+            try:
+                self._witness.wait(0.1)
+            except subprocess.TimeoutExpired:
+                self.child.send_signal(number)
+            else:
+                self._witness = _start_witness()
+
+    def close(self) -> None:
+        if self._witness is not None:
+            self._witness.communicate()
+
+
+def _start_witness() -> "subprocess.Popen[bytes] | None":
+    if os.name == "nt":
+        return None
+    # It ends when its input closes, so it cannot outlive whynan.
+    return subprocess.Popen(["/bin/sh", "-c", "ulimit -c 0; read _"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+
+
+@contextlib.contextmanager
+def relayed() -> Iterator[Relay]:
+    relay = Relay()
+    numbers = [getattr(signal, name) for name in _RELAYED if hasattr(signal, name)]
+    # A signal that is ignored, as under nohup, must stay ignored for the command to inherit that.
+    previous = {n: signal.signal(n, relay.receive) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
+    try:
+        yield relay
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        relay.close()
+
+
+def end_tree(child: "subprocess.Popen[bytes]") -> None:
+    descendants = []
+    with contextlib.suppress(psutil.Error):
+        descendants = psutil.Process(child.pid).children(recursive=True)
+    child.terminate()
+    for process in descendants:
+        with contextlib.suppress(psutil.Error):
+            process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(_GRACE_SECONDS)
+    child.kill()
+    for process in psutil.wait_procs(descendants, timeout=1)[1]:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def exit_as(status: int) -> NoReturn:
+    """A negative status is death by a signal, which shells and schedulers tell apart from an exit."""
+    if status < 0 and sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the core that matters is the command's
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    sys.exit(status)

@@ -1,0 +1,138 @@
+"""How an op makes NaN or Inf from sound operands: one small rule for each kind of op."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+
+from .origin import ALLOCATIONS, Origin
+from .trace import LARGEST, Op, Value
+
+
+class Kind(Enum):
+    SINGULAR = "singular"
+    OVERFLOW = "overflow"
+    MASKED = "masked"
+    UNINITIALISED = "uninitialised"
+    WRITTEN = "written"
+    UNEXPLAINED = "unexplained"
+
+
+@dataclass(frozen=True)
+class Breakage:
+    kind: Kind
+    # Completes the sentence "<op> ...".
+    phrase: str
+    # The operands whose values are at fault.
+    operands: tuple[Value, ...]
+
+    @property
+    def uses_weights(self) -> bool:
+        return any(operand.uses_weights for operand in self.operands)
+
+    @property
+    def uses_batch(self) -> bool:
+        return any(operand.uses_batch for operand in self.operands)
+
+
+_DIVISOR = {"div": 1, "floor_divide": 1, "remainder": 1, "fmod": 1, "reciprocal": 0, "addcdiv": 2}
+_DOMAINS = {
+    **dict.fromkeys(("log", "log2", "log10", "rsqrt", "lgamma", "digamma"), "above 0"),
+    **dict.fromkeys(("acos", "asin"), "from -1 to 1"),
+    **dict.fromkeys(("atanh", "erfinv"), "strictly between -1 and 1"),
+    "sqrt": "of 0 or more",
+    "log1p": "above -1",
+    "acosh": "of 1 or more",
+    "logit": "strictly between 0 and 1",
+}
+_SPREADS = ("std", "var", "std_mean", "var_mean")
+_NO_DERIVATIVE_AT_A_POINT = ("atan2", "angle", "hypot", "linalg_vector_norm", "norm", "cdist_forward", "xlogy")
+MATRIX_OPS = (
+    "inv", "solve", "cholesky", "eig", "svd", "det", "lstsq", "linalg_lu", "linalg_qr", "linalg_ldl",
+)  # fmt: skip
+
+
+def is_matrix_op(name: str) -> bool:
+    return name.startswith(("linalg_", "cholesky", "triangular_solve")) and any(part in name for part in MATRIX_OPS)
+
+
+def explain(origin: Origin) -> Breakage | None:
+    """None for a value that was bad before any op touched it."""
+    op = origin.value.producer
+    if op is None:
+        return None
+    if origin.mask is not None:
+        return _masked(op, origin.mask)
+    if op.name in ALLOCATIONS:
+        return Breakage(Kind.UNINITIALISED, "allocated memory that was read before anything was written to it", ())
+    constant = next((scalar for scalar in op.scalars if not math.isfinite(scalar)), None)
+    if constant is not None:
+        return Breakage(Kind.WRITTEN, f"was handed the Python number {constant}", ())
+    singular = _derivative_singularity(op, op.forward) if op.forward else _singularity(op)
+    return singular or _overflow(op, origin.value)
+
+
+def _masked(op: Op, mask: Value) -> Breakage:
+    # The positions that a fill picks are its integer or boolean operands.
+    pickers = tuple(v for v in mask.producer.inputs if v.dtype not in LARGEST) if mask.producer else (mask,)
+    if "softmax" in op.name or "logsumexp" in op.name:
+        return Breakage(Kind.MASKED, "got a row in which every position is masked with -inf", pickers)
+    targets = tuple(operand for operand in op.inputs if operand.dtype not in LARGEST)
+    return Breakage(Kind.MASKED, "computed with a position that was deliberately set to infinity", pickers + targets)
+
+
+def _singularity(op: Op) -> Breakage | None:
+    def singular(phrase: str, operands: list[Value]) -> Breakage:
+        return Breakage(Kind.SINGULAR, phrase, tuple(operands))
+
+    element, inputs = op.broken_element, op.inputs
+    if op.name in _DIVISOR and element:
+        at = _DIVISOR[op.name]
+        if element[at] == 0:
+            return singular(f"divided {element[at - 1] if at else 1:.4g} by 0", inputs[at : at + 1])
+    elif op.name in _DOMAINS and element:
+        return singular(f"got {element[0]:.9g}, and needs a value {_DOMAINS[op.name]}", inputs[:1])
+    elif op.name == "pow" and element and (element[0] == 0 or (element[0] < 0 and element[1] % 1)):
+        return singular(f"raised {element[0]:.4g} to the power {element[1]:.4g}", inputs[:1])
+    elif op.name == "xlogy" and element:
+        return singular(f"took the logarithm of {element[1]:.4g}", inputs[1:2])
+    elif inputs and not inputs[0].size:
+        return singular("averaged over no elements", _selectors(inputs[0]))
+    elif op.name in _SPREADS and inputs[0].size == op.outputs[0].size:
+        return singular("took the unbiased spread of a single element, which is 0/0", inputs[:1])
+    elif op.name.startswith("nll_loss") and op.outputs[-1].magnitude == 0:  # the total weight of the labels
+        return singular("averaged over no labels: every one is ignored or has weight 0", inputs[1:])
+    elif "ctc_loss" in op.name:
+        return singular("got a target that no alignment to its input can produce", inputs[1:])
+    elif is_matrix_op(op.name):
+        return singular("got a matrix that is singular, or not positive definite", inputs[:1])
+    return None
+
+
+def _selectors(empty: Value) -> list[Value]:
+    """The mask or indices that selected nothing."""
+    while empty.producer is not None:
+        emptier = next((operand for operand in empty.producer.inputs if not operand.size), None)
+        if emptier is None:
+            return [operand for operand in empty.producer.inputs if operand.dtype not in LARGEST]
+        empty = emptier
+    return [empty]
+
+
+def _derivative_singularity(op: Op, forward: Op) -> Breakage | None:
+    inner = _singularity(op)
+    if inner is None and forward.name not in (*_NO_DERIVATIVE_AT_A_POINT, *_DOMAINS) and not is_matrix_op(forward.name):
+        return None
+    detail = f" (its derivative {inner.phrase})" if inner and op.name in (*_DIVISOR, "pow") else ""
+    return Breakage(Kind.SINGULAR, f"has no finite derivative at its operand{detail}", tuple(forward.inputs))
+
+
+def _overflow(op: Op, value: Value) -> Breakage:
+    largest = LARGEST.get(value.dtype)
+    operands = tuple(op.inputs)
+    # NaN with no Inf beside it is overflow only inside a kernel that sums huge terms.
+    huge_operand = largest and any(operand.magnitude**4 > largest for operand in operands if operand.magnitude < 1e70)
+    if largest and (value.posinf or value.neginf or huge_operand):
+        return Breakage(Kind.OVERFLOW, f"overflowed {value.dtype}, whose largest value is {largest:.5g}", operands)
+    return Breakage(Kind.UNEXPLAINED, "returned NaN from finite operands", operands)

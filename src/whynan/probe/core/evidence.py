@@ -1,0 +1,39 @@
+"""The files that carry evidence from the probe to the host: one for each training process."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import time
+from typing import Any
+
+FORMAT = 1
+SUFFIX = ".evidence.json"
+MARK_SUFFIX = ".seen"
+
+
+def write_json(path: str, content: dict[str, Any], indent: int | None = None) -> None:
+    """Replace `path` in one move, so that a reader or a kill never finds half a file."""
+    draft = f"{path}.{os.getpid()}.tmp"
+    with open(draft, "w", encoding="utf-8") as file:
+        file.write(json.dumps(content, indent=indent, allow_nan=False))
+    for attempts_left in reversed(range(20)):
+        try:
+            os.replace(draft, path)
+            return
+        except PermissionError:  # Windows refuses while a reader has the target open.
+            if not attempts_left:
+                raise
+            time.sleep(0.01)
+
+
+def leave_mark(run_folder: str, name: str) -> None:
+    """Note how far a process got. The marks explain a run in which no step was seen."""
+    with open(os.path.join(run_folder, name + MARK_SUFFIX), "a"):
+        pass
+
+
+def number(value: float | None) -> float | str | None:
+    """JSON has no NaN or Inf, so they are stored as the strings that `float` reads."""
+    return value if value is None or math.isfinite(value) else str(value)

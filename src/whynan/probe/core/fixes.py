@@ -1,0 +1,115 @@
+"""Which fixes are worth trying for a cause, smallest first."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from .breakage import Kind
+from .facts import Facts, Fix
+from .lab import (
+    Change,
+    FillInputs,
+    FiniteMasks,
+    GuardOp,
+    LowerRate,
+    OptimizerEpsilon,
+    ResetState,
+    SwapDtype,
+    Widen,
+    WithoutSamples,
+)
+from .trace import SIXTEEN_BIT, Op
+
+_LOGS_OF = {
+    "sigmoid": "Work on logits: use a log-sigmoid, or a cross-entropy that takes logits, in place of log(sigmoid(x)).",
+    "softmax": "Use a log-softmax in place of log(softmax(x)).",
+    "exp": "Use logsumexp or softplus in place of a logarithm of exponentials.",
+}
+
+
+def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
+    """Each ladder is one idea at growing reach. Its first rung that works is the fix."""
+    op = facts.origin.op if facts.origin else None
+    if cause == "state":
+        yield [ResetState()]
+    elif cause == "divergence":
+        yield [LowerRate(10), LowerRate(100), LowerRate(1000)]
+    elif cause == "data":
+        if facts.samples and len(facts.samples) < facts.batch.size:
+            yield [WithoutSamples(tuple(facts.samples))]
+        yield from _guards(facts, op)
+        if facts.batch.nonfinite and facts.breakage is None:
+            yield [FillInputs()]
+    elif cause == "math":
+        yield from _guards(facts, op)
+    elif cause == "precision" and op is not None and facts.origin is not None:
+        dtype = facts.origin.value.dtype
+        if op.phase == "update":
+            yield from _guards(facts, op)
+            yield [Widen(facts.curing_dtype or "float64")]
+            return
+        # float64 is a last resort for training, so at float32 a guard comes first.
+        if dtype not in SIXTEEN_BIT:
+            yield from _guards(facts, op)
+        yield _widenings(op, facts.curing_dtype or "float64")
+        if dtype == "float16":
+            yield [SwapDtype("float16", "bfloat16")]
+        if dtype in SIXTEEN_BIT and facts.breakage and facts.breakage.kind is not Kind.OVERFLOW:
+            yield from _guards(facts, op)
+
+
+def _guards(facts: Facts, op: Op | None) -> Iterator[list[Change]]:
+    if op is None or facts.breakage is None:
+        return
+    if op.phase == "update":
+        yield [OptimizerEpsilon(1e-8), OptimizerEpsilon(1e-4), OptimizerEpsilon(1e-3)]
+    if facts.breakage.kind is Kind.MASKED:
+        yield [FiniteMasks()]
+    else:
+        yield [GuardOp(op.subject), GuardOp(op.subject, everywhere=True)]
+
+
+def _widenings(op: Op, dtype: str) -> list[Change]:
+    ladder: list[Change] = []
+    if op.module:
+        # Repeated blocks tend to overflow one after another.
+        alike = re.sub(r"(?<![^.])\d+(?![^.])", "*", op.module)
+        parent = alike.rpartition(".")[0]
+        ladder += [Widen(dtype, modules=pattern) for pattern in dict.fromkeys((op.module, alike, parent)) if pattern]
+    if op.inner_site:
+        at_site = [Widen(dtype, site=op.inner_site), Widen(dtype, site=op.inner_site, whole_function=True)]
+        ladder = [*at_site, *ladder] if op.inner_site == op.site else [*ladder, *at_site]
+    return [*ladder, Widen(dtype)]
+
+
+def untried(cause: str, facts: Facts) -> list[Fix]:
+    """Sound advice that one step's replay cannot test."""
+    op = facts.origin.op if facts.origin else None
+    advice = []
+    if cause == "divergence":
+        if not any(fix.verified for fix in facts.fixes):
+            advice.append("Lower the learning rate, or warm it up, and resume from before the loss began to grow.")
+        advice.append("Clip the gradient norm, and standardise inputs and targets.")
+    elif cause == "data" and not any(fix.verified for fix in facts.fixes):
+        advice.append("Filter such samples out of the data set, or skip the batch when it has one.")
+    elif cause in ("precision", "math") and op is not None:
+        advice += _stable_formula(op.subject)
+    elif cause == "unknown":
+        advice.append("Run again with the same seeds. The same bad step points to the script, another to the machine.")
+    return [Fix(summary) for summary in advice]
+
+
+def _stable_formula(op: Op) -> list[str]:
+    if op.name == "exp":
+        return ["Subtract the maximum before exp, or use the library's softmax, logsumexp or softplus."]
+    if op.name != "log":
+        return []
+    producer = op.inputs[0].producer
+    for _ in range(3):
+        if producer is None:
+            break
+        if producer.name in _LOGS_OF:
+            return [_LOGS_OF[producer.name]]
+        producer = next((operand.producer for operand in producer.inputs if operand.producer), None)
+    return []

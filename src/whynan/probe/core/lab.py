@@ -1,0 +1,133 @@
+"""What the core asks of an adapter: replay the bad step, with one thing changed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Protocol, Union
+
+from .sites import Site
+from .trace import Op, Trace
+
+
+class NotRun(Exception):
+    """An experiment could not be made. The message says why."""
+
+
+@dataclass(frozen=True)
+class AsItWas:
+    """Change nothing."""
+
+
+@dataclass(frozen=True)
+class Widen:
+    """Compute in a wider dtype: in modules whose path matches, at a line or in its function, or else everywhere."""
+
+    dtype: str
+    modules: str | None = None
+    site: Site | None = None
+    whole_function: bool = False
+
+
+@dataclass(frozen=True)
+class SwapDtype:
+    old: str
+    new: str
+
+
+@dataclass(frozen=True)
+class GuardOp:
+    """Keep an op away from its singularity, at its own site or wherever the step calls it."""
+
+    op: Op
+    everywhere: bool = False
+
+
+@dataclass(frozen=True)
+class FiniteMasks:
+    """Mask with a large finite number in place of infinity."""
+
+
+@dataclass(frozen=True)
+class WithoutSamples:
+    samples: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class FillInputs:
+    """Replace NaN and Inf in the batch by 0."""
+
+
+@dataclass(frozen=True)
+class ResetState:
+    """Give finite values to the bad elements of weights, buffers, optimizer state and fresh allocations."""
+
+
+@dataclass(frozen=True)
+class OptimizerEpsilon:
+    value: float
+
+
+@dataclass(frozen=True)
+class LowerRate:
+    """Train again from the first weights, with the learning rate divided."""
+
+    divisor: float
+
+
+Change = Union[
+    AsItWas, Widen, SwapDtype, GuardOp, FiniteMasks, WithoutSamples, FillInputs, ResetState, OptimizerEpsilon, LowerRate
+]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    finite: bool
+    detail: str = ""
+    loss: float | None = None
+
+
+@dataclass(frozen=True)
+class Advice:
+    """A change in the framework's own words, with code to paste where there is any."""
+
+    summary: str
+    code: str | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    size: int = 0
+    # Samples that hold NaN or Inf, for each input that has any, by the input's name.
+    nonfinite: dict[str, list[int]] = field(default_factory=dict)
+    # Samples that are finite, and orders of magnitude larger than the others.
+    outliers: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """What the watch saw, before any experiment."""
+
+    step: int
+    updates: int
+    phase: str
+    what: str
+    site: Site | None
+    weights_hit: bool
+    loss: float | None = None
+    # The replay starts from state that had to be estimated, because the original was overwritten.
+    approximate: bool = False
+
+
+class Lab(Protocol):
+    """Each method leaves the live run as it found it, and may raise `NotRun`."""
+
+    deadline: float
+
+    def trace(self) -> Trace: ...
+
+    def attempt(self, change: Change) -> Outcome: ...
+
+    def batch(self) -> Batch: ...
+
+    def advise(self, change: Change) -> Advice | None:
+        """None if the change does not apply to this step."""

@@ -1,0 +1,90 @@
+"""Follow a bad value back to where it began. The first non-finite tensor of a step is often an innocent mask."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from .trace import Given, Op, Role, Value
+
+ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"})
+_TAKES_MASKS = ("softmax", "logsumexp", "attention")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """`op` made `value` from sound operands; or `value` was given, and `op` is the first to use it."""
+
+    value: Value
+    op: Op | None
+    # The ops that carried it to the symptom, in order.
+    path: tuple[Op, ...] = ()
+    # A deliberate infinity that `op` turned into harm.
+    mask: Value | None = None
+
+    @property
+    def given(self) -> Given | None:
+        return None if self.value.producer else self.value.given or Given(Role.CONSTANT)
+
+
+def find_origin(symptom: Value) -> Origin:
+    # For each value reached, the op that used it and the value that this gave.
+    led_to: dict[Value, Value | None] = {symptom: None}
+    sources, unvisited = [], [symptom]
+    while unvisited:
+        value = unvisited.pop()
+        carriers = _carriers(value)
+        if not carriers or _is_written_constant(value):
+            sources.append(value)
+        for carrier in carriers:
+            if carrier not in led_to:
+                led_to[carrier] = value
+                unvisited.append(carrier)
+    return min((_origin_at(source, led_to) for source in sources), key=_innocence)
+
+
+def _carriers(value: Value) -> list[Value]:
+    """The operands that could have handed `value` its NaN or Inf."""
+    if value.producer is None:
+        return []
+    bad = [operand for operand in value.producer.inputs if operand.bad]
+    if value.nan:
+        return [operand for operand in bad if operand.nan] or bad
+    return [operand for operand in bad if operand.posinf or operand.neginf]
+
+
+def _is_written_constant(value: Value) -> bool:
+    return value.producer is not None and not all(map(math.isfinite, value.producer.scalars))
+
+
+def _origin_at(source: Value, led_to: dict[Value, Value | None]) -> Origin:
+    downstream = []
+    value = led_to[source]
+    while value is not None:
+        downstream.append(value)
+        value = led_to[value]
+    path = tuple(value.producer for value in downstream if value.producer)
+    harm = _where_mask_does_harm(source, downstream)
+    if harm is not None:
+        return Origin(harm, harm.producer, path[downstream.index(harm) + 1 :], mask=source)
+    return Origin(source, source.producer or next(iter(path), None), path)
+
+
+def _where_mask_does_harm(source: Value, downstream: list[Value]) -> Value | None:
+    if source.nan or not downstream:
+        return None
+    first_nan = next((value for value in downstream if value.nan), None)
+    is_constant = source.producer is None and (source.given is None or source.given.role is Role.CONSTANT)
+    meets_softmax = first_nan and first_nan.producer and any(name in first_nan.producer.name for name in _TAKES_MASKS)
+    is_given_mask = source.producer is None and not source.posinf and meets_softmax
+    if not (_is_written_constant(source) or is_constant or is_given_mask):
+        return None
+    return first_nan or next((value for value in downstream if value.size == 1), downstream[-1])
+
+
+def _innocence(origin: Origin) -> tuple[bool, bool, bool, int]:
+    """Masks are the least suspect, then what looks like one: only -inf, and independent of the weights."""
+    value = origin.value
+    only_neginf = not (value.nan or value.posinf)
+    order = origin.op.index if origin.op else 0
+    return origin.mask is not None, only_neginf and not value.uses_weights, only_neginf, order

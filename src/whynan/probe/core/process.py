@@ -1,0 +1,56 @@
+"""Being a guest in the user's process: how it ends, and what its tracebacks show."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import io
+import os
+import sys
+from types import TracebackType
+from typing import Any, Callable, NoReturn
+
+from .sites import PROBE_FOLDER
+
+
+def exit_now(status: int) -> NoReturn:
+    """Exit without unwinding, since a `finally` or an exit handler may save a checkpoint over the good one."""
+    files = [held for held in gc.get_objects() if type(held) in (io.TextIOWrapper, io.BufferedWriter)]
+    for file in (sys.stdout, sys.stderr, *files):
+        with contextlib.suppress(Exception):
+            file.flush()
+    if "multiprocessing" in sys.modules:
+        for child in sys.modules["multiprocessing"].active_children():
+            child.terminate()
+    os._exit(status)
+
+
+def at_exit(callback: Callable[[], None]) -> None:
+    """Also in multiprocessing's children, which skip `atexit`. The callback may be called twice."""
+    import multiprocessing.util
+
+    def in_child(_: object) -> None:
+        multiprocessing.util.Finalize(None, callback, exitpriority=0)
+
+    atexit.register(callback)
+    multiprocessing.util.register_after_fork(sys.modules[__name__], in_child)
+
+
+def hide_probe_in_tracebacks(trampoline: str) -> None:
+    """`trampoline` names the framework's function that calls the probe, which then repeats the caller's call."""
+    previous = sys.excepthook
+
+    def without_probe(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> Any:
+        kept: list[TracebackType] = []
+        while trace is not None:
+            if not trace.tb_frame.f_code.co_filename.startswith(PROBE_FOLDER):
+                kept.append(trace)
+            elif kept and kept[-1].tb_frame.f_code.co_name == trampoline:
+                del kept[-2:]
+            trace = trace.tb_next
+        for entry in reversed(kept):
+            trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+        return previous(kind, error.with_traceback(trace), trace)
+
+    sys.excepthook = without_probe

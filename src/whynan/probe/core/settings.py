@@ -1,0 +1,25 @@
+"""What the launcher tells the probe. It travels in the environment, so child processes inherit it."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, dataclass
+
+FOUND_EXIT_STATUS = 86
+DEFAULT_BUDGET_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    run_folder: str
+    stop: bool = True
+    budget_seconds: float = DEFAULT_BUDGET_SECONDS
+
+    def to_environment(self) -> dict[str, str]:
+        options = asdict(self)
+        return {"WHYNAN_RUN": options.pop("run_folder"), "WHYNAN_OPTIONS": json.dumps(options)}
+
+    @classmethod
+    def from_environment(cls) -> Settings:
+        return cls(os.environ["WHYNAN_RUN"], **json.loads(os.environ["WHYNAN_OPTIONS"]))

@@ -1,0 +1,85 @@
+"""Which line of code an operation belongs to."""
+
+from __future__ import annotations
+
+import dis
+import os
+from collections.abc import Container
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from types import CodeType, FrameType
+from typing import NamedTuple, Optional, Tuple
+
+PROBE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_USER, _LIBRARY, _MACHINERY = range(3)
+
+# A code object and an instruction offset: cheap to take at every call, and resolved only for a finding.
+Position = Optional[Tuple[CodeType, int]]
+
+
+class Where(NamedTuple):
+    user: Position = None
+    inner: Position = None  # the innermost frame outside the framework, which may be a library's
+
+    def or_else(self, outer: Where) -> Where:
+        return Where(self.user or outer.user, self.inner or outer.inner)
+
+
+@dataclass(frozen=True)
+class Site:
+    file: str
+    line: int
+    function: str
+    # First line, last line, first column and last column of the expression; known from Python 3.11.
+    span: tuple[int, int, int, int] | None = None
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+class Locator:
+    def __init__(self, framework_folder: str, generated_code: tuple[str, ...] = ()) -> None:
+        self._machinery = (PROBE_FOLDER, framework_folder + os.sep, "<frozen")
+        self._generated_code = generated_code
+        self._kinds: dict[str, int] = {}
+
+    def locate(self, frame: FrameType | None, stop_at: Container[int] = ()) -> Where:
+        """Look outward from `frame`, as far as a code object whose id is in `stop_at`."""
+        inner = None
+        while frame is not None and id(frame.f_code) not in stop_at:
+            code = frame.f_code
+            kind = self._kinds.get(code.co_filename)
+            if kind is None:
+                kind = self._kinds[code.co_filename] = self._classify(code.co_filename)
+            if kind == _USER:
+                user = (code, frame.f_lasti)
+                return Where(user, inner or user)
+            if kind == _LIBRARY and inner is None:
+                inner = (code, frame.f_lasti)
+            frame = frame.f_back
+        return Where(None, inner)
+
+    def _classify(self, file: str) -> int:
+        if file.startswith(self._machinery) or any(part in file for part in self._generated_code):
+            return _MACHINERY
+        if "site-packages" in file or "dist-packages" in file:
+            return _LIBRARY
+        return _MACHINERY if file.startswith(_STANDARD_LIBRARY) else _USER
+
+
+def site_of(position: Position) -> Site | None:
+    return position and _resolve(position[0].co_filename, *position)
+
+
+@lru_cache(maxsize=4096)
+def _resolve(file: str, code: CodeType, offset: int) -> Site:  # `file` is in the key: code objects compare without it
+    lines = [line for start, line in dis.findlinestarts(code) if start <= offset and line]
+    span = next(islice(code.co_positions(), offset // 2, None), None) if hasattr(code, "co_positions") else None
+    return Site(
+        file if file.startswith("<") else os.path.abspath(file),
+        lines[-1] if lines else code.co_firstlineno,
+        code.co_name,
+        span if span and None not in span else None,  # type: ignore[arg-type]
+    )

@@ -1,0 +1,66 @@
+"""Read the user's source, and spell a fix as an edit of it."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+from collections.abc import Collection
+
+from .sites import Site
+
+_OPERATORS = {ast.Div: "div", ast.Pow: "pow", ast.Mod: "remainder", ast.Mult: "mul"}
+_NAMESPACES = {"torch", "F", "functional", "linalg", "special", "th", "tf", "math", "jnp"}
+_NEEDS_NO_BRACKETS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript)
+
+
+def text_of(site: Site) -> str:
+    return linecache.getline(site.file, site.line).strip()
+
+
+def context_of(site: Site, reach: int = 3) -> list[tuple[int, str]]:
+    numbers = range(max(1, site.line - reach), site.line + reach + 1)
+    lines = [(number, linecache.getline(site.file, number)) for number in numbers]
+    return [(number, line.rstrip()) for number, line in lines if line]
+
+
+def with_operand_wrapped(site: Site, calls: Collection[str], operand: int, wrapper: str) -> str | None:
+    """The site's line with `wrapper.format(operand)` for an operand, if the line plainly makes one of `calls`."""
+    source = "".join(linecache.getlines(site.file))
+    try:
+        nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, (ast.expr, ast.AugAssign))]
+    except SyntaxError:  # the file was edited during the run
+        return None
+    if site.span:
+        nodes = [n for n in nodes if (n.lineno, n.end_lineno, n.col_offset, n.end_col_offset) == site.span]
+    matches = [_operands(node, calls) for node in nodes if node.lineno <= site.line <= (node.end_lineno or 0)]
+    targets = [operands[operand] for operands in matches if len(operands) > operand]
+    if len(targets) != 1 or targets[0].lineno != targets[0].end_lineno:
+        return None
+    target = targets[0]
+    line = linecache.getline(site.file, target.lineno).encode()  # columns count UTF-8 bytes
+    before, text, after = (
+        part.decode()
+        for part in (
+            line[: target.col_offset],
+            line[target.col_offset : target.end_col_offset],
+            line[target.end_col_offset :],
+        )
+    )
+    if not isinstance(target, _NEEDS_NO_BRACKETS):
+        text = f"({text})"
+        opens_call = before[-2:-1].isidentifier() or before[-2:-1] in (")", "]")
+        if before.endswith("(") and after.startswith(")") and not opens_call:
+            before, after = before[:-1], after[1:]
+    return (before + wrapper.format(text) + after).strip()
+
+
+def _operands(node: ast.AST, calls: Collection[str]) -> list[ast.expr]:
+    if isinstance(node, ast.BinOp) and _OPERATORS.get(type(node.op)) in calls:
+        return [node.left, node.right]
+    if isinstance(node, ast.AugAssign) and _OPERATORS.get(type(node.op)) in calls:
+        return [node.target, node.value]
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in calls:
+        owner = node.func.value
+        is_namespace = getattr(owner, "id", None) in _NAMESPACES or getattr(owner, "attr", None) in _NAMESPACES
+        return list(node.args) if is_namespace else [owner, *node.args]
+    return []

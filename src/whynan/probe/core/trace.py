@@ -1,0 +1,105 @@
+"""A replayed step as a graph of ops and summarised values, with nothing of any framework in it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum
+
+from .sites import Site
+
+SIXTEEN_BIT = ("float16", "bfloat16")
+LARGEST = {"float16": 65504.0, "bfloat16": 3.39e38, "float32": 3.4e38, "float64": 1.79e308}
+
+
+class Role(Enum):
+    """What a value is that no op of the trace made."""
+
+    WEIGHT = "weight"
+    BUFFER = "buffer"
+    SLOT = "optimizer state"
+    BATCH = "input"
+    CONSTANT = "constant"
+    # Computed before the step, by work that the replay could not repeat.
+    UNTRACED = "value"
+
+
+@dataclass(frozen=True)
+class Given:
+    role: Role
+    name: str = ""
+    # Where the step first uses an input, or where a weight was last written.
+    site: Site | None = None
+    written_by: str | None = None
+    bad_from_start: bool = False
+
+
+@dataclass(eq=False)
+class Value:
+    shape: tuple[int, ...]
+    dtype: str
+    nan: int = 0
+    posinf: int = 0
+    neginf: int = 0
+    # The range of the finite elements.
+    low: float = 0.0
+    high: float = 0.0
+    producer: Op | None = None
+    given: Given | None = None
+    uses_weights: bool = False
+    uses_batch: bool = False
+
+    @property
+    def bad(self) -> bool:
+        return bool(self.nan or self.posinf or self.neginf)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def magnitude(self) -> float:
+        return max(abs(self.low), abs(self.high))
+
+    def describe(self) -> str:
+        counts = (("NaN", self.nan), ("+inf", self.posinf), ("-inf", self.neginf))
+        parts = [f"{count} {name}" for name, count in counts if count]
+        if self.size > self.nan + self.posinf + self.neginf:
+            parts.append(f"{self.low:.4g}" if self.low == self.high else f"{self.low:.4g} to {self.high:.4g}")
+        return f"{self.dtype}{list(self.shape)}: {', '.join(parts) or 'empty'}"
+
+
+@dataclass(eq=False)
+class Op:
+    index: int
+    name: str
+    phase: str
+    inputs: list[Value]
+    # The framework's own full name for what ran.
+    kernel: str = ""
+    scalars: list[float] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    site: Site | None = None
+    inner_site: Site | None = None
+    module: str | None = None
+    device: str = "cpu"
+    # For a backward op, the forward op whose derivative it computes.
+    forward: Op | None = None
+    # It ran while the batch was being prepared, before any gradient was recorded.
+    prepares_batch: bool = False
+    # Filled in where an op makes a new kind of bad value: an elementwise op's operands and result at the first
+    # broken element, and the indices along the first axis that are broken.
+    broken_element: list[float] = field(default_factory=list)
+    broken_rows: list[int] = field(default_factory=list)
+
+    @property
+    def subject(self) -> Op:
+        """The op that the user wrote."""
+        return self.forward or self
+
+
+@dataclass
+class Trace:
+    ops: list[Op]
+    # The bad loss, gradient or weight; None if the traced replay was sound.
+    symptom: Value | None

@@ -1,0 +1,137 @@
+"""From recorded facts to a cause. The rules stand in order: the first that applies decides."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from .breakage import Breakage, Kind
+from .facts import FINITE, NONFINITE, NOT_RUN, REPLAY, RESET_STATE, WITHOUT_SAMPLES, Facts
+from .history import Change
+from .origin import Origin
+from .trace import SIXTEEN_BIT, Given, Role
+
+PROVEN, LIKELY, POSSIBLE = "proven", "likely", "possible"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    cause: str
+    confidence: str
+    summary: str
+
+
+def decide(facts: Facts) -> Verdict:
+    origin = facts.origin
+    if origin is None:
+        return _without_origin(facts)
+    if facts.breakage is None:
+        verdict = _of_given_value(facts, origin, origin.given or Given(Role.CONSTANT))
+    else:
+        verdict = _of_computed_value(facts, origin, facts.breakage)
+    faithful = facts.outcome(REPLAY) == NONFINITE and not facts.sighting.approximate
+    return replace(verdict, confidence=LIKELY) if verdict.confidence == PROVEN and not faithful else verdict
+
+
+def _without_origin(facts: Facts) -> Verdict:
+    seen = _capital(facts.sighting.what)
+    replay = next((done for done in facts.experiments if done.name == REPLAY), None)
+    if replay is None or replay.outcome == NOT_RUN or facts.sighting.approximate:
+        if facts.growth.is_divergence(at_singularity=True):
+            return _divergence(facts, POSSIBLE, facts.sighting.what)
+        return Verdict("unknown", POSSIBLE, f"{seen}, and the step could not be repeated to find out why.")
+    if replay.outcome == FINITE:
+        return Verdict(
+            "unknown",
+            POSSIBLE,
+            f"{seen}, but the same step is finite when replayed. State that whynan does not record "
+            "(a global, a private random generator) or a fault that comes and goes would both look like this.",
+        )
+    return Verdict("unknown", POSSIBLE, f"{seen}. A replay fails too, but tracing it found no origin.")
+
+
+def _of_given_value(facts: Facts, origin: Origin, given: Given) -> Verdict:
+    bad = "NaN" if origin.value.nan else "Inf"
+    if given.role is Role.BATCH:
+        confidence = PROVEN if facts.outcome(WITHOUT_SAMPLES) == FINITE else LIKELY
+        return Verdict("data", confidence, f"The {bad} came in with the batch{_in_samples(facts)}.")
+    if given.role is Role.UNTRACED:
+        if _diverged(facts, None):
+            return _divergence(facts, LIKELY, f"an input computed earlier held {bad}")
+        summary = f"An input already held {bad}. It was computed earlier, by work that the replay could not repeat."
+        return Verdict("unknown", POSSIBLE, summary)
+    if given.role is Role.CONSTANT:
+        summary = f"A tensor that is neither a weight nor part of the batch held {bad} before the step began."
+        return Verdict("state", POSSIBLE, summary)
+    held = f"{given.role.value} {given.name} held {bad}"
+    if not given.bad_from_start and _diverged(facts, None):
+        return _divergence(facts, LIKELY, f"the {held}")
+    when = "before training began" if given.bad_from_start else "before this step began"
+    cured = facts.outcome(RESET_STATE) == FINITE and given.bad_from_start
+    writer = f"; it was last written by {given.written_by}" if given.written_by else ""
+    return Verdict("state", PROVEN if cured else LIKELY, f"The {held} {when}{writer}.")
+
+
+def _of_computed_value(facts: Facts, origin: Origin, breakage: Breakage) -> Verdict:
+    assert origin.op is not None
+    in_derivative = origin.op.forward is not None and breakage.kind is not Kind.SINGULAR
+    event = f"{'the derivative of ' if in_derivative else ''}{origin.op.subject.name} {breakage.phrase}"
+    if breakage.kind is Kind.UNINITIALISED:
+        return Verdict("state", PROVEN if facts.outcome(RESET_STATE) == FINITE else LIKELY, f"{event}.")
+    if breakage.uses_weights and _diverged(facts, breakage):
+        return _divergence(facts, LIKELY, event)
+    sound_without = facts.outcome(WITHOUT_SAMPLES) == FINITE
+    if sound_without and facts.samples == facts.batch.outliers and breakage.kind is not Kind.SINGULAR:
+        summary = f"The batch has values far larger than the rest{_in_samples(facts)}, and {event}."
+        return Verdict("data", LIKELY, summary)
+    if facts.curing_dtype:
+        dtype = origin.value.dtype
+        # A formula that fails in float32 can as well be called unstable.
+        clear = dtype in SIXTEEN_BIT and facts.growth.is_flat
+        summary = f"{event}. The same step is finite in {facts.curing_dtype}, so {dtype} is too narrow for it."
+        return Verdict("precision", PROVEN if clear else LIKELY, summary)
+    if _is_degenerate_data(facts, origin, breakage):
+        return Verdict("data", LIKELY, f"{event}{_in_samples(facts)}, whatever the weights are.")
+    no_dtype_cures = facts.outcome("float64") == NONFINITE
+    if breakage.kind in (Kind.SINGULAR, Kind.MASKED, Kind.WRITTEN):
+        if not no_dtype_cures:
+            return Verdict("math", POSSIBLE, f"{event}. Whether a wider dtype cures it was not checked.")
+        clear = breakage.kind is Kind.SINGULAR and breakage.uses_weights and facts.growth.is_flat
+        return Verdict("math", PROVEN if clear else LIKELY, f"{event}. A wider dtype does not help.")
+    if no_dtype_cures:
+        return Verdict("math", POSSIBLE, f"{event}. float64 fails too, and the run had not been diverging.")
+    return Verdict("unknown", POSSIBLE, f"{event}, and the experiments that would say why could not be run.")
+
+
+def _is_degenerate_data(facts: Facts, origin: Origin, breakage: Breakage) -> bool:
+    assert origin.op is not None
+    if breakage.kind is Kind.WRITTEN:
+        return origin.op.prepares_batch
+    if breakage.uses_weights or not breakage.uses_batch or origin.op.phase != "forward":
+        return False
+    if facts.outcome(WITHOUT_SAMPLES) == FINITE:
+        return len(facts.samples or ()) <= max(1, facts.batch.size // 2)
+    # No sound sample is left to test with: the batch is one sample, has no label, or was spoiled in preparation.
+    spoiled = origin.op.prepares_batch and any(facts.batch.nonfinite.values())
+    return facts.batch.size == 1 or origin.op.name.startswith("nll_loss") or spoiled
+
+
+def _diverged(facts: Facts, breakage: Breakage | None) -> bool:
+    growth = facts.growth
+    if facts.wide_loss is not None and growth.weights.factor >= 3:
+        growth = replace(growth, loss=Change(growth.loss.before, max(growth.loss.now, abs(facts.wide_loss))))
+    return growth.is_divergence(at_singularity=breakage is not None and breakage.kind is Kind.SINGULAR)
+
+
+def _divergence(facts: Facts, confidence: str, event: str) -> Verdict:
+    return Verdict("divergence", confidence, f"Training blew up ({facts.growth.describe()}) until {event}.")
+
+
+def _in_samples(facts: Facts) -> str:
+    samples = facts.samples or []
+    if len(samples) > 8:
+        return f" in {len(samples)} of its {facts.batch.size} samples"
+    return f" in sample{'s' * (len(samples) > 1)} {', '.join(map(str, samples))}" if samples else ""
+
+
+def _capital(text: str) -> str:
+    return text[:1].upper() + text[1:]

@@ -1,0 +1,71 @@
+"""Wait until the user imports a framework, then start its adapter.
+
+Every Python process under `whynan run` loads this file, so it imports nothing that Python has not loaded already.
+"""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+ADAPTERS = ("torch",)
+
+
+def start() -> None:
+    for framework in ADAPTERS:
+        if framework in sys.modules:
+            _attach(framework)
+        else:
+            sys.meta_path.insert(0, _ImportWatcher(framework))
+
+
+class _ImportWatcher:
+    """Lets the usual finders find a framework, and attaches once its import has finished."""
+
+    def __init__(self, framework: str) -> None:
+        self._framework = framework
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self._framework:
+            return None
+        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        if spec is not None and spec.loader is not None:
+            self._follow(spec.loader)
+        return spec
+
+    def _follow(self, loader: Any) -> None:
+        execute = loader.exec_module
+
+        def execute_and_attach(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == self._framework and self in sys.meta_path:
+                del loader.exec_module
+                sys.meta_path.remove(self)
+                _attach(self._framework)
+
+        loader.exec_module = execute_and_attach
+
+
+def _attach(framework: str) -> None:
+    from importlib import import_module
+
+    from .core.session import Session
+    from .core.settings import Settings
+
+    try:
+        session = Session(
+            Settings.from_environment(), framework, str(getattr(sys.modules[framework], "__version__", ""))
+        )
+    except Exception as error:
+        sys.stderr.write(f"whynan: the probe could not start, so this process runs unwatched: {error!r}\n")
+        return
+    try:
+        import_module(f".{framework}.hooks", __package__).install(session)
+    except Exception as error:
+        session.fail(error)

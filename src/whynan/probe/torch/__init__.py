@@ -1,0 +1,1 @@
+"""The PyTorch adapter. `hooks.install` is its way in."""

@@ -1,0 +1,82 @@
+"""State that a call reads without being handed it: autocast and the random generators."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Callable, List, Tuple
+
+import torch
+
+Autocast = Tuple[Tuple[str, torch.dtype], ...]
+RandomState = List[Tuple[Callable[[Any], Any], Any]]
+
+# The accelerators that the tape has met. Asking any other for its state could initialise it.
+_accelerators: set[torch.device] = set()
+_autocast_types = ["cpu"]
+
+
+def meet(device: torch.device) -> None:
+    if device not in _accelerators and device.type not in ("cpu", "meta"):
+        _accelerators.add(device)
+        if device.type not in _autocast_types and torch.amp.is_autocast_available(device.type):
+            _autocast_types.append(device.type)
+
+
+def autocast_now() -> Autocast:
+    return tuple(
+        [(kind, torch.get_autocast_dtype(kind)) for kind in _autocast_types if torch.is_autocast_enabled(kind)]
+    )
+
+
+@contextlib.contextmanager
+def autocast_as(wanted: Autocast) -> Iterator[None]:
+    before = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _autocast_types]
+    dtypes = dict(wanted)
+    for kind, _, dtype in before:
+        torch.set_autocast_enabled(kind, kind in dtypes)
+        torch.set_autocast_dtype(kind, dtypes.get(kind, dtype))
+    try:
+        yield
+    finally:
+        for kind, enabled, dtype in before:
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+
+
+def random_state_now() -> RandomState:
+    state: RandomState = [(torch.set_rng_state, torch.get_rng_state()), (random.setstate, random.getstate())]
+    numpy_random = sys.modules.get("numpy.random")
+    if numpy_random is not None:
+        state.append((numpy_random.set_state, numpy_random.get_state(legacy=False)))
+    for device in _accelerators:
+        backend = getattr(torch, device.type, None)
+        if hasattr(backend, "get_rng_state"):
+            state.append((partial(backend.set_rng_state, device=device), backend.get_rng_state(device)))  # type: ignore[union-attr]
+    return state
+
+
+def own_generator_state(value: Any) -> RandomState:
+    """The state of a generator that the user made, of PyTorch, Python or NumPy; else nothing."""
+    if isinstance(value, torch.Generator):
+        return [(value.set_state, value.get_state())]
+    if type(value) is random.Random:
+        return [(value.setstate, value.getstate())]
+    numpy_random = sys.modules.get("numpy.random")
+    if numpy_random is not None and type(value) is numpy_random.RandomState:
+        return [(value.set_state, value.get_state(legacy=False))]
+    if numpy_random is not None and type(value) is numpy_random.Generator:
+        return [(partial(setattr, value.bit_generator, "state"), value.bit_generator.state)]
+    return []
+
+
+def is_generator_type(kind: type) -> bool:
+    return kind.__name__ in ("Generator", "Random", "RandomState")
+
+
+def set_random_state(state: RandomState) -> None:
+    for setter, value in state:
+        setter(value)

@@ -1,0 +1,124 @@
+"""What the tape is made of: calls, and the ways in which a call's tensors are remembered."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+
+from ..core.sites import Where
+from . import internals
+from .ambient import Autocast, RandomState
+from .arguments import Placeholder
+
+if TYPE_CHECKING:
+    from .module_state import ModuleState
+
+# Slots that are no index into a call's results: the tensor that it wrote in place, and what that is a view of.
+WRITTEN, BASE_OF_WRITTEN = -1, -2
+
+
+class Escaped(NamedTuple):
+    """A tensor that left a module by a side door, such as an attribute or a hook, named by its autograd node."""
+
+    node_offset: int
+    node_name: str
+    output: int
+    shape: tuple[int, ...]
+
+
+class Link(Placeholder):
+    """A tensor of the autograd graph, named by the call that made it. It keeps no activation alive."""
+
+    __slots__ = ("_call", "slot", "view")
+
+    def __init__(self, call: Any, slot: int | Escaped, view: tuple[Any, ...] | None = None) -> None:
+        self._call, self.slot, self.view = call, slot, view
+
+    @property
+    def call(self) -> Call | None:
+        call: Call | None = self._call() if type(self._call) is weakref.ref else self._call
+        return call if call is not None and call.template is not None else None
+
+    def weaken(self) -> None:
+        if type(self._call) is Call:
+            self._call = weakref.ref(self._call)
+
+
+class Held(Placeholder):
+    """A tensor from outside the autograd graph, or one of its leaves."""
+
+    __slots__ = ("identity", "is_copy", "tensor", "untraced", "version")
+
+    def __init__(self, tensor: Tensor, untraced: bool = False) -> None:
+        self.tensor = tensor
+        self.identity = id(tensor)
+        self.version = internals.version_of(tensor)
+        self.is_copy = False
+        # It belongs to the graph, but no recorded call made it.
+        self.untraced = untraced
+
+    def copy_if_within(self, byte_limit: int) -> int:
+        """Returns the bytes spent."""
+        tensor = self.tensor
+        if type(tensor) is not Tensor or tensor.requires_grad or size_in_bytes(tensor) > byte_limit:
+            return 0
+        self.tensor, self.is_copy = tensor.clone(), True
+        return size_in_bytes(tensor)
+
+    @property
+    def is_stale(self) -> bool:
+        return not self.is_copy and internals.version_of(self.tensor) != self.version
+
+
+class Call:
+    """One outermost call. An opaque one is a module, an autograd Function or compiled code."""
+
+    __slots__ = (
+        "__weakref__", "autocast", "backward_passes", "failure", "func", "grad_enabled", "held", "in_graph", "links",
+        "modules", "name", "nodes", "opaque", "order", "random_state", "results", "template", "where", "writes",
+    )  # fmt: skip
+
+    def __init__(self, func: Any, name: str, order: int, where: Where, grad_enabled: bool) -> None:
+        self.func = func
+        self.name = name
+        self.order = order
+        self.where = where
+        self.grad_enabled = grad_enabled
+        self.template: Any = None
+        self.links: list[Link] = []
+        self.held: list[Held] = []
+        self.autocast: Autocast = ()
+        self.random_state: RandomState = []
+        self.modules: ModuleState | None = None
+        self.opaque = False
+        self.writes = False
+        self.in_graph = True
+        self.nodes = range(0)
+        self.backward_passes = 0
+        self.failure: type[BaseException] | None = None
+        # Kept only for calls outside the graph, by slot.
+        self.results: dict[int, Held] = {}
+
+    def forget(self) -> None:
+        """A script that sums its losses keeps every graph alive, and every call with it."""
+        self.func = self.template = self.modules = None
+        self.links, self.held, self.random_state = [], [], []
+
+
+def with_ancestors(calls: Iterable[Call | None]) -> list[Call]:
+    """These calls and all that they depend on, in the order in which they ran."""
+    found: dict[int, Call] = {}
+    unvisited = list(calls)
+    while unvisited:
+        call = unvisited.pop()
+        if call is not None and call.order not in found:
+            found[call.order] = call
+            unvisited += [link.call for link in call.links]
+    return [found[order] for order in sorted(found)]
+
+
+def size_in_bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()

@@ -1,0 +1,247 @@
+"""Every place where the probe enters PyTorch. Each hook runs the original, whatever happens to the probe."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any, Callable
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+
+from ..core import process
+from ..core.lab import NotRun
+from ..core.session import Session
+from . import death, internals, replay
+from .tape import Tape
+from .watch import Watch
+
+Function = Callable[..., Any]
+
+
+def install(session: Session) -> None:
+    probe = _Probe(session)
+    _patch(nn.Module, "__call__", probe.module_call)
+    _patch(torch.autograd, "_engine_run_backward", probe.backward)
+    _patch(torch.optim.Optimizer, "_patch_step_function", probe.optimizer_made)
+    _patch(torch.amp.GradScaler, "scale", probe.loss_scaling)
+    _patch(torch, "compile", probe.compiler)
+    _patch(torch, "save", probe.saving)
+    _patch(torch.utils.data._utils.worker, "_worker_loop", probe.loader_worker)
+    _patch(torch.overrides, "has_torch_function", probe.override_test)
+    internals.scripts_as(torch.overrides.has_torch_function, "aten::has_torch_function")
+    apply = vars(torch.autograd.Function)["apply"].__func__
+    torch.autograd.Function.apply = classmethod(_wrapped(apply, probe.function_apply))  # type: ignore[assignment]
+    process.at_exit(probe.finish)
+    process.hide_probe_in_tracebacks(trampoline="handle_torch_function")
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=probe.forked)
+    probe.tape.start_on_this_thread()
+
+
+def _patch(owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
+    setattr(owner, name, _wrapped(getattr(owner, name), wrap))
+
+
+def _wrapped(original: Function, wrap: Callable[[Function], Function]) -> Function:
+    wrapper = wrap(original)
+    internals.never_compile(wrapper)
+    return functools.wraps(original)(wrapper)
+
+
+class _Probe:
+    """Each method that takes `original` returns its replacement."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.tape = Tape(self._fail)
+        self.watch = Watch(session, self.tape)
+        self._updating: set[int] = set()
+
+    def _fail(self, error: BaseException) -> None:
+        self.session.fail(error)
+        self.tape.on = False
+
+    def guarded(self, check: Function, *args: Any) -> Any:
+        if not self.session.active or replay.active.run is not None or internals.is_symbolic():
+            return None
+        paused = self.tape.pause()
+        try:
+            return None if internals.is_capturing_cuda_graph() else check(*args)
+        except Exception as error:
+            self._fail(error)
+            return None
+        finally:
+            self.tape.resume(paused)
+
+    def module_call(self, original: Function) -> Function:
+        tape, thread = self.tape, self.tape.thread
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or thread.busy or not tape.on:
+                return original(*args, **kwargs)
+            return tape.call_opaque(original, type(args[0]).__name__, args, kwargs, args[0])
+
+        return call
+
+    def _opaque(self, original: Function, name: Callable[[Any], str]) -> Function:
+        tape, thread = self.tape, self.tape.thread
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or thread.busy or not tape.on:
+                return original(*args, **kwargs)
+            return tape.call_opaque(original, name(args), args, kwargs)
+
+        return call
+
+    def function_apply(self, original: Function) -> Function:
+        return self._opaque(original, lambda args: str(args[0].__name__))
+
+    def compiler(self, original: Function) -> Function:
+        def compile_and_wrap(*args: Any, **kwargs: Any) -> Any:
+            compiled = original(*args, **kwargs)
+            # With no function given, the result is a decorator that comes back here.
+            if is_compiling() or isinstance(compiled, (nn.Module, type)) or not (args or kwargs.get("model")):
+                return compiled
+            name = f"compiled {getattr(compiled, '__name__', 'function')}"
+            return _wrapped(compiled, lambda function: self._opaque(function, lambda _: name))
+
+        return compile_and_wrap
+
+    def backward(self, original: Function) -> Function:
+        def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            if internals.in_backward() or not _is_training_step(args, kwargs):
+                return original(roots, *args, **kwargs)
+            run = replay.active.run
+            if run is not None and run.program.goal_is_inside:
+                raise replay.ReachedBackward(list(roots), args[0])
+            begun = self.guarded(self.watch.before_backward, roots, args[0])
+            paused = self.tape.pause()
+            try:
+                result = original(roots, *args, **kwargs)
+            except RuntimeError as error:
+                if begun is not None:
+                    self.guarded(self.watch.backward_raised, begun[0], error)
+                raise
+            finally:
+                self.tape.resume(paused)
+            if begun is not None:
+                self.guarded(self.watch.after_backward, *begun, result, args[1])
+            return result
+
+        return run_backward
+
+    def optimizer_made(self, original: Function) -> Function:
+        def patch_step(optimizer: Any) -> None:
+            original(optimizer)
+            self.watch.optimizers.add(optimizer)
+            kind = type(optimizer)
+            if not hasattr(kind.step, "watched_by_whynan"):
+                _patch(kind, "step", self.optimizer_step)
+                kind.step.watched_by_whynan = True
+
+        return patch_step
+
+    def optimizer_step(self, original: Function) -> Function:
+        watch = self.watch
+
+        def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or id(optimizer) in self._updating or optimizer not in watch.optimizers:
+                return original(optimizer, *args, **kwargs)
+            if replay.active.run is not None:
+                raise NotRun("the step updates weights before its backward pass")
+            closure = args[0] if args else kwargs.get("closure")
+            state = self.guarded(watch.begin_update, optimizer)
+            if not callable(closure):
+                self.guarded(watch.before_update, optimizer)
+            paused = self.tape.pause()
+
+            def watched_closure() -> Any:
+                self.tape.resume(paused)
+                try:
+                    loss = closure()  # type: ignore[misc]
+                finally:
+                    self.tape.pause()
+                self.guarded(watch.before_update, optimizer)
+                return loss
+
+            if callable(closure):
+                args, kwargs = (
+                    ((watched_closure, *args[1:]), kwargs) if args else ((), {**kwargs, "closure": watched_closure})
+                )
+            self._updating.add(id(optimizer))
+            try:
+                result = original(optimizer, *args, **kwargs)
+            finally:
+                self._updating.discard(id(optimizer))
+                self.tape.resume(paused)
+            if state is not None:
+                self.guarded(watch.after_update, optimizer, *state)
+            return result
+
+        return step
+
+    def loss_scaling(self, original: Function) -> Function:
+        def scale(scaler: Any, outputs: Any) -> Any:
+            if not is_compiling():
+                self.guarded(self.watch.loss_scaled, scaler, outputs)
+            return original(scaler, outputs)
+
+        return scale
+
+    def saving(self, original: Function) -> Function:
+        def save(*args: Any, **kwargs: Any) -> Any:
+            self.guarded(self.watch.check_weights_updated_by_hand)
+            paused = self.tape.pause()
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self.tape.resume(paused)
+
+        return save
+
+    def override_test(self, original: Function) -> Function:
+        """The Transformer layers leave their fast path under any function mode, which changes padded outputs."""
+
+        def has_torch_function(values: Any) -> Any:
+            if is_compiling() or internals.function_modes() != [self.tape]:
+                return original(values)
+            paused = self.tape.pause()
+            try:
+                return original(values)
+            finally:
+                self.tape.resume(paused)
+
+        return has_torch_function
+
+    def loader_worker(self, original: Function) -> Function:
+        def work(*args: Any, **kwargs: Any) -> Any:
+            self.session.active = False
+            self.tape.stop()
+            return original(*args, **kwargs)
+
+        return work
+
+    def forked(self) -> None:
+        self.session.restart()
+        self.tape.clear()
+        self.watch.restart()
+
+    def finish(self) -> None:
+        self.guarded(death.examine, self.watch)
+        self.tape.stop()
+        self.session.finish()
+
+
+def _is_training_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """`backward` is one. `autograd.grad` is one if it ends the graph and asks for the gradients of weights."""
+    if kwargs.get("accumulate_grad"):
+        return True
+    _, _, creates_graph, inputs, *_ = args
+    return not creates_graph and any(isinstance(leaf, nn.Parameter) for leaf in inputs)
+
+
+internals.never_compile(_Probe.guarded, nor_callees=True)
+internals.never_compile(_is_training_step, nor_callees=True)
+internals.never_compile(internals.in_backward)

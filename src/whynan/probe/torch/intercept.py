@@ -1,0 +1,86 @@
+"""See, and change, each kernel call of a replay."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Callable, Dict, Tuple
+
+import torch
+from torch import Tensor
+
+from ..core.lab import NotRun
+from . import ambient, internals
+from .sandbox import preserve_values
+
+Run = Callable[[Any, Tuple[Any, ...], Dict[str, Any]], Any]
+# Called with the rest of the chain, then the op and its arguments.
+OpHook = Callable[[Run, Any, Tuple[Any, ...], Dict[str, Any]], Any]
+
+
+def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op(*args, **kwargs)
+
+
+def name_of(op: Any) -> str:
+    name = str(op.overloadpacket.__name__).strip("_")
+    if name.startswith("scaled_dot_product"):
+        return "scaled_dot_product_attention" + "_backward" * name.endswith("backward")
+    return name
+
+
+def tensors_of(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in internals.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    names = internals.written_arguments(op)
+    if not names:
+        return []
+    named = internals.named_arguments(op, args, kwargs)
+    if "running_mean" in names and not named.get("training"):
+        return []
+    return tensors_of([named.get(name) for name in names])
+
+
+def draws_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+class Interceptor(internals.DispatchMode):
+    """Runs the hooks, keeps to the deadline, and undoes writes to memory that the replay did not allocate."""
+
+    def __init__(self, hooks: Sequence[OpHook], deadline: float, undo: contextlib.ExitStack) -> None:
+        super().__init__()
+        self._run: Run = run_op
+        for hook in reversed(hooks):
+            self._run = partial(hook, self._run)
+        self._deadline = deadline
+        self._undo = undo
+        self._own: set[Any] = set()
+        self.written: list[Tensor] = []
+
+    def adopt(self, tensor: Tensor) -> None:
+        self._own.add(internals.storage_of(tensor))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, internals.Op) or func.namespace == "profiler":
+            return func(*args, **kwargs)
+        if "c10d" in func.namespace:
+            raise NotRun("the step communicates with other processes")
+        if time.monotonic() > self._deadline:
+            raise NotRun("the time budget ran out")
+        with internals.no_function_modes():
+            for tensor in written_by(func, args, kwargs):
+                if internals.storage_of(tensor) not in self._own:
+                    self.written.append(tensor)
+                    preserve_values(tensor, self._undo)
+            if kwargs.get("generator") is not None:
+                self._undo.callback(ambient.set_random_state, ambient.own_generator_state(kwargs["generator"]))
+            result = self._run(func, args, kwargs)
+            given = {internals.storage_of(tensor) for tensor in tensors_of((args, kwargs))}
+            self._own.update({internals.storage_of(tensor) for tensor in tensors_of(result)} - given)
+        return result

@@ -1,0 +1,192 @@
+"""PyTorch's private API. Beside the patch points in `hooks`, this is the only file that names any."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any, Callable
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..core.sites import Locator
+
+_C: Any = torch._C
+
+LOCATOR = Locator(os.path.dirname(torch.__file__), generated_code=("torchinductor_", "<eval_with_key>"))
+ENGINE_CODE: CodeType = torch.autograd.graph._engine_run_backward.__code__
+MODULE_CALL_CODE: CodeType = nn.Module._call_impl.__code__
+NormWithRunningStatistics = nn.modules.batchnorm._NormBase
+Op = torch._ops.OpOverload
+
+no_function_modes = _C.DisableTorchFunction
+no_autocast = _C._DisableAutocast
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+running_node: Callable[[], Any] = _C._current_autograd_node
+run_backward = torch.autograd.graph._engine_run_backward
+tree_map = _pytree.tree_map
+tree_leaves = _pytree.tree_leaves
+
+
+class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else the first op imports the compiler, which takes seconds
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def is_symbolic() -> bool:
+    """Tensors are being traced or transformed, so their values mean nothing or cannot be read."""
+    return bool(_C._get_tracing_state() or _C._are_functorch_transforms_active())
+
+
+def is_capturing_cuda_graph() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def remove_mode(mode: object) -> bool:
+    """By identity: popping would take the user's own mode, such as `with torch.device(...)`."""
+    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            _C._push_on_torch_function_stack(other)
+    return any(other is mode for other in stack)
+
+
+def insert_mode(mode: object) -> None:
+    """Beneath the user's modes, which pop themselves, but above the default device, which must stay lowest."""
+    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+    stack.insert(int(bool(stack) and type(stack[0]).__name__ == "DeviceContext"), mode)
+    for entry in stack:
+        _C._push_on_torch_function_stack(entry)
+
+
+def function_modes() -> list[object]:
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+def never_compile(function: Callable[..., Any], nor_callees: bool = False) -> None:
+    frames = _C._dynamo.eval_frame
+    callees = frames._FrameAction.SKIP if nor_callees else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Compiled code that meets a dispatch mode outside this stays eager for good."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or type(module).__name__ == "OptimizedModule"
+
+
+def scripts_as(function: Callable[..., Any], builtin: str) -> None:
+    torch.jit._builtins._register_builtin(function, builtin)
+
+
+def version_of(tensor: Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def post_accumulate_hooks(leaf: Tensor) -> dict[Any, Any]:
+    return leaf._post_accumulate_grad_hooks or {}
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or post_accumulate_hooks(leaf))
+
+
+def children_of(module: nn.Module) -> Any:
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> Any:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> Any:
+    return module._buffers
+
+
+def scale_of(scaler: Any) -> Tensor | None:
+    """As a tensor: `get_scale` would synchronise."""
+    scale: Tensor | None = scaler._scale
+    return scale
+
+
+def dense_part(tensor: Tensor) -> Tensor | None:
+    """The values that this process holds, as a plain tensor."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    if tensor.layout is torch.sparse_coo:
+        return tensor._values()
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return tensor.values() if not tensor.is_mkldnn else None
+    return None if tensor.is_meta or tensor.is_quantized else tensor
+
+
+def storage_of(tensor: Tensor) -> StorageWeakRef | None:
+    """A name for the tensor's memory, shared by its views and never reused while it is held."""
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+    return StorageWeakRef(tensor.untyped_storage()) if plain else None
+
+
+def norms_of(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+
+
+def copies_of(tensors: list[Tensor]) -> Sequence[Tensor]:
+    clone_all = getattr(torch, "_foreach_clone", None)
+    return clone_all(tensors) if clone_all else [tensor.clone() for tensor in tensors]
+
+
+def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**{argument.name: value for argument, value in zip(op._schema.arguments, args)}, **kwargs}
+
+
+def written_arguments(op: Op) -> list[str]:
+    written = [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    # These kernels update running statistics that their schemas do not declare.
+    if op.overloadpacket.__name__ in ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"):
+        written += ["running_mean", "running_var"]
+    return written
+
+
+def optimizer_shell(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]], state: Any) -> Any:
+    """The same algorithm on other parameters and state, without the user's hooks or a scheduler's wrapper."""
+    shell = object.__new__(type(optimizer))
+    vars(shell).update(vars(optimizer), param_groups=groups, state=state)
+    vars(shell).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+    for name in ("step", "found_inf", "grad_scale"):
+        vars(shell).pop(name, None)
+    return shell
+
+
+def frame_of_caller() -> FrameType:
+    return sys._getframe(1)
+
+
+def modules_running(frame: FrameType | None, stop_at: frozenset[int]) -> Iterator[nn.Module]:
+    """Innermost first."""
+    while frame is not None and id(frame.f_code) not in stop_at:
+        if frame.f_code is MODULE_CALL_CODE:
+            yield frame.f_locals["self"]
+        frame = frame.f_back

@@ -1,0 +1,76 @@
+"""Read norms off the device with one synchronisation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import internals
+
+_ACCUMULATE_IN = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+_MEASURABLE = frozenset({*_ACCUMULATE_IN, torch.float32, torch.float64, torch.complex64, torch.complex128})
+
+
+def floats_of(tensor: Tensor) -> Tensor | None:
+    """The plain values of a tensor that can hold NaN."""
+    if tensor.dtype not in _MEASURABLE:
+        return None
+    values = internals.dense_part(tensor)
+    return values if values is not None and values.numel() else None
+
+
+def is_finite(tensor: Tensor) -> bool:
+    values = floats_of(tensor)
+    return values is None or bool(torch.isfinite(values.detach()).all())
+
+
+def has_nan(tensor: Tensor) -> bool:
+    values = floats_of(tensor)
+    return values is not None and bool(torch.isnan(values.detach()).any())
+
+
+def read(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[float], list[float]]:
+    """The value of each scalar and the norm of each tensor. A norm is finite exactly when its tensor is."""
+    groups: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]] = {}
+    pending: dict[torch.device, tuple[list[int], list[Tensor]]] = {}
+    numbers = [0.0] * (len(scalars) + len(tensors))
+    with torch.no_grad():
+        for index, tensor in enumerate((*scalars, *tensors)):
+            values = floats_of(tensor)
+            if values is None:
+                continue
+            if index < len(scalars):
+                indices, members = pending.setdefault(values.device, ([], []))
+                values = values.reshape(()) if values.dim() else values
+            else:
+                indices, members = groups.setdefault((values.device, values.dtype), ([], []))
+            indices.append(index)
+            members.append(values)
+        for (device, dtype), (indices, members) in groups.items():
+            places, results = pending.setdefault(device, ([], []))
+            places += indices
+            results += internals.norms_of(members, _ACCUMULATE_IN.get(dtype))
+        for places, results in pending.values():
+            with internals.no_autocast():
+                for index, number in zip(places, torch.stack(results).tolist()):
+                    numbers[index] = number.real
+        norms = numbers[len(scalars) :]
+        if not math.isfinite(sum(norms)):
+            norms = [norm if math.isfinite(norm) else _careful_norm(t) for norm, t in zip(norms, tensors)]
+    return numbers[: len(scalars)], norms
+
+
+def _careful_norm(tensor: Tensor) -> float:
+    """The squares of finite values can overflow."""
+    values = floats_of(tensor)
+    assert values is not None
+    largest = values.abs().max()
+    size = float(largest)
+    return min(size * float((values / largest).norm()), 1e300) if size and math.isfinite(size) else size
+
+
+def total(norms: Sequence[float]) -> float:
+    return math.hypot(*norms)

@@ -1,0 +1,88 @@
+"""Choose the recorded calls that a replay must run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Callable
+
+from torch import Tensor
+
+from ..core.origin import ALLOCATIONS
+from .calls import Call, Held, with_ancestors
+from .ring import Ring
+from .tape import is_random
+
+# More module calls than this behind one batch are a generation loop, too slow to repeat for each experiment.
+_MOST_PREPARING_MODULES = 8
+
+
+@dataclass
+class Program:
+    """The calls that lead to `goal`, a template of the tensors to check."""
+
+    calls: list[Call]
+    goal: Any = ()
+    # With seeds (None for each scalar), the goal is differentiated and the leaves' gradients are checked too.
+    seeds: Any = None
+    leaves: list[Tensor] = field(default_factory=list)
+    # The goal is whatever the last call passes to its first backward pass.
+    goal_is_inside: bool = False
+    # Reads the tensors to check when no call returns them, as with a buffer.
+    read_goal: Callable[[], list[Tensor]] | None = None
+    # The calls write weights. What they overwrote is gone, so present values stand in for it.
+    is_update: bool = False
+    slots: frozenset[int] = frozenset()
+    # Which call outside the graph made a held tensor, and in which slot.
+    made_by: dict[Held, tuple[Call, int]] = field(default_factory=dict)
+    from_model: set[Held] = field(default_factory=set)
+    uniform_draws: set[Held] = field(default_factory=set)
+
+    def add_preparation(self, ring: Ring) -> Program:
+        """Follow the inputs back through the data code, as far as the ring remembers."""
+        makers: dict[int, list[tuple[Call, int]]] = {}
+        for call in ring.calls():
+            for slot, result in call.results.items():
+                makers.setdefault(result.identity, []).append((call, slot))
+        unvisited, seen, modules = list(self.calls), {call.order for call in self.calls}, 0
+        while unvisited:
+            user = unvisited.pop()
+            for held in user.held:
+                earlier = [made for made in makers.get(held.identity, ()) if made[0].order < user.order]
+                if not earlier or held.tensor.requires_grad:
+                    continue
+                maker, slot = earlier[-1]
+                if maker.name in ("rand", "rand_like", "uniform_"):
+                    self.uniform_draws.add(held)
+                if maker.links or (maker.modules is not None and maker.modules.has_parameters):
+                    self.from_model.add(held)
+                modules += maker.opaque and maker.order not in seen
+                if _is_source(maker) or maker.results[slot].version != held.version:
+                    continue
+                if maker.opaque and modules > _MOST_PREPARING_MODULES:
+                    continue
+                self.made_by[held] = (maker, slot)
+                fresh = [call for call in with_ancestors([maker]) if call.order not in seen]
+                seen.update(call.order for call in fresh)
+                unvisited += fresh
+        return self
+
+    def with_makers(self, calls: Iterable[Call]) -> list[Call]:
+        found: dict[int, Call] = {}
+        unvisited = list(calls)
+        while unvisited:
+            call = unvisited.pop()
+            if call.order not in found:
+                found[call.order] = call
+                unvisited += [self.made_by[held][0] for held in call.held if held in self.made_by]
+                unvisited += filter(None, (link.call for link in call.links))
+        return [found[order] for order in sorted(found)]
+
+    def descends_from_model(self, held: Held) -> bool:
+        ancestors = self.with_makers([self.made_by[held][0]]) if held in self.made_by else []
+        return any(other in self.from_model for other in (held, *(h for call in ancestors for h in call.held)))
+
+
+def _is_source(call: Call) -> bool:
+    """Its result is taken as recorded: running it again would draw or allocate something else."""
+    return not call.opaque and (not (call.held or call.links) or is_random(call.name) or call.name in ALLOCATIONS)

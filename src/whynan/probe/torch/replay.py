@@ -1,0 +1,361 @@
+"""Run a program again inside the sandbox, with an intervention or without."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..core.lab import NotRun
+from ..core.sites import Where, site_of
+from ..core.trace import Given, Role
+from . import ambient, internals, measure
+from .arguments import rebuild, tensors_in
+from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link
+from .intercept import Interceptor, OpHook
+from .program import Program
+from .sandbox import World
+
+
+class ReachedBackward(BaseException):
+    """Ends a call that runs its own backward pass, at that pass. No `except Exception` of the user's stops it."""
+
+
+class _Active(threading.local):
+    run: Run | None = None
+
+
+active = _Active()
+
+
+class Intervention:
+    """What an experiment changes. This one changes nothing."""
+
+    # Whether the data code is run again too, or the batch is taken as recorded.
+    prepares_batch = False
+    function_mode: TorchFunctionMode | None = None
+    op_hooks: Sequence[OpHook] = ()
+    seed_factor = 1.0
+
+    def begin(self, run: Run) -> None:
+        self.run = run
+
+    def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
+        """A recorded tensor is about to be used."""
+        return tensor
+
+    def enters_graph(self, tensor: Tensor, given: Given) -> Tensor:
+        """An input is about to be used by a call that records gradients."""
+        return tensor
+
+    def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def stand_in(self, leaf: Tensor) -> Tensor:
+        """The tensor that collects the leaf's gradient."""
+        return leaf
+
+    def end(self, result: Result) -> None:
+        """Called while the sandbox still stands."""
+
+
+@dataclass
+class Result:
+    loss: float | None = None
+    # The first bad tensor among those checked, and what it is.
+    symptom: Tensor | None = None
+    what: str = ""
+    gradients: Sequence[Tensor | None] = ()
+
+    @property
+    def finite(self) -> bool:
+        return not self.what
+
+
+class Replay:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.deadline = math.inf
+        self.world = World(
+            module for call in program.with_makers(program.calls) if call.modules for module in call.modules.modules()
+        )
+        self.compiled = any(call.name.startswith("compiled ") for call in program.calls) or any(
+            internals.is_compiled(module) for call in program.calls if call.modules for module in call.modules.modules()
+        )
+        self.untraced: set[Held] = set()
+        self._preparation_checked = False
+
+    def run(self, intervention: Intervention | None = None) -> Result:
+        intervention = intervention or Intervention()
+        self.world.check_replayable()
+        try:
+            if intervention.prepares_batch and not self._preparation_checked:
+                self._preparation_checked = True
+                with self._running(Intervention()) as run:
+                    run.check_preparation()
+            with self._running(intervention) as run:
+                result = run.to_goal()
+                intervention.end(result)
+                return result
+        except NotRun:
+            raise
+        except (MemoryError, torch.cuda.OutOfMemoryError):
+            raise NotRun("out of memory") from None
+        except Exception as error:
+            raise NotRun(f"the replay raised {type(error).__name__}: {error}".splitlines()[0][:200]) from None
+
+    @contextlib.contextmanager
+    def _running(self, intervention: Intervention) -> Iterator[Run]:
+        calls = self.program.with_makers(self.program.calls)
+        leaves = [held.tensor for call in calls for held in call.held if held.tensor.requires_grad]
+        with self.world.sandbox([*self.program.leaves, *leaves]) as undo:
+            active.run = run = Run(self, intervention, undo)
+            try:
+                intervention.begin(run)
+                yield run
+            finally:
+                active.run = None
+                run.close()
+
+
+class Run:
+    """One replay in progress."""
+
+    def __init__(self, replay: Replay, intervention: Intervention, undo: contextlib.ExitStack) -> None:
+        self.replay, self.program, self.world, self.undo = replay, replay.program, replay.world, undo
+        self.call: Call | None = None
+        self._intervention = intervention
+        self._results: dict[int, dict[Any, Tensor]] = {}
+        self._leaves: dict[int, Tensor] = {}
+        self._prepares = intervention.prepares_batch
+        self._interceptor = None
+        # With no mode at all, the replay runs the very kernels, compiled ones too, that the step ran.
+        if intervention.op_hooks or intervention.function_mode or self.world.written is None:
+            undo.enter_context(internals.uncompiled())
+            self._interceptor = Interceptor(intervention.op_hooks, replay.deadline, undo)
+
+    def close(self) -> None:
+        if self._interceptor is not None and not self.world.written:
+            self.world.written = [tensor.data for tensor in self._interceptor.written]
+        self._results.clear()
+
+    def locate(self) -> tuple[Where, list[str]]:
+        """The replayed code that is running now, and the paths of the modules around it, innermost first."""
+        frame = internals.frame_of_caller()
+        modules = internals.modules_running(frame, _OWN_FRAMES)
+        paths = [self.world.paths.get(id(module), type(module).__name__) for module in modules]
+        return internals.LOCATOR.locate(frame, _OWN_FRAMES), paths
+
+    def to_goal(self) -> Result:
+        program = self.program
+        calls = program.with_makers(program.calls) if self._prepares else program.calls
+        escapes = [link for call in calls for link in call.links] + _links_in(program.goal)
+        try:
+            for call in calls:
+                self._execute(call, escapes)
+            goal = program.read_goal() if program.read_goal else tensors_in(rebuild(program.goal, self._fill))
+            seeds = rebuild(program.seeds, self._fill)
+        except ReachedBackward as reached:
+            goal, seeds = reached.args
+        except Exception as error:
+            if self.call is None or self.call.failure is not type(error):
+                raise
+            return Result(what=f"{type(error).__name__} raised again")
+        self.call = None
+        losses = [tensor for tensor in goal if tensor.numel() == 1]
+        loss = sum(measure.read(losses, [])[0]) if losses and not program.is_update else None
+        for tensor in goal if seeds is None else losses:
+            if not measure.is_finite(tensor):
+                return Result(loss, tensor, f"loss {loss}" if seeds is not None else "the result is not finite")
+        return Result(loss) if seeds is None else self._differentiate(goal, seeds, loss)
+
+    def _differentiate(self, roots: list[Tensor], seeds: Sequence[Tensor | None], loss: float | None) -> Result:
+        factor = self._intervention.seed_factor
+        seeds = [torch.ones_like(root) if seed is None else seed.to(root) for root, seed in zip(roots, seeds)]
+        seeds = [seed * factor for seed in seeds]  # type: ignore[operator]
+        with self._modes():
+            internals.run_backward(
+                tuple(roots), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True
+            )
+        gradients = []
+        for leaf in self.program.leaves:
+            gradient = self._intervention.stand_in(self._leaves.get(id(leaf), leaf)).grad
+            gradients.append(leaf.grad if gradient is None else gradient)
+        bad = [gradient for gradient in gradients if gradient is not None and not measure.is_finite(gradient)]
+        if bad:
+            return Result(loss, bad[0], f"{len(bad)} of {len(gradients)} gradients not finite", gradients)
+        return Result(loss, gradients=gradients)
+
+    def check_preparation(self) -> None:
+        """Keep the data code only where running it again gives what the step was given."""
+        program = self.program
+        calls = program.with_makers(program.calls)
+        makers = {call.order for call in program.with_makers(maker for maker, _ in program.made_by.values())}
+        self._prepares = True
+        for call in calls:
+            for held in call.held:
+                self._check_maker(held)
+            if call.order in makers:
+                try:
+                    self._execute(call, [link for other in calls for link in other.links] if call.opaque else [])
+                except Exception:  # its inputs are gone; what it made is taken as recorded
+                    continue
+
+    def _check_maker(self, held: Held) -> None:
+        program = self.program
+        repeated = None
+        if held in program.made_by:
+            maker, slot = program.made_by[held]
+            repeated = self._results.get(maker.order, {}).get(slot)
+            if repeated is not None and (held.is_stale or _same(repeated, held.tensor)):
+                return
+        if repeated is not None or program.descends_from_model(held):
+            self.replay.untraced.add(held)
+        program.made_by.pop(held, None)
+
+    def _execute(self, call: Call, links: list[Link]) -> None:
+        self.call = call
+        args, kwargs = rebuild(call.template, self._fill)
+        if call.modules is not None:
+            args = (args[0]() if type(args[0]) is weakref.ref else args[0], *args[1:])
+            call.modules.install(self._fill_attribute, self._adapt_buffer)
+        ambient.set_random_state(call.random_state)
+        wanted = (
+            [link.slot for link in links if type(link.slot) is Escaped and link.call is call] if call.opaque else []
+        )
+        collector = _Collector() if wanted else contextlib.nullcontext()
+        first_node = internals.next_node_number()
+        with torch.set_grad_enabled(call.grad_enabled), ambient.autocast_as(call.autocast), self._modes(), collector:
+            result = _invoke(call.func, args, kwargs)
+        results: dict[Any, Tensor] = dict(enumerate(tensors_in(result)))
+        if call.writes and isinstance(args[0], Tensor):
+            base = internals.base_of(args[0])
+            results.update({WRITTEN: args[0], BASE_OF_WRITTEN: args[0] if base is None else base})
+        if isinstance(collector, _Collector):
+            results.update({slot: collector.find(slot, first_node) for slot in wanted})
+        self._results[call.order] = results
+
+    @contextlib.contextmanager
+    def _modes(self) -> Iterator[None]:
+        function_mode = self._intervention.function_mode
+        with self._interceptor or contextlib.nullcontext(), function_mode or contextlib.nullcontext():
+            yield
+
+    def _fill(self, placeholder: Link | Held) -> Tensor:
+        if isinstance(placeholder, Link):
+            call = placeholder.call
+            if call is None or placeholder.slot not in self._results.get(call.order, {}):
+                raise NotRun("the step uses a part of the graph that is no longer recorded")
+            tensor = self._results[call.order][placeholder.slot]
+            return tensor.as_strided(*placeholder.view) if placeholder.view else tensor
+        held = placeholder
+        if held.tensor.requires_grad and id(held.tensor) in self._leaves:
+            return self._leaves[id(held.tensor)]
+        given = self._describe(held)
+        if self._prepares and held in self.program.made_by:
+            maker, slot = self.program.made_by[held]
+            tensor = self._results[maker.order][slot]
+        else:
+            tensor = self._intervention.given(self._recorded(held), held, given)
+        if given.role in (Role.BATCH, Role.UNTRACED) and self.call is not None and self.call.in_graph:
+            tensor = self._intervention.enters_graph(tensor, given)
+        if held.tensor.requires_grad and not self.program.is_update:
+            tensor = self._leaves[id(held.tensor)] = (
+                tensor if tensor is held.tensor else tensor.detach().requires_grad_()
+            )
+        return tensor
+
+    def _recorded(self, held: Held) -> Tensor:
+        tensor = held.tensor
+        if self.program.is_update:
+            overwritten = held.is_stale and tensor.is_floating_point()
+            return self._own(tensor.detach().nan_to_num(0, 0, 0) if overwritten else tensor.detach().clone())
+        if tensor.requires_grad or isinstance(tensor, nn.Parameter):
+            return tensor
+        if held.is_stale:
+            raise NotRun("an input was overwritten in place after the step read it")
+        return self._own(tensor.clone())
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        if self._interceptor is not None:
+            self._interceptor.adopt(tensor)
+        return tensor
+
+    def _describe(self, held: Held) -> Given:
+        call = self.call
+        if held.identity in self.program.slots:
+            return Given(Role.SLOT)
+        is_weight = isinstance(held.tensor, nn.Parameter) or any(held.tensor is leaf for leaf in self.program.leaves)
+        if is_weight or self.program.is_update:
+            return Given(Role.WEIGHT)
+        role = Role.UNTRACED if held.untraced or held in self.replay.untraced else Role.BATCH
+        if call is None or held not in call.held:
+            return Given(role)
+        return Given(role, input_name(call, held), site_of(call.where.user or call.where.inner))
+
+    def _fill_attribute(self, placeholder: Link | Held) -> Tensor:
+        if isinstance(placeholder, Held):
+            return placeholder.tensor
+        try:
+            return self._fill(placeholder)
+        except NotRun:
+            raise LookupError from None
+
+    def _adapt_buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
+        return self._own(self._intervention.buffer(module, name, tensor))
+
+
+def input_name(call: Call, held: Held) -> str:
+    keyword = next((name for name, value in call.template[1].items() if value is held), None)
+    return f"{keyword or f'input {call.held.index(held)}'} of {call.name}"
+
+
+def _invoke(func: Any, args: Any, kwargs: Any) -> Any:
+    return func(*args, **kwargs)
+
+
+_OWN_FRAMES = frozenset({id(_invoke.__code__), id(internals.ENGINE_CODE)})
+
+
+def _links_in(template: Any) -> list[Link]:
+    found: list[Any] = []
+    rebuild(template, found.append)  # type: ignore[arg-type]
+    return [placeholder for placeholder in found if isinstance(placeholder, Link)]
+
+
+def _same(repeated: Tensor, recorded: Tensor) -> bool:
+    if repeated.shape != recorded.shape or repeated.dtype != recorded.dtype or repeated.layout is not torch.strided:
+        return False
+    return bool(torch.isclose(repeated.detach(), recorded, rtol=1e-3, atol=1e-6, equal_nan=True).all())
+
+
+class _Collector(TorchFunctionMode):
+    """Sees the tensors made inside a module, to find again those that escaped from it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not torch.compiler.is_compiling():
+            self._seen += tensors_in(result)
+        return result
+
+    def find(self, wanted: Escaped, first_node: int) -> Tensor:
+        shaped = [t for t in self._seen if t.grad_fn is not None and t.shape == wanted.shape]
+        alike = [t for t in shaped if t.grad_fn.name() == wanted.node_name and t.output_nr == wanted.output]  # type: ignore[union-attr]
+        if not shaped:
+            raise NotRun("a tensor that left a module by a side door was not found again")
+        # Interventions add nodes, so the offset is a guide and no more.
+        return min(
+            alike or shaped, key=lambda t: abs(internals.node_number(t.grad_fn) - first_node - wanted.node_offset)
+        )

@@ -1,0 +1,95 @@
+"""The latest calls outside the autograd graph, kept to trace a bad input back through the data code."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from ..core.origin import ALLOCATIONS
+from ..core.sites import Where
+from . import internals, measure
+from .calls import Call, size_in_bytes
+
+_MOST_BYTES = 32 << 20
+_MOST_CALLS = 4096
+_MOST_WRITERS = 100_000
+
+
+class Ring:
+    def __init__(self) -> None:
+        self._calls: deque[tuple[Call, list[Tensor]]] = deque()
+        self._users: dict[int, int] = {}
+        self._bytes = 0
+        self._step_began_at = 0
+        self._spoiled_in_setup: list[Call] = []
+        # Until the first step: which call last wrote the memory at an address. It explains bad initial weights.
+        self._setup_writers: dict[int, tuple[str, Where]] | None = {}
+
+    def add(self, call: Call) -> None:
+        if self._setup_writers is not None and len(self._setup_writers) < _MOST_WRITERS:
+            for address in _addresses_written(call):
+                self._setup_writers[address] = (call.name, call.where)
+        tensors = [held.tensor for held in (*call.held, *call.results.values())]
+        if call.modules is not None:
+            tensors += [buffer for _, _, buffer in call.modules.buffers]
+        sizes = [size_in_bytes(tensor) for tensor in tensors]
+        if sum(sizes) > _MOST_BYTES:
+            return
+        users = self._users
+        for tensor, size in zip(tensors, sizes):
+            count = users.get(id(tensor), 0)
+            users[id(tensor)] = count + 1
+            self._bytes += 0 if count else size
+        self._calls.append((call, tensors))
+        while self._calls and (self._bytes > _MOST_BYTES or len(self._calls) > _MOST_CALLS):
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        for tensor in self._calls.popleft()[1]:
+            count = self._users.pop(id(tensor))
+            if count > 1:
+                self._users[id(tensor)] = count - 1
+            else:
+                self._bytes -= size_in_bytes(tensor)
+        if not self._calls:
+            self._bytes = 0  # a tensor resized while it was here would leave the count off
+
+    def end_step(self, order: int) -> None:
+        """Keep this step's calls for one more, since loaders fetch a batch ahead."""
+        if self._setup_writers is not None:
+            self._setup_writers = None
+            self._spoiled_in_setup = [call for call, _ in self._calls if _made_nonfinite(call)]
+        while self._calls and self._calls[0][0].order < self._step_began_at:
+            self._drop_oldest()
+        self._step_began_at = order
+
+    def calls(self) -> list[Call]:
+        by_order = {call.order: call for call in (*self._spoiled_in_setup, *(call for call, _ in self._calls))}
+        return [by_order[order] for order in sorted(by_order)]
+
+    def last_write(self, tensor: Tensor) -> Call | None:
+        address = _address(tensor)
+        return next((call for call in reversed(self.calls()) if address in _addresses_written(call)), None)
+
+    def writer_of(self, tensor: Tensor) -> tuple[str, Where] | None:
+        call = self.last_write(tensor)
+        return (call.name, call.where) if call else (self._setup_writers or {}).get(_address(tensor))
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if internals.storage_of(tensor) else 0
+
+
+def _addresses_written(call: Call) -> Iterator[int]:
+    """A call that only returns a view has written nothing."""
+    read = () if call.writes else {_address(held.tensor) for held in call.held}
+    addresses = (_address(held.tensor) for held in call.results.values())
+    return (address for address in addresses if address and address not in read)
+
+
+def _made_nonfinite(call: Call) -> bool:
+    # A data set is prepared once, and may yield its bad sample a thousand steps later.
+    outputs = [held.tensor for held in call.results.values()]
+    return bool(call.held) and call.name not in ALLOCATIONS and not all(map(measure.is_finite, outputs))

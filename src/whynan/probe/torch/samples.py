@@ -1,0 +1,87 @@
+"""Experiments on the batch."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import torch
+from torch import Tensor, nn
+
+from ..core.lab import Batch
+from ..core.trace import Given
+from . import internals, measure
+from .program import Program
+from .replay import Intervention, input_name
+
+_OUTLIER_FACTOR = 1e3
+
+
+class Layout:
+    """Which axis of each input runs over the samples. Shapes are all there is to go by, so this is a guess."""
+
+    def __init__(self, program: Program) -> None:
+        in_order = sorted((call for call in program.calls if call.in_graph), key=lambda call: not call.opaque)
+        self.inputs = [
+            (input_name(call, held), held.tensor.detach())
+            for call in in_order
+            for held in call.held
+            if not isinstance(held.tensor, nn.Parameter)
+            and not any(held.tensor is leaf for leaf in program.leaves)
+            and internals.storage_of(held.tensor)
+            and held.tensor.dim()
+            and held.tensor.numel()
+        ]
+        shapes = [tensor.shape for _, tensor in self.inputs] if not program.is_update else []
+        leading = Counter(shape[0] for shape in shapes)
+        self.size = shapes[0][0] if shapes else 0
+        # Sequences may come time first, with labels that have only the batch axis.
+        if shapes and len(shapes[0]) > 2 and leading[self.size] == 1 and leading[shapes[0][1]]:
+            self.size = shapes[0][1]
+
+    def by_sample(self, tensor: Tensor) -> Tensor | None:
+        """A view whose first axis runs over the samples."""
+        if not tensor.dim() or not tensor.numel() or internals.storage_of(tensor) is None:
+            return None
+        if len(tensor) == self.size:
+            return tensor
+        if tensor.dim() > 2 and tensor.shape[1] == self.size:
+            return tensor.transpose(0, 1)
+        return tensor.unflatten(0, (self.size, -1)) if len(tensor) % self.size == 0 else None
+
+    def describe(self) -> Batch:
+        nonfinite: dict[str, list[int]] = {}
+        outliers: set[int] = set()
+        for name, tensor in self.inputs if self.size else ():
+            rows = self.by_sample(tensor)
+            if rows is None or measure.floats_of(rows) is None:
+                continue
+            sizes = rows.abs().reshape(self.size, -1).amax(1).cpu().double()
+            bad = (~sizes.isfinite()).nonzero().flatten().tolist()
+            if bad:
+                nonfinite[name] = sorted({*nonfinite.get(name, ()), *bad})
+            elif sizes.median() > 0:
+                outliers.update((sizes > _OUTLIER_FACTOR * sizes.median()).nonzero().flatten().tolist())
+        return Batch(self.size, nonfinite, sorted(outliers))
+
+
+class SamplesReplaced(Intervention):
+    """Other samples take the suspects' places, so that every shape stays the same."""
+
+    def __init__(self, layout: Layout, samples: tuple[int, ...]) -> None:
+        self._layout = layout
+        self._suspects = list(samples)
+        others = sorted(set(range(layout.size)) - set(samples))
+        self._substitutes = [others[i % len(others)] for i in range(len(samples))]
+
+    def enters_graph(self, tensor: Tensor, given: Given) -> Tensor:
+        replaced = tensor.detach().clone()
+        rows = self._layout.by_sample(replaced)
+        if rows is None:
+            return tensor
+        rows[self._suspects] = rows[self._substitutes]
+        return replaced
+
+
+class InputsFilled(Intervention):
+    def enters_graph(self, tensor: Tensor, given: Given) -> Tensor:
+        return tensor if measure.is_finite(tensor) else torch.nan_to_num(tensor, 0, 0, 0)

@@ -1,0 +1,138 @@
+"""Let a replay run the user's code, and leave the live run exactly as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import operator
+import sys
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.lab import NotRun
+from . import ambient, internals
+
+
+class World:
+    """The process's modules and generators. A replay reaches some through closures, so the tape cannot list them."""
+
+    def __init__(self, known: Iterable[nn.Module]) -> None:
+        objects = gc.get_objects()
+        kinds = set(map(type, objects))
+        module_kinds = {kind for kind in kinds if issubclass(kind, nn.Module)}
+        generator_kinds = {kind for kind in kinds if ambient.is_generator_type(kind)}
+        self._called = {id(module): module for module in known}
+        found = {id(held): held for held in objects if type(held) in module_kinds and "_modules" in vars(held)}
+        self.modules: list[nn.Module] = list({**found, **self._called}.values())
+        self._generators = [held for held in objects if type(held) in generator_kinds]
+        self.parameters: list[Tensor] = [
+            parameter
+            for module in self.modules
+            for _, parameter in internals.parameters_of(module).items()
+            if parameter is not None and not nn.parameter.is_lazy(parameter)
+        ]
+        self.paths = self._name_modules()
+        # Live tensors that the step writes in place, learned from the first replay that watches every op.
+        self.written: list[Tensor] | None = None
+
+    def _name_modules(self) -> dict[int, str]:
+        children = {id(child) for module in self.modules for _, child in internals.children_of(module).items()}
+        roots = [module for module in self.modules if id(module) not in children]
+        used = [
+            root
+            for root in roots
+            if next(root.parameters(), None) is not None and any(id(part) in self._called for part in root.modules())
+        ]
+        variables = {id(value): name for name, value in vars(sys.modules["__main__"]).items()}
+        paths: dict[int, str] = {}
+        for root in (*used, *roots):
+            label = variables.get(id(root), type(root).__name__)
+            for path, module in root.named_modules(prefix=label if len(used) > 1 else ""):
+                path = ".".join(part for part in path.split(".") if part not in ("", "_orig_mod"))
+                paths.setdefault(id(module), path or label)
+        return paths
+
+    def name_of(self, module: nn.Module, attribute: str) -> str:
+        return f"{self.paths.get(id(module), type(module).__name__)}.{attribute}"
+
+    def check_replayable(self) -> None:
+        if any(type(module).__name__.startswith(("FSDP", "FullySharded", "DeepSpeed")) for module in self.modules):
+            raise NotRun("the model is sharded across processes")
+
+    @contextlib.contextmanager
+    def sandbox(self, leaves: list[Tensor]) -> Iterator[contextlib.ExitStack]:
+        with contextlib.ExitStack() as undo:
+            generators = [part for held in self._generators for part in ambient.own_generator_state(held)]
+            undo.callback(ambient.set_random_state, ambient.random_state_now() + generators)
+            for module in self.modules:
+                _preserve_module(module, undo)
+            for leaf in {id(leaf): leaf for leaf in (*self.parameters, *leaves)}.values():
+                preserve_leaf(leaf, undo)
+            for tensor in self.written or ():
+                preserve_values(tensor, undo)
+            undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
+            undo.enter_context(contextlib.redirect_stderr(io.StringIO()))
+            undo.enter_context(warnings.catch_warnings())
+            undo.enter_context(torch.autograd.set_detect_anomaly(False))
+            undo.enter_context(torch.inference_mode(False))
+            undo.enter_context(ambient.autocast_as(()))
+            torch.clear_autocast_cache()
+            undo.callback(torch.clear_autocast_cache)
+            yield undo
+
+
+def _preserve_module(module: nn.Module, undo: contextlib.ExitStack) -> None:
+    fields = vars(module)
+    containers = [value for value in fields.values() if issubclass(type(value), (dict, list, deque))]
+    saved = [(container, _contents(container)) for container in (fields, *containers)]
+    undo.callback(_refill, saved)
+    if isinstance(module, torch.jit.ScriptModule):  # its buffers live in C++
+        for name, buffer in internals.buffers_of(module).items():
+            undo.callback(setattr, module, name, buffer)
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        fields["forward"] = module.module  # the wrapper's own forward would talk to the other ranks
+
+
+def _contents(container: Any) -> list[Any]:
+    return [part for item in container.items() for part in item] if isinstance(container, dict) else list(container)
+
+
+def _refill(saved: list[tuple[Any, list[Any]]]) -> None:
+    for container, contents in saved:
+        now = _contents(container)
+        if len(now) == len(contents) and all(map(operator.is_, now, contents)):
+            continue
+        container.clear()
+        if isinstance(container, dict):
+            container.update(zip(contents[::2], contents[1::2]))
+        else:
+            container.extend(contents)
+
+
+def preserve_leaf(leaf: Tensor, undo: contextlib.ExitStack) -> None:
+    if not leaf.is_leaf:
+        return
+    hooks = internals.post_accumulate_hooks(leaf)
+    undo.callback(_restore_leaf, leaf, leaf.data, leaf.grad, hooks, dict(hooks))
+    hooks.clear()  # these may step an optimizer
+    leaf.grad = None
+
+
+def _restore_leaf(
+    leaf: Tensor, data: Tensor, grad: Tensor | None, hooks: dict[Any, Any], saved: dict[Any, Any]
+) -> None:
+    if internals.storage_of(leaf) is not None and internals.storage_of(leaf) != internals.storage_of(data):
+        leaf.data = data
+    leaf.grad = grad
+    hooks.update(saved)
+
+
+def preserve_values(tensor: Tensor, undo: contextlib.ExitStack) -> None:
+    data = tensor.data
+    undo.callback(data.copy_, data.clone())

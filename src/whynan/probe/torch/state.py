@@ -1,0 +1,53 @@
+"""The experiment on state: the same step, from finite weights, buffers and allocations."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.origin import ALLOCATIONS
+from ..core.trace import Given, Role
+from . import intercept, internals, measure
+from .calls import Held
+from .replay import Intervention, Run
+from .sandbox import preserve_values
+
+# Neither 0 nor large, so that it serves as a bias, a scale or a variance.
+_FILL = 0.01
+
+
+class StateReset(Intervention):
+    prepares_batch = True
+
+    def __init__(self) -> None:
+        self.op_hooks = [_zero_allocations]
+
+    def begin(self, run: Run) -> None:
+        super().begin(run)
+        buffers = [buffer for module in run.world.modules for _, buffer in internals.buffers_of(module).items()]
+        for tensor in (*run.world.parameters, *run.program.leaves, *buffers):
+            if tensor is not None and not nn.parameter.is_lazy(tensor) and _is_spoiled(tensor):
+                preserve_values(tensor, run.undo)
+                tensor.data.copy_(_filled(tensor.data))
+
+    def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
+        return _filled(tensor) if given.role is Role.SLOT and _is_spoiled(tensor) else tensor
+
+    def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
+        return _filled(tensor) if _is_spoiled(tensor) else tensor
+
+
+def _is_spoiled(tensor: Tensor) -> bool:
+    """-inf alone is a mask."""
+    return not measure.is_finite(tensor) and (measure.has_nan(tensor) or bool(tensor.isposinf().any()))
+
+
+def _filled(tensor: Tensor) -> Tensor:
+    return torch.nan_to_num(tensor, _FILL, _FILL, _FILL)
+
+
+def _zero_allocations(proceed: intercept.Run, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    result = proceed(op, args, kwargs)
+    return result.zero_() if intercept.name_of(op) in ALLOCATIONS else result

@@ -1,0 +1,107 @@
+"""One backward pass: the calls behind it, and the tensors to check."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..core.sites import Where
+from . import internals
+from .calls import Call, Link, with_ancestors
+from .optimizers import Optimizers
+from .program import Program
+from .tape import Tape
+
+_MOST_LOSS_SITES = 4
+
+
+class Step:
+    """Built before the pass runs, since that frees the graph."""
+
+    def __init__(self, tape: Tape, optimizers: Optimizers, roots: Sequence[Tensor], seeds: Sequence[Any]) -> None:
+        self.where: Where = internals.LOCATOR.locate(internals.frame_of_caller())
+        self.losses = [root for root in roots if root.numel() == 1]
+        self._goal = Call(None, "backward", 0, self.where, True)
+        self._enclosing = tape.thread.open_call
+        if self._enclosing is None:
+            self._goal.template = tape.capture((roots, seeds), self._goal)
+            self.calls = with_ancestors(link.call for link in self._goal.links)
+        else:
+            self._enclosing.backward_passes += 1
+            self.calls = with_ancestors([self._enclosing])
+        self.leaves = self._find_leaves(optimizers, roots)
+
+    def _find_leaves(self, optimizers: Optimizers, roots: Sequence[Tensor]) -> list[Tensor]:
+        weights: dict[int, Tensor] = {}
+        others: dict[int, Tensor] = {}
+        complete = bool(self.calls) and self._enclosing is None
+        for call in self.calls:
+            if call.modules is not None:
+                for module in call.modules.modules():
+                    for _, weight in internals.parameters_of(module).items():
+                        if weight is not None and weight.requires_grad:
+                            weights[id(weight)] = weight
+            elif call.opaque:
+                complete = False
+            for held in call.held:
+                if held.untraced:
+                    complete = False
+                elif held.tensor.requires_grad:
+                    (weights if isinstance(held.tensor, nn.Parameter) else others)[id(held.tensor)] = held.tensor
+        if optimizers and (others or not complete or not weights):
+            # A leaf that no optimizer holds is an input, and its gradient harms no weight.
+            optimised = [weight for weight in optimizers.weights() if weight.requires_grad]
+            weights.update({id(w): w for w in optimised if not complete or not weights or id(w) in others})
+        elif not complete:
+            for leaf in _leaves_of_graph(roots):
+                (weights if isinstance(leaf, nn.Parameter) else others)[id(leaf)] = leaf
+        return list((weights or others).values())
+
+    def loss_sites(self) -> list[Any]:
+        """Where the loss was made, and where the scalars were that it merely rescales."""
+        sites, links = [], self._goal.links
+        while len(links) == 1 and len(sites) < _MOST_LOSS_SITES:
+            call = links[0].call
+            if call is None:
+                break
+            sites.append(site_key(call))
+            links = call.links if call.name.strip("_") in ("div", "mul", "truediv", "itruediv", "imul", "to") else []
+        return sites
+
+    def program(self, tape: Tape) -> Program | None:
+        if self._enclosing is not None:
+            # After its first backward pass, the call may have changed the weights.
+            if self._enclosing.backward_passes > 1:
+                return None
+            program = Program(self.calls, leaves=self.leaves, goal_is_inside=True)
+        else:
+            goal, seeds = self._goal.template
+            program = Program(self.calls, goal, seeds, self.leaves)
+        return program.add_preparation(tape.ring)
+
+    def forget(self) -> None:
+        for call in self.calls:
+            if call is not self._enclosing:
+                call.forget()
+
+
+def site_key(call: Call) -> Any:
+    return tuple(position and (id(position[0]), position[1]) for position in call.where)
+
+
+def program_for(tape: Tape, link: Link) -> Program:
+    """The forward pass alone, up to one tensor."""
+    return Program(with_ancestors([link.call]), goal=link).add_preparation(tape.ring)
+
+
+def _leaves_of_graph(roots: Sequence[Tensor]) -> list[Tensor]:
+    unvisited: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(unvisited)
+    while unvisited:
+        for node, _ in unvisited.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                unvisited.append(node)
+    return [node.variable for node in seen if hasattr(node, "variable")]

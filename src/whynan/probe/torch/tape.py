@@ -1,0 +1,301 @@
+"""Record the outermost calls of a step, so that an unchanged script can be replayed.
+
+A module call is one opaque entry, with no interception inside it. The calls between modules are seen one by one,
+through a function mode. Entries hang on the autograd nodes that they made, and die with them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections import deque
+from typing import Any, Callable
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from . import ambient, internals
+from .arguments import Placeholder, capture, tensors_in
+from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link
+from .module_state import ModuleState
+from .ring import Ring
+
+_TAG = "whynan"
+# Inputs are copied up to these sizes. A larger one is held as it is, and checked for changes before a replay.
+_OPAQUE_COPY_BYTES = 32 << 20
+_PLAIN_COPY_BYTES = 1 << 20
+# How many further calls a result that nothing refers to is kept for.
+_LINGER = 64
+
+_RANDOM = ("rand", "dropout", "rrelu", "gumbel", "normal", "bernoulli", "multinomial", "poisson", "uniform",
+           "exponential", "cauchy", "geometric", "gamma", "dirichlet", "binomial", "attention")  # fmt: skip
+_NOT_COMPUTATION = frozenset({
+    "__set__", "__delete__", "__len__", "__iter__", "__hash__", "__repr__", "__deepcopy__", "__reduce_ex__",
+    "__setstate__", "backward", "dim", "size", "stride", "numel", "numpy", "tolist", "requires_grad_", "retain_grad",
+    "share_memory_", "record_stream", "untyped_storage", "_set_grad_enabled",
+})  # fmt: skip
+_INSPECTIONS = frozenset({"item", "isnan", "isinf", "isfinite", "__float__", "__format__"})
+_WRITERS = frozenset({"__setitem__", "register_hook", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__",
+                      "__ipow__", "__imod__", "__ifloordiv__", "__iand__", "__ior__", "__ixor__"})  # fmt: skip
+
+
+def is_random(name: str) -> bool:
+    return any(part in name for part in _RANDOM) and name not in ("lgamma", "digamma")
+
+
+def writes_in_place(name: str, kwargs: dict[str, Any]) -> bool:
+    return (name[-1] == "_" and name[-2] != "_") or name in _WRITERS or bool(kwargs and kwargs.get("inplace"))
+
+
+class _ThreadState(threading.local):
+    # Inside an opaque call, a backward pass, an update or a replay, where nothing is recorded.
+    busy = False
+    taping = False
+    open_call: Call | None = None
+
+
+class Tape(TorchFunctionMode):
+    def __init__(self, on_failure: Callable[[BaseException], None]) -> None:
+        super().__init__()
+        self.on = True
+        self.thread = _ThreadState()
+        self.ring = Ring()
+        # The watch listens for a scalar of the graph being looked at, and for a module run without gradients.
+        self.on_inspection: Callable[[Tensor], None] | None = None
+        self.on_inference: Callable[[Call, Any], None] | None = None
+        self.failed_call: Call | None = None
+        self.last_scalar: tuple[Link, Tensor] | None = None
+        self._on_failure = on_failure
+        self._orders = itertools.count(1)
+        self._lock = threading.RLock()
+        self._busy_threads = 0
+        self._opaque_calls: deque[weakref.ref[Call]] = deque(maxlen=1024)
+        self._lingering: deque[Call] = deque(maxlen=2)
+        self._last_graph_order = 0
+        self._random_names: dict[str, bool] = {}
+
+    def start_on_this_thread(self) -> None:
+        self.thread.taping = True
+        internals.insert_mode(self)
+
+    def stop(self) -> None:
+        self.on = False
+        internals.remove_mode(self)
+        self.clear()
+
+    def clear(self) -> None:
+        self._lock = threading.RLock()  # a fork may have copied it held
+        self.ring = Ring()
+        self._release()
+
+    def end_step(self) -> None:
+        with self._lock:
+            self.ring.end_step(next(self._orders))
+            self._release()
+
+    def _release(self) -> None:
+        self._lingering.clear()
+        self.failed_call = self.last_scalar = None
+        self._last_graph_order = 0
+
+    def pause(self) -> tuple[bool, bool]:
+        was_busy, self.thread.busy = self.thread.busy, True
+        self._busy_threads += 1
+        return was_busy, internals.remove_mode(self)
+
+    def resume(self, paused: tuple[bool, bool]) -> None:
+        self.thread.busy, had_mode = paused
+        self._busy_threads -= 1
+        if had_mode and self.on:
+            internals.insert_mode(self)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or not self.on or self.thread.busy:
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "function")
+        if name in _NOT_COMPUTATION:
+            return func(*args, **kwargs)
+        if name in _INSPECTIONS and args and self.on_inspection is not None:
+            self._guarded(self.on_inspection, args[0])
+        draws = self._random_names.get(name)
+        if draws is None:
+            draws = self._random_names[name] = is_random(name)
+        writes = writes_in_place(name, kwargs)
+        call = self._guarded(self._open_plain, func, name, args, kwargs, writes, draws) if writes or draws else None
+        result = func(*args, **kwargs)
+        if call is None and not writes and _may_hold_tensors(result, name):
+            call = self._guarded(self._open_plain, func, name, args, kwargs, False, False)
+        if call is not None:
+            self._guarded(self._close, call, args, result)
+        return result
+
+    def call_opaque(self, func: Any, name: str, args: Any, kwargs: Any, module: nn.Module | None = None) -> Any:
+        if not self.thread.taping and not self._guarded(self._adopts_thread, module):
+            return func(*args, **kwargs)
+        paused = self.pause()
+        call = self.thread.open_call = self._guarded(self._open_opaque, func, name, args, kwargs, module)
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            if call is not None:
+                call.failure, self.failed_call = type(error), call
+            raise
+        else:
+            if call is not None:
+                self._guarded(self._close, call, args, result)
+            return result
+        finally:
+            self.thread.open_call = None
+            self.resume(paused)
+
+    def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
+        if not self.on:
+            return None
+        try:
+            with self._lock, internals.no_function_modes():
+                return action(*args)
+        except Exception as error:
+            self._on_failure(error)
+            return None
+
+    def _adopts_thread(self, module: nn.Module | None) -> bool:
+        """Training may run off the main thread. Threads that a module or a backward pass started are not that."""
+        trains = module is not None and torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+        if trains and not self._busy_threads:
+            self.start_on_this_thread()
+        return self.thread.taping
+
+    def _open(self, func: Any, name: str, args: Any, kwargs: Any) -> Call:
+        where = internals.LOCATOR.locate(internals.frame_of_caller())
+        call = Call(func, name, next(self._orders), where, torch.is_grad_enabled())
+        call.template = self.capture((args, kwargs), call)
+        call.autocast = ambient.autocast_now()
+        return call
+
+    def _open_plain(self, func: Any, name: str, args: Any, kwargs: Any, writes: bool, draws: bool) -> Call | None:
+        if internals.is_symbolic() or internals.is_capturing_cuda_graph():
+            return None
+        call = self._open(func, name, args, kwargs)
+        call.writes = writes
+        if call.grad_enabled and (call.links or any(held.tensor.requires_grad for held in call.held)):
+            for held in call.held:
+                held.copy_if_within(_PLAIN_COPY_BYTES)
+            if draws:
+                call.random_state = ambient.random_state_now() + ambient.own_generator_state(kwargs.get("generator"))
+        return call
+
+    def _open_opaque(self, func: Any, name: str, args: Any, kwargs: Any, module: nn.Module | None) -> Call | None:
+        if internals.is_symbolic() or internals.is_capturing_cuda_graph():
+            return None
+        call = self._open(func, name, args, kwargs)
+        call.opaque = True
+        if call.grad_enabled:
+            bytes_left = _OPAQUE_COPY_BYTES
+            for held in call.held:
+                bytes_left -= held.copy_if_within(bytes_left)
+        if module is not None:
+            call.modules = ModuleState(module, self._stand_in_for_attribute, call.grad_enabled or module.training)
+            call.autocast = ambient.autocast_now()  # its weights may be the first sign of an accelerator
+        call.random_state = ambient.random_state_now()
+        call.nodes = range(internals.next_node_number(), 1 << 62)
+        return call
+
+    def capture(self, value: Any, call: Call) -> Any:
+        def stand_in(tensor: Tensor) -> Placeholder:
+            if tensor.grad_fn is not None:
+                link = self.link_to(tensor)
+                if link is not None:
+                    call.links.append(link)
+                    return link
+                held = Held(tensor.detach().requires_grad_(), untraced=True)
+            else:
+                held = Held(tensor)
+            if not tensor.is_cpu:
+                ambient.meet(tensor.device)
+            call.held.append(held)
+            return held
+
+        return capture(value, stand_in)
+
+    def _stand_in_for_attribute(self, tensor: Tensor) -> Placeholder:
+        if tensor.grad_fn is None:
+            return Held(tensor)
+        # Weak, or a module that keeps its last output would chain all its calls together.
+        link = self.link_to(tensor) or Link(None, 0)
+        link.weaken()
+        return link
+
+    def link_to(self, tensor: Tensor) -> Link | None:
+        node: Any = tensor.grad_fn
+        tag = node.metadata.get(_TAG, {}).get(tensor.output_nr)
+        if tag is not None:
+            return Link(*tag)
+        number = internals.node_number(node)
+        for reference in reversed(self._opaque_calls):
+            call = reference()
+            if call is not None and number in call.nodes:
+                return Link(
+                    call, Escaped(number - call.nodes.start, node.name(), tensor.output_nr, tuple(tensor.shape))
+                )
+        # A view gets a new node when its base is written in place.
+        base = internals.base_of(tensor)
+        link = self.link_to(base) if base is not None and base.grad_fn is not None else None
+        if link is not None:
+            link.view = (tensor.shape, tensor.stride(), tensor.storage_offset())
+        return link
+
+    def _close(self, call: Call, args: Any, result: Any) -> None:
+        results = dict(enumerate(tensors_in(result)))
+        if call.writes and args and isinstance(args[0], Tensor):
+            base = internals.base_of(args[0])
+            results = {WRITTEN: args[0]}
+            if base is not None and base.grad_fn is not None:
+                results[BASE_OF_WRITTEN] = base
+        in_graph = False
+        for slot, tensor in results.items():
+            node: Any = tensor.grad_fn
+            if node is not None:
+                in_graph = True
+                node.metadata.setdefault(_TAG, {})[tensor.output_nr] = (call, slot)
+                if not tensor.dim():
+                    self.last_scalar = Link(call, slot), tensor.detach()
+        if call.opaque:
+            call.nodes = range(call.nodes.start, internals.next_node_number())
+            if call.nodes and call.grad_enabled:
+                self._opaque_calls.append(weakref.ref(call))
+                self._lingering.append(call)
+                in_graph = True
+        if in_graph:
+            self._last_graph_order = call.order
+        elif results:
+            self._keep_outside_graph(call, results, result)
+
+    def _keep_outside_graph(self, call: Call, results: dict[int, Tensor], result: Any) -> None:
+        call.in_graph = False
+        if call.opaque and self.on_inference is not None:
+            self.on_inference(call, result)
+        if self._last_graph_order and call.order - self._last_graph_order > _LINGER:
+            self._release()
+        call.results = {slot: Held(tensor) for slot, tensor in results.items()}
+        for link in call.links:
+            link.weaken()
+        if call.modules is not None and call.modules.has_parameters:
+            (module, *args), kwargs = call.template
+            call.template = ((weakref.ref(module), *args), kwargs)
+        self.ring.add(call)
+
+
+def _may_hold_tensors(result: Any, name: str) -> bool:
+    if isinstance(result, Tensor):
+        # Reading `.grad` computes nothing, unlike `.T`, and would record the parameter as its source.
+        return name != "__get__" or result.grad_fn is not None
+    return isinstance(result, (tuple, list)) and any(isinstance(item, Tensor) for item in result[:4])
+
+
+for _passes_calls_on in (Tape.__torch_function__, Tape.call_opaque):
+    internals.never_compile(_passes_calls_on)
+for _bookkeeping in (Tape._guarded, Tape.pause, Tape.resume, _may_hold_tensors, writes_in_place, is_random):
+    internals.never_compile(_bookkeeping, nor_callees=True)

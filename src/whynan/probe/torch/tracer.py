@@ -1,0 +1,221 @@
+"""Turn a replay into the core's `Trace`. Values are followed by their memory, so views need no ops."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Callable
+
+import torch
+from torch import Tensor, nn
+
+from ..core.origin import ALLOCATIONS, find_origin
+from ..core.sites import site_of
+from ..core.trace import Given, Op, Role, Trace, Value
+from . import intercept, internals, measure
+from .calls import Held
+from .replay import Intervention, Result, Run
+
+_TAG = "whynan op"
+# These read only the shape of their first argument.
+_IGNORES_FIRST = frozenset({
+    *ALLOCATIONS, "copy", "fill", "zero", "uniform", "normal", "bernoulli", "random", "exponential", "zeros_like",
+    "ones_like", "full_like", "rand_like", "randn_like", "randint_like", "new_zeros", "new_ones", "new_full",
+})  # fmt: skip
+# Their infinite arguments are bounds and orders, not values.
+_TAKES_INFINITE_SETTINGS = ("norm", "clamp", "dist", "hardtanh", "nan_to_num")
+
+
+@dataclass
+class _Memory:
+    given: Given | None = None
+    uses_weights: bool = False
+    uses_batch: bool = False
+    last_writer: Op | None = None
+    last_bad_writer: Op | None = None
+    views: dict[Any, Value] = field(default_factory=dict)
+
+
+class Tracer(Intervention):
+    prepares_batch = True
+
+    def __init__(self, describe_state: Callable[[Tensor, Role, str], Given]) -> None:
+        self.op_hooks = [self._trace_op]
+        self.trace = Trace([], None)
+        self._describe_state = describe_state
+        self._memories: dict[Any, _Memory] = {}
+        self._awaiting_nodes: tuple[Op, list[Tensor]] | None = None
+
+    def begin(self, run: Run) -> None:
+        super().begin(run)
+        for leaf in run.program.leaves:
+            self._register(leaf, self._describe_state(leaf, Role.WEIGHT, f"of shape {list(leaf.shape)}"))
+        for module in run.world.modules:
+            for role, members in ((Role.WEIGHT, internals.parameters_of), (Role.BUFFER, internals.buffers_of)):
+                for name, tensor in members(module).items():
+                    if tensor is not None and not nn.parameter.is_lazy(tensor):
+                        self._register(tensor, self._describe_state(tensor, role, run.world.name_of(module, name)))
+
+    def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
+        known = self._memories.get(internals.storage_of(held.tensor))
+        self._register(tensor, known.given if known and known.given and known.given.name else given)
+        return tensor
+
+    def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
+        live = internals.buffers_of(module)[name]
+        self._register(tensor, self._describe_state(live, Role.BUFFER, self.run.world.name_of(module, name)))
+        return tensor
+
+    def enters_graph(self, tensor: Tensor, given: Given) -> Tensor:
+        # Data code that only passed a bad value along adds nothing: the value came with the batch.
+        value = self._value(tensor)
+        source = find_origin(value).given if value.bad else None
+        if source is not None and source.role is Role.BATCH:
+            self._register(tensor, replace(given, role=Role.BATCH))
+        return tensor
+
+    def end(self, result: Result) -> None:
+        if result.symptom is not None:
+            self.trace.symptom = self._value(result.symptom)
+        elif not result.finite:  # it raised: what it checked is the last NaN that it looked at
+            values = [value for op in reversed(self.trace.ops) for value in (*op.outputs, *op.inputs) if value.bad]
+            self.trace.symptom = next((value for value in values if value.nan), next(iter(values), None))
+        self._awaiting_nodes = None
+
+    def _register(self, tensor: Tensor, given: Given) -> None:
+        uses_weights = given.role in (Role.WEIGHT, Role.SLOT, Role.UNTRACED)
+        self._memories[_key(tensor)] = _Memory(given, uses_weights, uses_batch=given.role is Role.BATCH)
+
+    def _trace_op(self, proceed: intercept.Run, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._tag_nodes()
+        op = self._open(func)
+        if func.is_view or torch.Tag.inplace_view in func.tags or op.name in ("unsafe_view", "unsafe_split"):
+            result = proceed(func, args, kwargs)
+            self._await_nodes(op, intercept.tensors_of(result))
+            return result
+        read = (args[1:] if op.name in _IGNORES_FIRST else args, {k: v for k, v in kwargs.items() if k != "out"})
+        op.inputs = [self._value(tensor) for tensor in intercept.tensors_of(read)]
+        if not any(part in op.name for part in _TAKES_INFINITE_SETTINGS):
+            op.scalars = [leaf for leaf in internals.tree_leaves(read) if isinstance(leaf, float)]
+        written = intercept.written_by(func, args, kwargs)
+        operands = internals.tree_map(lambda a: a.clone() if any(a is w for w in written) else a, (args, kwargs))
+        result = proceed(func, args, kwargs)
+        outputs = list({id(tensor): tensor for tensor in (*intercept.tensors_of(result), *written)}.values())
+        op.outputs = [self._write(op, tensor) for tensor in outputs]
+        op.device = str(outputs[0].device) if outputs else op.device
+        self.trace.ops.append(op)
+        if _makes_new_harm(op):
+            self.examine(op, func, *operands, outputs)
+        self._await_nodes(op, outputs)
+        return result
+
+    def _open(self, func: Any) -> Op:
+        where, modules = self.run.locate()
+        call, node = self.run.call, internals.running_node()
+        op = Op(len(self.trace.ops), intercept.name_of(func), "forward", [], kernel=str(func))
+        runs_python = bool(where.inner or modules)
+        # Python code that records gradients during a backward pass is a checkpoint's second forward pass.
+        if node is not None and not (runs_python and torch.is_grad_enabled()):
+            op.phase = "backward"
+        made_by = node.metadata.get(_TAG) if node is not None else None
+        if call is not None:
+            where = where.or_else(call.where)
+            op.prepares_batch = not call.in_graph and not self.run.program.is_update
+        op.site, op.inner_site, op.module = site_of(where.user), site_of(where.inner), next(iter(modules), None)
+        if made_by is not None and not runs_python:
+            op.forward = made_by.subject
+            op.site, op.inner_site, op.module = made_by.site, made_by.inner_site, made_by.module
+        elif made_by is not None:
+            op.site, op.module = op.site or made_by.site, op.module or made_by.module
+        if self.run.program.is_update:
+            op.phase = "update"
+        return op
+
+    def _await_nodes(self, op: Op, outputs: list[Tensor]) -> None:
+        self._awaiting_nodes = (op, outputs)
+
+    def _tag_nodes(self) -> None:
+        """Autograd attaches an op's node after the kernel returns, so it is tagged when the next op arrives."""
+        if self._awaiting_nodes is None:
+            return
+        (op, outputs), self._awaiting_nodes = self._awaiting_nodes, None
+        for tensor in (*outputs, *map(internals.base_of, outputs)):
+            with contextlib.suppress(RuntimeError):  # some views refuse once their base has been written
+                if tensor is not None and tensor.grad_fn is not None:
+                    tensor.grad_fn.metadata.setdefault(_TAG, op)  # type: ignore[attr-defined]
+
+    def _value(self, tensor: Tensor) -> Value:
+        memory = self._memories.setdefault(_key(tensor), _Memory())
+        view = _view(tensor)
+        if view not in memory.views:
+            value = memory.views[view] = summarise(tensor)
+            value.producer = memory.last_bad_writer if value.bad else memory.last_writer
+            value.given, value.uses_weights, value.uses_batch = memory.given, memory.uses_weights, memory.uses_batch
+        return memory.views[view]
+
+    def _write(self, op: Op, tensor: Tensor) -> Value:
+        memory = self._memories.setdefault(_key(tensor), _Memory())
+        value = summarise(tensor)
+        memory.uses_weights |= any(operand.uses_weights for operand in op.inputs)
+        memory.uses_batch |= any(operand.uses_batch for operand in op.inputs)
+        value.producer, value.uses_weights, value.uses_batch = op, memory.uses_weights, memory.uses_batch
+        memory.last_writer, memory.views = op, {_view(tensor): value}
+        if value.bad:
+            memory.last_bad_writer = op
+        return value
+
+    def examine(self, op: Op, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[Tensor]) -> None:
+        """Note where the op broke, while its operands still exist."""
+        value, output = next((value, output) for value, output in zip(op.outputs, outputs) if value.bad)
+        if internals.storage_of(output) is None or output.is_complex():
+            return
+        broken = output.isnan() if value.nan else output.isinf()
+        if output.dim():
+            op.broken_rows = broken.reshape(len(output), -1).any(1).nonzero().flatten().tolist()
+        operands = [arg for arg in args if isinstance(arg, (Tensor, int, float))]
+        if torch.Tag.pointwise in func.tags and not any(isinstance(a, Tensor) and a.is_complex() for a in operands):
+            first = torch.unravel_index(broken.flatten().to(torch.uint8).argmax().cpu(), output.shape)
+            at = tuple(int(index) for index in first)
+            op.broken_element = [
+                float(arg.expand(output.shape)[at] if isinstance(arg, Tensor) else arg) for arg in (*operands, output)
+            ]
+
+
+def _makes_new_harm(op: Op) -> bool:
+    if any(value.nan for value in op.outputs):
+        return not any(value.nan for value in op.inputs)
+    return any(value.bad for value in op.outputs) and not any(value.bad for value in op.inputs)
+
+
+def _key(tensor: Tensor) -> Any:
+    return internals.storage_of(tensor) or id(tensor)
+
+
+def _view(tensor: Tensor) -> Any:
+    if internals.storage_of(tensor) is None:
+        return object()
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).rpartition(".")[2]
+
+
+def summarise(tensor: Tensor) -> Value:
+    value = Value(() if tensor.is_nested else tuple(tensor.shape), dtype_name(tensor.dtype))
+    numbers = measure.floats_of(tensor)
+    if numbers is None:
+        if tensor.dtype in (torch.int64, torch.int32, torch.bool) and internals.storage_of(tensor) and tensor.numel():
+            value.low, value.high = (float(bound) for bound in (tensor.min(), tensor.max()))
+        return value
+    numbers = numbers.detach()
+    numbers = torch.view_as_real(numbers.resolve_conj()) if numbers.is_complex() else numbers
+    value.low, value.high = (float(bound) for bound in torch.aminmax(numbers))
+    if not (math.isfinite(value.low) and math.isfinite(value.high)):
+        value.nan, value.posinf, value.neginf = (
+            int(test(numbers).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf)
+        )
+        finite = numbers[numbers.isfinite()]
+        value.low, value.high = (float(bound) for bound in torch.aminmax(finite)) if finite.numel() else (0.0, 0.0)
+    return value

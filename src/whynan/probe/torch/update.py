@@ -1,0 +1,61 @@
+"""Programs for an update that spoiled a weight. The old weight is gone by then, so 0 stands in for it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.sites import Where
+from . import internals
+from .calls import WRITTEN, Call, Link
+from .program import Program
+from .tape import Tape
+
+
+class Update:
+    """One optimizer's update of one weight, as a function of tensors."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> None:
+        self.optimizer = optimizer
+        self.settings = {name: value for name, value in group.items() if name != "params"}
+        # The plain implementation shows its ops one by one.
+        self.settings.update({name: False for name in ("foreach", "fused", "capturable") if name in group})
+        self.overrides: dict[str, Any] = {}
+
+    def __call__(self, weight: Tensor, gradient: Tensor, state: dict[str, Any]) -> Tensor:
+        weight.grad = gradient
+        group = {**self.settings, **self.overrides, "params": [weight]}
+        internals.optimizer_shell(self.optimizer, [group], defaultdict(dict, {weight: state})).step()
+        return weight
+
+
+def of_optimizer(
+    tape: Tape, optimizer: torch.optim.Optimizer, weight: Tensor, where: Where, keep_state: bool, state_was_bad: bool
+) -> Program:
+    """Without `keep_state`, the update is the first. A later one is repeated from the state that it left."""
+    group = next(group for group in optimizer.param_groups if any(member is weight for member in group["params"]))
+    state = dict(optimizer.state.get(weight, {})) if keep_state else {}
+    if not state_was_bad:
+        state = {name: _finite(value) for name, value in state.items()}
+    call = Call(Update(optimizer, group), f"{type(optimizer).__name__}.step", 0, where, grad_enabled=False)
+    call.template = tape.capture(((_finite(weight), weight.grad, state), {}), call)
+    call.in_graph = False
+    slots = frozenset(id(value) for value in state.values())
+    return Program([call], goal=Link(call, 0), is_update=True, slots=slots)
+
+
+def of_last_write(tape: Tape, tensor: Tensor) -> Program | None:
+    """For an update or a change of gradients that the script wrote by hand."""
+    call = tape.ring.last_write(tensor)
+    if call is None or not call.held:
+        return None
+    program = Program([call], goal=Link(call, WRITTEN if WRITTEN in call.results else 0), is_update=True)
+    program.add_preparation(tape.ring)
+    return program
+
+
+def _finite(value: Any) -> Any:
+    return value.detach().nan_to_num(0, 0, 0) if isinstance(value, Tensor) and value.is_floating_point() else value

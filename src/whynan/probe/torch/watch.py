@@ -1,0 +1,246 @@
+"""Check each step and each update, and decide when a NaN or Inf is harmful."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..core import finding
+from ..core.facts import Facts
+from ..core.history import Reading
+from ..core.lab import Sighting
+from ..core.overflows import Overflows
+from ..core.session import Session
+from ..core.sites import Where, site_of
+from . import internals, measure, update
+from .arguments import tensors_in
+from .buffers import Buffer, float_buffers
+from .calls import Call, Link, with_ancestors
+from .lab import TorchLab
+from .optimizers import Optimizers, weights_of
+from .program import Program
+from .step import Step, program_for, site_key
+from .tape import Tape
+
+_MOST_BUFFERS_EXAMINED = 3
+
+
+@dataclass
+class Suspect:
+    lab: TorchLab
+    sighting: Sighting
+
+
+class Watch:
+    def __init__(self, session: Session, tape: Tape) -> None:
+        self.session = session
+        self.tape = tape
+        self.optimizers = Optimizers()
+        self.restart()
+
+    def restart(self) -> None:
+        # Bad gradients under a finite loss. They do harm only if an update takes them: the script may skip it.
+        self.pending: Suspect | None = None
+        self.loss_sites: set[Any] = set()
+        self._overflows = Overflows()
+        self._scaling: tuple[Any, Tensor] | None = None
+        self._unchecked_weights: list[Tensor] = []
+        self._known_bad_buffers: set[tuple[int, str]] = set()
+        self._spoiled_buffers: dict[str, Facts] = {}
+        self.last_inspected: int | None = None
+        self.tape.on_inspection = self.loss_inspected
+
+    def suspect(self, program: Program | None, phase: str, what: str, where: Where, step: int | None = None) -> Suspect:
+        session = self.session
+        step = session.steps if step is None else step
+        lab = TorchLab(program, self.tape.ring, self.optimizers, step, session.updates)
+        site = site_of(where.user or where.inner)
+        return Suspect(lab, Sighting(step, session.updates, phase, what, site, weights_hit=False))
+
+    def report(self, suspect: Suspect, **changes: Any) -> None:
+        self.pending = None
+        self.session.diagnose(
+            suspect.lab, replace(suspect.sighting, **changes), finding.traced_to(self._spoiled_buffers)
+        )
+
+    def loss_scaled(self, scaler: Any, loss: Any) -> None:
+        if isinstance(loss, Tensor) and scaler.is_enabled():
+            self._scaling = (scaler, loss)
+
+    def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> tuple[Step, Any] | None:
+        scaling, self._scaling = self._scaling, None
+        if not all(isinstance(root, Tensor) and measure.floats_of(root) is not None for root in roots):
+            return None
+        if scaling is not None and scaling[1].numel() == 1 and scaling[1].grad_fn is not None:
+            roots, seeds = [scaling[1]], [None]
+        return Step(self.tape, self.optimizers, roots, seeds), scaling and scaling[0]
+
+    def backward_raised(self, step: Step, error: BaseException) -> None:
+        if "nan values" in str(error):  # anomaly detection
+            self.pending = self.suspect(step.program(self.tape), "backward", "a gradient was not finite", step.where)
+
+    def after_backward(self, step: Step, scaler: Any, returned: Sequence[Any] | None, keeps_graph: bool) -> None:
+        session, number = self.session, self.session.steps
+        gradients = [g for g in returned or [leaf.grad for leaf in step.leaves] if g is not None]
+        buffers = float_buffers(step.calls, self._known_bad_buffers)
+        scale = None if scaler is None else internals.scale_of(scaler)
+        scalars = step.losses if scale is None else [*step.losses, scale]
+        values, norms = measure.read(scalars, [*gradients, *(buffer.now for buffer in buffers)])
+        loss_scale = 1.0 if scale is None else values.pop() or 1.0
+        loss = sum(values) if values else None
+        gradient_norm = measure.total(norms[: len(gradients)]) / loss_scale
+        weight_norm, spoiled_weights = self._weigh(step)
+        session.add_step(Reading(number, loss, gradient_norm, weight_norm, self.optimizers.learning_rate()))
+
+        if spoiled_weights:
+            self._weights_spoiled_by_hand(spoiled_weights[0], step.where, number - 1)
+        if loss is not None and not math.isfinite(loss):
+            suspect = self.suspect(step.program(self.tape), "forward", f"the loss was {loss}", step.where, number)
+            self.report(suspect, loss=loss)
+        elif not math.isfinite(gradient_norm):
+            self._bad_gradients(step, number, loss, scale is not None and loss_scale)
+        else:
+            self._gradients_sound()
+            self.loss_sites.update(step.loss_sites())
+        for buffer, norm in zip(buffers, norms[len(gradients) :]):
+            if not math.isfinite(norm):
+                self._bad_buffer(buffer, number)
+        if not keeps_graph and (self.pending is None or self.pending.sighting.step != number):
+            step.forget()
+        self.tape.end_step()
+
+    def _weigh(self, step: Step) -> tuple[float, list[Tensor]]:
+        """Optimizers' weights are checked as they are updated. Others are checked a step late, or on saving."""
+        optimizers = self.optimizers
+        if optimizers:
+            optimizers.meet_new()
+            self._unchecked_weights = []
+            return optimizers.weight_norm(), []
+        norm, bad = optimizers.check(step.leaves)
+        seen_before = set(map(id, self._unchecked_weights))
+        optimizers.bad_from_start.update(id(weight) for weight in bad if id(weight) not in seen_before)
+        self._unchecked_weights = step.leaves
+        return norm, [weight for weight in bad if id(weight) in seen_before]
+
+    def check_weights_updated_by_hand(self) -> None:
+        _, bad = self.optimizers.check(self._unchecked_weights)
+        if bad:
+            where = internals.LOCATOR.locate(internals.frame_of_caller())
+            self._weights_spoiled_by_hand(bad[0], where, self.session.steps - 1)
+
+    def _weights_spoiled_by_hand(self, weight: Tensor, where: Where, step: int) -> None:
+        if self.session.finding is not None:
+            return
+        program = update.of_last_write(self.tape, weight)
+        where = program.calls[0].where if program else where
+        suspect = self.suspect(program, "update", "an update left a weight that is not finite", where, step)
+        self.report(suspect, weights_hit=True, approximate=True)
+
+    def _bad_gradients(self, step: Step, number: int, loss: float | None, loss_scale: float) -> None:
+        suspect = self.suspect(step.program(self.tape), "backward", "a gradient was not finite", step.where, number)
+        suspect.sighting = replace(suspect.sighting, loss=loss)
+        if not self.optimizers and not loss_scale:
+            self.report(suspect)
+            return
+        due = self._overflows.is_worth_testing(number, under_scaler=bool(loss_scale))
+        if due and suspect.lab.fails_at_any_loss_scale():
+            self.report(suspect if loss_scale else self.pending or suspect)
+        elif loss_scale:
+            self.session.skipped_steps += 1
+        elif self.pending is None:
+            self.pending = suspect
+
+    def _gradients_sound(self) -> None:
+        self._overflows.end_streak()
+        if self.pending is not None:
+            self.session.skipped_steps += 1
+            self.session.note(
+                "discarded",
+                f"Gradients were not finite at step {self.pending.sighting.step}, "
+                "and the script skipped or replaced them before any update.",
+            )
+            self.pending = None
+
+    def _bad_buffer(self, buffer: Buffer, number: int) -> None:
+        self._known_bad_buffers.add(buffer.key)
+        is_news = buffer.just_got_nan and len(self._spoiled_buffers) < _MOST_BUFFERS_EXAMINED
+        if self.session.finding is not None or not (buffer.is_running_statistic or is_news):
+            return
+        what = f"the buffer {buffer.name} was not finite"
+        suspect = self.suspect(buffer.program(self.tape), "forward", what, buffer.call.where, number)
+        if buffer.is_running_statistic:
+            self.report(suspect)
+            return
+        name = suspect.lab.name_of(buffer.module, buffer.name)
+        self._spoiled_buffers[name] = self.session.examine(suspect.lab, suspect.sighting)
+        self.session.note(name, f"The buffer {name} got a NaN at step {number}.")
+        self.tape.on_inference = self._inference_with_spoiled_buffers
+
+    def _inference_with_spoiled_buffers(self, call: Call, result: Any) -> None:
+        if self.session.finding is not None or call.modules is None:
+            return
+        spoiled = {module for module, _ in self._known_bad_buffers}
+        slot = next((slot for slot, tensor in enumerate(tensors_in(result)) if measure.has_nan(tensor)), None)
+        if slot is not None and any(id(module) in spoiled for module in call.modules.modules()):
+            program = Program(with_ancestors([call]), goal=Link(call, slot))
+            self.report(self.suspect(program, "forward", "the model's output held NaN", call.where))
+
+    def loss_inspected(self, value: Any) -> None:
+        """A script that looks at its loss first may never call backward on a bad one."""
+        if not isinstance(value, Tensor) or value.grad_fn is None or value.dim():
+            return
+        link = self.tape.link_to(value)
+        call = link.call if link else None
+        self.last_inspected = call.order if call else None
+        if link and call and site_key(call) in self.loss_sites and not measure.is_finite(value):
+            paused = self.tape.pause()
+            try:
+                self.report_loss(link, value)
+            finally:
+                self.tape.resume(paused)
+
+    def report_loss(self, link: Link, loss: Tensor) -> None:
+        assert link.call is not None
+        number = float(loss.detach())
+        suspect = self.suspect(program_for(self.tape, link), "forward", f"the loss was {number}", link.call.where)
+        self.report(suspect, loss=number)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        # A fused optimizer is told of overflows by the scaler, and skips them itself.
+        if self.pending is None or hasattr(optimizer, "found_inf"):
+            return
+        if not all(measure.is_finite(weight.grad) for weight in weights_of(optimizer) if weight.grad is not None):
+            self.report(self.pending)
+        elif any(leaf.grad is not None and not measure.is_finite(leaf.grad) for leaf in self.optimizers.weights()):
+            return  # they are another optimizer's
+        else:
+            self._gradients_sound()
+
+    def begin_update(self, optimizer: Optimizer) -> tuple[bool, bool]:
+        """Whether the optimizer has state from before, and whether that is bad: a checkpoint may have brought it."""
+        if not self.optimizers.is_first_step(optimizer):
+            return True, False
+        slots = [slot for state in optimizer.state.values() for slot in tensors_in(state)]
+        return bool(slots), not all(map(math.isfinite, measure.read([], slots)[1]))
+
+    def after_update(self, optimizer: Optimizer, had_state: bool, state_was_bad: bool) -> None:
+        session = self.session
+        bad = self.optimizers.measure(optimizer)
+        if bad and session.finding is None and session.steps:
+            weight, where = bad[0], internals.LOCATOR.locate(internals.frame_of_caller())
+            if weight.grad is None or measure.is_finite(weight.grad):
+                program = None
+                if weight.grad is not None:
+                    program = update.of_optimizer(self.tape, optimizer, weight, where, had_state, state_was_bad)
+                what = "the update left a weight that is not finite"
+            else:
+                program = update.of_last_write(self.tape, weight.grad)
+                what = "a gradient was not finite when the update took it"
+            suspect = self.suspect(program, "update", what, where, session.steps - 1)
+            self.report(suspect, weights_hit=True, approximate=had_state)
+        session.updates += 1

@@ -1,0 +1,28 @@
+"""whynan's own output. It goes to stderr, and text that came from the user stays text."""
+
+import re
+from functools import cache
+
+from rich.console import Console
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@cache
+def console() -> Console:
+    probe = Console(stderr=True)
+    return Console(stderr=True, highlight=False, markup=False, emoji=False, width=None if probe.is_terminal else 110)
+
+
+def plain(value: object, style: str = "") -> Text:
+    """No markup is read, and control characters are shown instead of obeyed."""
+    return Text(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(value)), style=style)
+
+
+def say(message: str) -> None:
+    console().print(Text.assemble(("whynan: ", "bold"), plain(message)), soft_wrap=True)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,66 @@
+"""What whynan says while the command runs, and when it ends."""
+
+from pathlib import Path
+
+from rich.status import Status
+
+from whynan.render import terminal
+from whynan.render.console import console, plain, say
+from whynan.store import Json
+
+
+class LiveView:
+    def __init__(self, budget_seconds: float) -> None:
+        self.has_shown_finding = False
+        self._budget_seconds = budget_seconds
+        self._has_shown_failure = False
+        self._activity: str | None = None
+        self._spinner = Status("", console=console())
+
+    def __enter__(self) -> "LiveView":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stop_spinner()
+
+    def update(self, report: Json) -> None:
+        self._show_failure(report)
+        activity, finding = report["activity"], report["finding"]
+        if not activity or activity == self._activity or self.has_shown_finding:
+            return
+        if self._activity is None:
+            self._leave_progress_bar()
+            say(f"at step {finding['step']}, {finding['symptom']}. Experimenting for up to {self._budget_seconds:g} s.")
+        self._activity = activity
+        if console().is_terminal:
+            self._spinner.update(plain(activity))
+            self._spinner.start()
+        else:
+            say(f"{activity}...")
+
+    def show_finding(self, report: Json) -> None:
+        self._stop_spinner()
+        self.has_shown_finding = True
+        console().print(terminal.verdict(report))
+
+    def finish(self, report: Json, saved: Path | OSError) -> None:
+        self._show_failure(report)
+        if report["finding"] and not self.has_shown_finding:
+            self.show_finding(report)
+        say(terminal.closing_line(report, saved))
+
+    def _show_failure(self, report: Json) -> None:
+        if report["probe_failure"] and not self._has_shown_failure:
+            self._has_shown_failure = True
+            say(
+                f"the probe failed and has switched itself off ({report['probe_failure']['summary']}). "
+                "This is a fault in whynan, not in your script; report.json has the traceback."
+            )
+
+    def _leave_progress_bar(self) -> None:
+        if console().is_terminal:
+            console().line()
+
+    def _stop_spinner(self) -> None:
+        if self._activity is not None and console().is_terminal:
+            self._spinner.stop()

@@ -1,0 +1,52 @@
+"""Merge the evidence of a run's processes into report.json."""
+
+from whynan import __version__
+from whynan.store import Json, RunFolder
+
+FORMAT = 1
+
+
+def build_report(folder: RunFolder, command: list[str], exit_status: int | None) -> Json:
+    """`exit_status` is None while the command runs."""
+    processes = folder.processes()
+    guilty = min((p for p in processes if p["finding"]), key=lambda p: p["found_at"], default=None)
+    main = guilty or max(processes, key=lambda p: p["steps"], default={})
+    failure = next((p["failure"] for p in processes if p["failure"]), None)
+    steps = sum(p["steps"] for p in processes)
+    status = "nonfinite" if guilty else "healthy" if steps and not failure else "unwatched"
+    return {
+        "format": FORMAT,
+        "whynan": __version__,
+        "status": status,
+        "steps_watched": steps,
+        "updates": sum(p["updates"] for p in processes),
+        "skipped_steps": sum(p["skipped_steps"] for p in processes),
+        "bad_steps": main.get("bad_steps", []),
+        "bad_step_count": main.get("bad_step_count", 0),
+        "finding": main.get("finding"),
+        "heal": None,
+        "stopped": False,
+        "activity": main.get("activity"),
+        "unwatched_because": _why_unwatched(folder.marks(), failure, exit_status) if status == "unwatched" else None,
+        # A process that was killed has steps beyond those that it last wrote down.
+        "complete": all(p["finished"] or p["finding"] for p in processes),
+        "probe_failure": failure,
+        "notes": list(dict.fromkeys(note for p in processes for note in p["notes"])),
+        "command": command,
+        "exit_status": exit_status,
+        "environment": main.get("environment"),
+        "history": main.get("history"),
+    }
+
+
+def _why_unwatched(marks: set[str], failure: Json | None, exit_status: int | None) -> str:
+    if failure:
+        return "whynan's probe failed, and the rest of the run was not watched"
+    if "framework" in marks:
+        ending = "the command failed first" if exit_status else "the script never called backward()"
+        return f"PyTorch was imported, but {ending}"
+    if "python" in marks:
+        return "the script never imported PyTorch"
+    if "old-python" in marks:
+        return "its Python is older than 3.8"
+    return "no Python process loaded the probe; -I, -E, -S, a cleared PYTHONPATH or a container keeps it out"

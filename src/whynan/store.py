@@ -1,0 +1,60 @@
+"""The output folder. Each run has a folder of its own in it, so runs that share one lose nothing."""
+
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from whynan.errors import UsageError
+from whynan.probe.core import evidence
+
+Json = dict[str, Any]
+REPORT_NAME = "report.json"
+
+
+class RunFolder:
+    def __init__(self, out: Path, path: Path) -> None:
+        self.out = out
+        self.path = path
+        self._read: dict[str, tuple[tuple[int, int, int], Json]] = {}
+
+    @classmethod
+    def create(cls, out: Path) -> "RunFolder":
+        path = out.absolute() / "runs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+        try:
+            path.mkdir(parents=True)
+            tempfile.TemporaryFile(dir=out).close()
+        except OSError as error:
+            raise UsageError(f"Cannot write to {out}: {error.strerror}. Choose another folder with --out.") from None
+        return cls(out, path)
+
+    def refresh(self) -> bool:
+        """Read the evidence that has changed, and say whether any had."""
+        changed = False
+        for path in self.path.glob(f"*{evidence.SUFFIX}"):
+            try:
+                status = path.stat()
+                stamp = (status.st_mtime_ns, status.st_size, status.st_ino)
+                if path.name not in self._read or self._read[path.name][0] != stamp:
+                    self._read[path.name] = (stamp, json.loads(path.read_bytes()))
+                    changed = True
+            except (OSError, ValueError):  # it is being replaced; the next look will have it
+                continue
+        return changed
+
+    def processes(self) -> list[Json]:
+        return [content for _, (_, content) in sorted(self._read.items())]
+
+    def marks(self) -> set[str]:
+        return {path.name.removesuffix(evidence.MARK_SUFFIX) for path in self.path.glob(f"*{evidence.MARK_SUFFIX}")}
+
+    def publish(self, report: Json) -> Path | OSError:
+        """A full disk must not cost the verdict on the screen, so the error is returned."""
+        try:
+            for folder in (self.path, self.path.parents[1]):
+                evidence.write_json(str(folder / REPORT_NAME), report, indent=1)
+        except OSError as error:
+            return error
+        return self.out / REPORT_NAME
