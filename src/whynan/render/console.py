@@ -3,7 +3,7 @@
 import re
 from functools import cache
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.text import Text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -22,6 +22,14 @@ def plain(value: object, style: str = "") -> Text:
 
 def say(message: str) -> None:
     console().print(Text.assemble(("whynan: ", "bold"), plain(message)), soft_wrap=True)
+
+
+def show(content: RenderableType) -> None:
+    """Without the spaces that pad a table's rows, which would wrap when pasted."""
+    for segments in console().render_lines(content, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console().print(line, soft_wrap=True)
 
 
 def count(number: int, noun: str) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 from rich.status import Status
 
 from whynan.render import terminal
-from whynan.render.console import console, plain, say
+from whynan.render.console import console, plain, say, show
 from whynan.store import Json
 
 
@@ -41,7 +41,7 @@ class LiveView:
     def show_finding(self, report: Json) -> None:
         self._stop_spinner()
         self.has_shown_finding = True
-        console().print(terminal.verdict(report))
+        show(terminal.verdict(report))
 
     def finish(self, report: Json, saved: Path | OSError) -> None:
         self._show_failure(report)

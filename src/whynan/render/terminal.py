@@ -51,6 +51,7 @@ def _facts(finding: Json) -> Iterator[tuple[Text, ...]]:
         "op": [op],
         "module": [finding["module"]],
         "line": _place(finding),
+        "surfaced": _place(finding["surfaced"] or {}),
         "inside": _place(finding["library"] or {}),
         "operands": finding["operands"][:_MOST_OPERANDS],
         "samples": [_samples(finding)],
@@ -60,7 +61,7 @@ def _facts(finding: Json) -> Iterator[tuple[Text, ...]]:
     }
     for label, lines in facts.items():
         for number, line in enumerate(filter(None, lines)):
-            is_code = number and label in ("line", "inside")
+            is_code = number and label in ("line", "surfaced", "inside")
             yield Text("" if number else label, "dim"), plain(line, "cyan" if is_code else "")
 
 

@@ -90,7 +90,7 @@ def _singularity(op: Op) -> Breakage | None:
     if op.name in _DIVISOR and element:
         at = _DIVISOR[op.name]
         if element[at] == 0:
-            return singular(f"divided {element[at - 1] if at else 1:.4g} by 0", inputs[at : at + 1])
+            return singular(f"computed {element[at - 1] if at else 1:.4g} / 0", inputs[at : at + 1])
     elif op.name in _DOMAINS and element:
         return singular(f"got {element[0]:.9g}, and needs a value {_DOMAINS[op.name]}", inputs[:1])
     elif op.name == "pow" and element and (element[0] == 0 or (element[0] < 0 and element[1] % 1)):

@@ -26,6 +26,8 @@ class Fix:
     code: str | None = None
     tried: bool = False
     verified: bool = False
+    # What the trial showed, or why there was none.
+    detail: str = ""
 
 
 @dataclass

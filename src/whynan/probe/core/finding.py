@@ -19,7 +19,7 @@ Amendment = Callable[[Dict[str, Any]], None]
 
 def to_json(facts: Facts) -> dict[str, Any]:
     sighting, origin = facts.sighting, facts.origin
-    return {
+    finding = {
         **asdict(decide(facts)),
         "step": sighting.step,
         "updates": sighting.updates,
@@ -32,6 +32,7 @@ def to_json(facts: Facts) -> dict[str, Any]:
         "tensor": None,
         "spoiled_at_step": None,
         "library": None,
+        "surfaced": None,
         "operands": [],
         "path": [],
         **_place(sighting.site),
@@ -45,6 +46,11 @@ def to_json(facts: Facts) -> dict[str, Any]:
         "experiments": [asdict(experiment) for experiment in facts.experiments],
         "fixes": [asdict(fix) for fix in facts.fixes],
     }
+    if finding["cause"] == "divergence" and sighting.update_site is not None:
+        # Where the overflow happened to surface is an accident. The update is what has to change.
+        finding["surfaced"] = {field: finding[field] for field in _place(None)}
+        finding.update(_place(sighting.update_site))
+    return finding
 
 
 def _origin_fields(origin: Origin) -> dict[str, Any]:

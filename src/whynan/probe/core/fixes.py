@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from .breakage import Kind
-from .facts import Facts, Fix
+from .facts import FINITE, WITHOUT_SAMPLES, Facts, Fix
 from .lab import (
     Change,
     FillInputs,
@@ -88,10 +88,10 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
     op = facts.origin.op if facts.origin else None
     advice = []
     if cause == "divergence":
-        if not any(fix.verified for fix in facts.fixes):
+        if not facts.fixes:
             advice.append("Lower the learning rate, or warm it up, and resume from before the loss began to grow.")
         advice.append("Clip the gradient norm, and standardise inputs and targets.")
-    elif cause == "data" and not any(fix.verified for fix in facts.fixes):
+    elif cause == "data" and facts.outcome(WITHOUT_SAMPLES) != FINITE:
         advice.append("Filter such samples out of the data set, or skip the batch when it has one.")
     elif cause in ("precision", "math") and op is not None:
         advice += _stable_formula(op.subject)

@@ -60,7 +60,8 @@ class Growth:
 
     def describe(self) -> str:
         named = (("loss", self.loss), ("gradient norm", self.gradients), ("weight norm", self.weights))
-        return ", ".join(f"{name} {change.before:.3g} -> {change.now:.3g}" for name, change in named if change.before)
+        known = [(name, change) for name, change in named if change.before and self.steps]
+        return ", ".join(f"{name} {change.before:.3g} -> {change.now:.3g}" for name, change in known)
 
 
 class History:

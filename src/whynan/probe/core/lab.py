@@ -116,6 +116,8 @@ class Sighting:
     loss: float | None = None
     # The replay starts from state that had to be estimated, because the original was overwritten.
     approximate: bool = False
+    # Where the script updates the weights of this step.
+    update_site: Site | None = None
 
 
 class Lab(Protocol):

@@ -146,12 +146,12 @@ class Investigation:
             if advice is None:
                 continue
             try:
-                works = self.attempt("trying a fix", change).finite
-            except NotRun:
-                first = first or Fix(advice.summary, advice.code)
+                outcome = self.attempt("trying a fix", change)
+            except NotRun as reason:
+                first = first or Fix(advice.summary, advice.code, detail=str(reason))
                 continue
-            fix = Fix(advice.summary, advice.code, tried=True, verified=works)
-            if works:
+            fix = Fix(advice.summary, advice.code, tried=True, verified=outcome.finite, detail=outcome.detail)
+            if fix.verified:
                 return fix
             first = first or fix
         return first

@@ -23,6 +23,10 @@ class Where(NamedTuple):
     user: Position = None
     inner: Position = None  # the innermost frame outside the framework, which may be a library's
 
+    @property
+    def site(self) -> Site | None:
+        return site_of(self.user or self.inner)
+
     def or_else(self, outer: Where) -> Where:
         return Where(self.user or outer.user, self.inner or outer.inner)
 

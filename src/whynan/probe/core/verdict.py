@@ -90,7 +90,9 @@ def _of_computed_value(facts: Facts, origin: Origin, breakage: Breakage) -> Verd
         summary = f"{event}. The same step is finite in {facts.curing_dtype}, so {dtype} is too narrow for it."
         return Verdict("precision", PROVEN if clear else LIKELY, summary)
     if _is_degenerate_data(facts, origin, breakage):
-        return Verdict("data", LIKELY, f"{event}{_in_samples(facts)}, whatever the weights are.")
+        return Verdict(
+            "data", LIKELY, f"The batch is degenerate{_in_samples(facts)}, whatever the weights are: {event}."
+        )
     no_dtype_cures = facts.outcome("float64") == NONFINITE
     if breakage.kind in (Kind.SINGULAR, Kind.MASKED, Kind.WRITTEN):
         if not no_dtype_cures:

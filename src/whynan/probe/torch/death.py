@@ -55,7 +55,7 @@ def _blames_nan(error: BaseException) -> bool:
         return True
     # An assert or a raise may say nothing, and leave it to the test on the same or the previous line.
     frames = _frames(error)
-    if not frames or "raise" not in _line(*frames[0]) and "assert" not in _line(*frames[0]):
+    if not frames or ("raise" not in _line(*frames[0]) and "assert" not in _line(*frames[0])):
         return False
     frame, line = frames[0]
     return bool(_SPEAKS_OF_NAN.search(_line(frame, line - 1) * ("raise" in _line(frame, line)) + _line(frame, line)))

@@ -149,7 +149,7 @@ class _Rewriting(Intervention, TorchFunctionMode):
     def pass_on(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Stay on inside PyTorch's own Python functions, where the op may be."""
         redispatch = getattr(torch.overrides, "redispatch_function", None)
-        if redispatch is None or not isinstance(func, FunctionType) or func.__name__ in ("grad", "backward"):
+        if redispatch is None or not isinstance(func, FunctionType) or func.__module__ != "torch.nn.functional":
             return func(*args, **kwargs)
         with self:
             return redispatch(func, types, args, kwargs)

@@ -55,19 +55,24 @@ def is_capturing_cuda_graph() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def remove_mode(mode: object) -> bool:
-    """By identity: popping would take the user's own mode, such as `with torch.device(...)`."""
-    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
-    for other in reversed(stack):
-        if other is not mode:
-            _C._push_on_torch_function_stack(other)
-    return any(other is mode for other in stack)
+def remove_mode(mode: object) -> int | None:
+    """By identity: popping would take the user's own mode, such as `with torch.device(...)`. Returns its place."""
+    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+    place = None
+    for index, entry in enumerate(stack):
+        if entry is mode:
+            place = index
+        else:
+            _C._push_on_torch_function_stack(entry)
+    return place
 
 
-def insert_mode(mode: object) -> None:
+def insert_mode(mode: object, place: int = 0) -> None:
     """Beneath the user's modes, which pop themselves, but above the default device, which must stay lowest."""
     stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
-    stack.insert(int(bool(stack) and type(stack[0]).__name__ == "DeviceContext"), mode)
+    if stack and stack[0] is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None):
+        place = max(place, 1)
+    stack.insert(place, mode)
     for entry in stack:
         _C._push_on_torch_function_stack(entry)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..core import lab
 from ..core.lab import Advice, Batch, Change, NotRun, Outcome
 from ..core.origin import Origin, find_origin
-from ..core.sites import site_of
+from ..core.sites import Where
 from ..core.trace import Given, Role, Trace
 from . import advice, guards, measure
 from .draws import Draws
@@ -74,9 +74,9 @@ class TorchLab:
     def _describe_state(self, tensor: Tensor, role: Role, name: str) -> Given:
         if measure.is_finite(tensor):
             return Given(role, name)
-        written_by, where = self._ring.writer_of(tensor) or (None, None)
+        written_by, where = self._ring.writer_of(tensor) or (None, Where())
         from_start = self._step == 0 or id(tensor) in self._optimizers.bad_from_start
-        return Given(role, name, where and site_of(where.user or where.inner), written_by, from_start)
+        return Given(role, name, where.site, written_by, from_start)
 
     def fails_at_any_loss_scale(self) -> bool:
         intervention = Intervention()
@@ -108,6 +108,11 @@ class TorchLab:
                 result = self.run()
             finally:
                 update.overrides = {}
+        elif isinstance(change, lab.WithoutSamples):
+            try:
+                result = self.run(SamplesReplaced(self._layout, change.samples))
+            except NotRun:
+                result = self.run(SamplesReplaced(self._layout, change.samples, in_data_code=True))
         else:
             result = self.run(self._intervention(change))
         detail = result.what or ("" if result.loss is None else f"loss {result.loss:.4g}")
@@ -122,8 +127,6 @@ class TorchLab:
             return guards.Guarded(change, guard)
         if isinstance(change, lab.FiniteMasks):
             return guards.FinitelyMasked()
-        if isinstance(change, lab.WithoutSamples):
-            return SamplesReplaced(self._layout, change.samples)
         if isinstance(change, lab.FillInputs):
             return InputsFilled()
         if isinstance(change, lab.ResetState):

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.lab import NotRun
-from . import measure
+from ..core.sites import Where
+from . import internals, measure
 from .calls import size_in_bytes
 
 # A model this small keeps a copy of its first weights, from which a lower learning rate can be tried.
@@ -25,7 +26,7 @@ class Optimizers:
     def __init__(self) -> None:
         # Each one's weight norm, or None until it is first measured.
         self._norms: weakref.WeakKeyDictionary[Optimizer, float | None] = weakref.WeakKeyDictionary()
-        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._stepped: weakref.WeakKeyDictionary[Optimizer, Where] = weakref.WeakKeyDictionary()
         self._first_weights: weakref.WeakKeyDictionary[Optimizer, dict[int, Tensor]] = weakref.WeakKeyDictionary()
         # Weights that were not finite when first seen: a deliberate -inf, or a fault that shows once it is used.
         self.bad_from_start: set[int] = set()
@@ -68,8 +69,17 @@ class Optimizers:
 
     def is_first_step(self, optimizer: Optimizer) -> bool:
         first = optimizer not in self._stepped
-        self._stepped.add(optimizer)
+        if first:
+            self._stepped[optimizer] = internals.LOCATOR.locate(internals.frame_of_caller())
         return first
+
+    def where_updated(self, weight: Tensor) -> Where | None:
+        owners = (each for each in self._stepped if any(weight is member for member in weights_of(each)))
+        return next((self._stepped[owner] for owner in owners), None)
+
+    def measure_all(self) -> None:
+        for optimizer in list(self._stepped):
+            self.measure(optimizer)
 
     def weight_norm(self) -> float:
         return measure.total([norm for norm in self._norms.values() if norm])

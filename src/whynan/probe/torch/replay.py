@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..core.lab import NotRun
-from ..core.sites import Where, site_of
+from ..core.sites import Where
 from ..core.trace import Given, Role
 from . import ambient, internals, measure
 from .arguments import rebuild, tensors_in
@@ -56,6 +56,9 @@ class Intervention:
         """An input is about to be used by a call that records gradients."""
         return tensor
 
+    def enters_data_code(self, tensor: Tensor, given: Given) -> Tensor:
+        return tensor
+
     def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
         return tensor
 
@@ -84,8 +87,10 @@ class Replay:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.deadline = math.inf
+        calls = program.with_makers(program.calls)
         self.world = World(
-            module for call in program.with_makers(program.calls) if call.modules for module in call.modules.modules()
+            known=(module for call in calls if call.modules for module in call.modules.modules()),
+            passed=(value for call in calls for value in call.template[1].values()),
         )
         self.compiled = any(call.name.startswith("compiled ") for call in program.calls) or any(
             internals.is_compiled(module) for call in program.calls if call.modules for module in call.modules.modules()
@@ -265,8 +270,9 @@ class Run:
             tensor = self._results[maker.order][slot]
         else:
             tensor = self._intervention.given(self._recorded(held), held, given)
-        if given.role in (Role.BATCH, Role.UNTRACED) and self.call is not None and self.call.in_graph:
-            tensor = self._intervention.enters_graph(tensor, given)
+        if given.role in (Role.BATCH, Role.UNTRACED) and self.call is not None:
+            enters = self._intervention.enters_graph if self.call.in_graph else self._intervention.enters_data_code
+            tensor = enters(tensor, given)
         if held.tensor.requires_grad and not self.program.is_update:
             tensor = self._leaves[id(held.tensor)] = (
                 tensor if tensor is held.tensor else tensor.detach().requires_grad_()
@@ -299,7 +305,7 @@ class Run:
         role = Role.UNTRACED if held.untraced or held in self.replay.untraced else Role.BATCH
         if call is None or held not in call.held:
             return Given(role)
-        return Given(role, input_name(call, held), site_of(call.where.user or call.where.inner))
+        return Given(role, input_name(call, held), call.where.site)
 
     def _fill_attribute(self, placeholder: Link | Held) -> Tensor:
         if isinstance(placeholder, Held):

@@ -67,11 +67,16 @@ class Layout:
 class SamplesReplaced(Intervention):
     """Other samples take the suspects' places, so that every shape stays the same."""
 
-    def __init__(self, layout: Layout, samples: tuple[int, ...]) -> None:
+    def __init__(self, layout: Layout, samples: tuple[int, ...], in_data_code: bool = False) -> None:
+        # Labels selected by a mask have lost their sample axis by the time they meet the model's output.
+        self.prepares_batch = in_data_code
         self._layout = layout
         self._suspects = list(samples)
         others = sorted(set(range(layout.size)) - set(samples))
         self._substitutes = [others[i % len(others)] for i in range(len(samples))]
+
+    def enters_data_code(self, tensor: Tensor, given: Given) -> Tensor:
+        return self.enters_graph(tensor, given) if tensor.dim() and len(tensor) == self._layout.size else tensor
 
     def enters_graph(self, tensor: Tensor, given: Given) -> Tensor:
         replaced = tensor.detach().clone()

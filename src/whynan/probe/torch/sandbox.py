@@ -22,7 +22,7 @@ from . import ambient, internals
 class World:
     """The process's modules and generators. A replay reaches some through closures, so the tape cannot list them."""
 
-    def __init__(self, known: Iterable[nn.Module]) -> None:
+    def __init__(self, known: Iterable[nn.Module], passed: Iterable[Any]) -> None:
         objects = gc.get_objects()
         kinds = set(map(type, objects))
         module_kinds = {kind for kind in kinds if issubclass(kind, nn.Module)}
@@ -30,7 +30,10 @@ class World:
         self._called = {id(module): module for module in known}
         found = {id(held): held for held in objects if type(held) in module_kinds and "_modules" in vars(held)}
         self.modules: list[nn.Module] = list({**found, **self._called}.values())
+        # The collector does not list PyTorch's generators, so look where they are kept too.
+        kept = [value for owner in (*self.modules, sys.modules["__main__"]) for value in vars(owner).values()]
         self._generators = [held for held in objects if type(held) in generator_kinds]
+        self._generators += [value for value in (*kept, *passed) if ambient.is_generator_type(type(value))]
         self.parameters: list[Tensor] = [
             parameter
             for module in self.modules

@@ -100,16 +100,16 @@ class Tape(TorchFunctionMode):
         self.failed_call = self.last_scalar = None
         self._last_graph_order = 0
 
-    def pause(self) -> tuple[bool, bool]:
+    def pause(self) -> tuple[bool, int | None]:
         was_busy, self.thread.busy = self.thread.busy, True
         self._busy_threads += 1
         return was_busy, internals.remove_mode(self)
 
-    def resume(self, paused: tuple[bool, bool]) -> None:
-        self.thread.busy, had_mode = paused
+    def resume(self, paused: tuple[bool, int | None]) -> None:
+        self.thread.busy, place = paused
         self._busy_threads -= 1
-        if had_mode and self.on:
-            internals.insert_mode(self)
+        if place is not None and self.on:
+            internals.insert_mode(self, place)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

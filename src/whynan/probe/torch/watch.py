@@ -16,7 +16,7 @@ from ..core.history import Reading
 from ..core.lab import Sighting
 from ..core.overflows import Overflows
 from ..core.session import Session
-from ..core.sites import Where, site_of
+from ..core.sites import Where
 from . import internals, measure, update
 from .arguments import tensors_in
 from .buffers import Buffer, float_buffers
@@ -59,8 +59,16 @@ class Watch:
         session = self.session
         step = session.steps if step is None else step
         lab = TorchLab(program, self.tape.ring, self.optimizers, step, session.updates)
-        site = site_of(where.user or where.inner)
-        return Suspect(lab, Sighting(step, session.updates, phase, what, site, weights_hit=False))
+        update_site = self._where_updated(program.leaves).site if program else None
+        return Suspect(lab, Sighting(step, session.updates, phase, what, where.site, False, update_site=update_site))
+
+    def _where_updated(self, leaves: Sequence[Tensor]) -> Where:
+        for leaf in (*leaves[-1:], *leaves[:1], *self.optimizers.weights()[:1]):
+            write = self.tape.ring.last_write(leaf)
+            where = self.optimizers.where_updated(leaf) or (write and write.where)
+            if where:
+                return where
+        return Where()
 
     def report(self, suspect: Suspect, **changes: Any) -> None:
         self.pending = None
@@ -94,6 +102,8 @@ class Watch:
         loss_scale = 1.0 if scale is None else values.pop() or 1.0
         loss = sum(values) if values else None
         gradient_norm = measure.total(norms[: len(gradients)]) / loss_scale
+        if not math.isfinite((loss or 0) + gradient_norm) and scale is None:
+            self.optimizers.measure_all()  # L-BFGS moves the weights between the calls of its closure
         weight_norm, spoiled_weights = self._weigh(step)
         session.add_step(Reading(number, loss, gradient_norm, weight_norm, self.optimizers.learning_rate()))
 

@@ -1,0 +1,131 @@
+"""Run real scripts under the real command."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+WHYNAN = [sys.executable, "-m", "whynan"]
+ENVIRONMENT = {
+    **os.environ,
+    "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+    "OMP_NUM_THREADS": "1",
+}
+
+PRELUDE = """\
+import math, random, sys
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+random.seed(0)
+X = torch.randn(256, 8)
+Y = X[:, :3].argmax(1)
+
+
+def mlp(out=3):
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, out))
+
+
+def batch(step, size=8):
+    rows = torch.arange(step * size, (step + 1) * size) % len(X)
+    return X[rows], Y[rows]
+
+
+def train(model, loss_of, steps=12, optimizer=None):
+    optimizer = optimizer or torch.optim.Adam(model.parameters(), 1e-2)
+    for step in range(steps):
+        loss = loss_of(step, *batch(step))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        print(f"step {step} loss {loss.item()!r}")
+
+
+"""
+
+
+@dataclass
+class Ran:
+    status: int
+    stdout: str
+    stderr: str
+    report: dict | None
+
+    @property
+    def finding(self):
+        assert self.report["probe_failure"] is None, self.report["probe_failure"]["traceback"]
+        assert self.report["finding"], self.stderr
+        return self.report["finding"]
+
+    @property
+    def outcomes(self):
+        return {experiment["name"]: experiment["outcome"] for experiment in self.finding["experiments"]}
+
+    @property
+    def working_fixes(self):
+        return [f"{fix['summary']} {fix['code']}" for fix in self.finding["fixes"] if fix["verified"]]
+
+    @property
+    def own_lines(self):
+        return [line for line in self.stderr.splitlines() if line.startswith("whynan:")]
+
+
+class Job:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def write(self, source, name="train.py", prelude=PRELUDE):
+        (self.folder / name).write_text(prelude + textwrap.dedent(source), encoding="utf-8")
+        return self
+
+    def execute(self, *command, stdin="", environment=None):
+        done = subprocess.run(
+            list(map(str, command)),
+            cwd=self.folder,
+            env={**ENVIRONMENT, **(environment or {})},
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=280,
+        )
+        return Ran(done.returncode, done.stdout, done.stderr, self.report())
+
+    def report(self, out="whynan-out"):
+        path = self.folder / out / "report.json"
+        return json.loads(path.read_text()) if path.exists() else None
+
+    def whynan(self, *words, **options):
+        return self.execute(*WHYNAN, *words, **options)
+
+    def run(self, source, *flags, **options):
+        return self.write(source).whynan("run", *flags, "train.py", **options)
+
+    def unwatched(self, *arguments, **options):
+        return self.execute(sys.executable, "train.py", *arguments, **options)
+
+    def start(self, *words, **options):
+        return subprocess.Popen([*WHYNAN, *words], cwd=self.folder, env=ENVIRONMENT, text=True, **options)
+
+
+def assert_blames(ran, cause, op=None, fix=True, **fields):
+    """The guilty line of a test script ends in `# guilty`."""
+    finding = ran.finding
+    assert (ran.status, ran.report["status"], finding["cause"]) == (86, "nonfinite", cause), ran.stderr
+    assert finding["source"].endswith("# guilty"), ran.stderr
+    assert op is None or finding["op"] == op, ran.stderr
+    assert {name: finding[name] for name in fields} == fields, ran.stderr
+    assert not fix or ran.working_fixes, (ran.stderr, finding["fixes"])
+
+
+def assert_untouched(job, source, steps=None):
+    ran = job.run(source)
+    assert (ran.status, ran.report["status"]) == (0, "healthy"), (ran.stderr, ran.report["probe_failure"])
+    assert ran.stdout and ran.stdout == job.unwatched().stdout
+    assert len(ran.own_lines) == 1
+    assert steps is None or ran.report["steps_watched"] == steps
+    return ran

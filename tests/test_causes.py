@@ -1,0 +1,368 @@
+"""Each cause, planted in several ways."""
+
+import pytest
+from harness import assert_blames
+
+SINGULAR_LOSSES = {
+    "sqrt": "(out * gate).square().sum(1).sqrt().mean()",
+    "acos": "torch.acos((out.tanh() * gate + 1 - gate).clamp(-1, 1)).mean()",
+    "log": "torch.log(out.abs() * gate).mean()",
+    "div": "(out / (out * gate).norm(dim=1, keepdim=True)).mean()",
+    "pow": "((out * gate).abs() ** 0.3).mean()",
+    "rsqrt": "(out * gate).square().mean(1).rsqrt().mean()",
+}
+
+
+@pytest.mark.parametrize("op", SINGULAR_LOSSES)
+def test_singularity_is_math_even_though_dropping_the_sample_hides_it(job, op):
+    ran = job.run(f"""
+        model = mlp()
+        def loss_of(step, x, y):
+            gate = torch.ones(8, 1)
+            gate[2] = step != 5
+            out = model(x)
+            return {SINGULAR_LOSSES[op]}  # guilty
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "math", op, step=5, weights_hit=False)
+    assert ran.stdout.count("step") == 5
+
+
+def test_fix_is_an_edit_of_the_users_line_that_really_cures_the_run(job):
+    source = """
+        model = mlp()
+        def loss_of(step, x, y):
+            other = x.clone() if step == 3 else x.roll(1, 0)
+            return torch.sqrt((model(x) - model(other)).square().sum(1)).mean()  # guilty
+        train(model, loss_of)
+    """
+    finding = job.run(source).finding
+    assert (finding["phase"], finding["confidence"]) == ("backward", "proven")
+    assert job.run(source.replace(finding["source"], finding["fixes"][0]["code"])).report["status"] == "healthy"
+
+
+def test_origin_is_not_the_innocent_mask_that_came_first(job):
+    ran = job.run("""
+        class Attention(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.qk, self.out = nn.Linear(1, 4), nn.Linear(8, 3)
+            def forward(self, x, shift):
+                q = self.qk(x[..., None])
+                scores = (q @ q.mT).masked_fill(torch.ones(8, 8).triu(1) > 0, -math.inf)
+                scores = scores + torch.log(q.square().sum(-1, keepdim=True) + shift)  # guilty
+                return self.out(scores.softmax(-1)[..., 0])
+        model = nn.ModuleDict({"attention": Attention()})
+        train(model, lambda step, x, y: F.cross_entropy(model.attention(x, 1 if step < 4 else -99), y))
+    """)
+    assert_blames(ran, "math", "log", step=4, module="attention")
+
+
+def test_fully_masked_row_inside_a_library_layer(job):
+    ran = job.run("""
+        model = nn.MultiheadAttention(8, 2, batch_first=True)
+        def loss_of(step, x, y):
+            h = x[:, None].expand(8, 4, 8)
+            padding = torch.zeros(8, 4, dtype=torch.bool)
+            padding[6] = step == 2
+            return model(h, h, h, key_padding_mask=padding)[0].square().mean()  # guilty
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "data", "softmax", samples=[6])
+    assert any("finite number" in fix for fix in ran.working_fixes)
+
+
+def test_masked_nan_label_that_leaks_through_a_product(job):
+    ran = job.run("""
+        model = mlp(1)
+        def loss_of(step, x, y):
+            target = x[:, :1].numpy().copy()
+            target[3] = math.nan if step == 6 else 0
+            target = torch.from_numpy(target)
+            errors = (model(x) - target) ** 2  # guilty
+            return torch.where(target.isnan(), 0, errors).mean()
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "data", samples=[3], phase="input", confidence="proven")
+
+
+def test_nan_planted_in_the_data_set_long_before_it_is_drawn(job):
+    ran = job.run("""
+        X[8 * 9 + 5, 2] = math.nan
+        model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Linear(16, 3))
+        train(model, lambda step, x, y: F.cross_entropy(model(x), y))  # guilty
+    """)
+    assert_blames(ran, "data", samples=[5], step=9)
+
+
+def test_data_set_spoiled_by_its_preparation_names_that_line(job):
+    ran = job.run("""
+        X[8 * 9 + 1] = 0
+        X = X / X.norm(dim=1, keepdim=True)  # guilty
+        model = mlp()
+        train(model, lambda step, x, y: F.cross_entropy(model(x), y))
+    """)
+    assert_blames(ran, "data", "div", samples=[1], step=9)
+
+
+def test_sequences_that_come_time_first(job):
+    ran = job.run("""
+        model = nn.GRU(1, 3)
+        def loss_of(step, x, y):
+            sequence = x.T[:5, :, None].numpy().copy()
+            sequence[2, 6] = math.nan if step == 3 else 0
+            return F.cross_entropy(model(torch.from_numpy(sequence))[1][0], y)  # guilty
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "data", samples=[6])
+
+
+def test_sentinel_value_is_data_although_float64_survives_it(job):
+    ran = job.run("""
+        X[8 * 7 + 4, 0] = -3e38
+        model = mlp(1)
+        train(model, lambda step, x, y: F.mse_loss(model(x)[:, 0], y.float()))  # guilty
+    """)
+    assert_blames(ran, "data", samples=[4])
+
+
+def test_every_label_ignored(job):
+    ran = job.run("""
+        Y[40:48] = -100
+        model = mlp()
+        train(model, lambda step, x, y: F.cross_entropy(model(x), y))  # guilty
+    """)
+    assert_blames(ran, "data", step=5)
+
+
+def test_empty_sample_among_labels_selected_by_a_mask(job):
+    ran = job.run("""
+        model = mlp()
+        def loss_of(step, x, y):
+            lengths = torch.full((8, 1), 4)
+            lengths[1] = 0 if step == 4 else 2
+            kept = x[:, 0] > -1
+            kept[0], kept[1] = False, True
+            return F.cross_entropy((model(x) / lengths)[kept], y[kept])  # guilty
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "data", "div", samples=[1])
+
+
+def test_impossible_ctc_target(job):
+    ran = job.run("""
+        model = mlp(24)
+        def loss_of(step, x, y):
+            log_probs = model(x).view(8, 6, 4).transpose(0, 1).log_softmax(-1)
+            lengths = torch.full((8,), 2)
+            lengths[5] = 5 if step == 3 else 2
+            return F.ctc_loss(log_probs, torch.ones(8, 5, dtype=torch.long), torch.full((8,), 6), lengths)  # guilty
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "data", "ctc_loss", samples=[5])
+
+
+def test_float16_overflow_names_the_layer_and_widens_only_it(job):
+    ran = job.run("""
+        model = nn.Sequential(nn.Linear(8, 64), nn.Dropout(0.1), nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 3))
+        model[0].weight.data *= 300
+        model[2].weight.data *= 900
+        scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(model.parameters(), 0.1)
+        with torch.autocast("cpu", dtype=torch.float16):
+            loss = F.cross_entropy(model(X), Y)  # guilty
+        scaler.scale(loss).backward()
+    """)
+    assert_blames(ran, "precision", "addmm", module="2", confidence="proven")
+    assert ran.outcomes["float32"] == "finite"
+    assert any("bfloat16" in fix for fix in ran.working_fixes)
+
+
+def test_epsilon_that_underflows_in_half_weights(job):
+    ran = job.run("""
+        model = mlp().half()
+        def loss_of(step, x, y):
+            out = model(x.half()) * (1e-4 if step == 2 else 1)
+            return (out * torch.rsqrt(out.square().mean(1, keepdim=True) + 1e-12)).float()[:, 0].mean()  # guilty
+        train(model, loss_of, optimizer=torch.optim.SGD(model.parameters(), 1e-3))
+    """)
+    assert_blames(ran, "precision", "rsqrt", step=2)
+
+
+def test_hand_written_softmax(job):
+    ran = job.run("""
+        model = mlp()
+        def loss_of(step, x, y):
+            weights = torch.exp(F.normalize(model(x)) / (0.005 if step == 7 else 0.1))  # guilty
+            return -(weights[range(8), y] / weights.sum(1)).log().mean()
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "precision", "exp", step=7)
+
+
+def test_adam_on_half_weights_is_stopped_before_the_checkpoint(job):
+    ran = job.run("""
+        model = mlp().half()
+        optimizer = torch.optim.Adam(model.parameters())
+        F.cross_entropy(model(X.half()), Y).backward()
+        try:
+            optimizer.step()  # guilty
+        finally:
+            torch.save(model.state_dict(), "model.pt")
+    """)
+    assert_blames(ran, "precision", "addcdiv", phase="update", weights_hit=True)
+    assert "eps=0.0001" in ran.working_fixes[0]
+    assert not (job.folder / "model.pt").exists()
+
+
+def test_divergence_blames_the_update_and_tries_a_lower_rate(job):
+    ran = job.run("""
+        model = mlp(1)
+        optimizer = torch.optim.SGD(model.parameters(), 1.5)
+        for step in range(100):
+            loss = F.mse_loss(model(X), 5 * X[:, :1])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()  # guilty
+    """)
+    assert_blames(ran, "divergence")
+    assert "mse_loss" in ran.finding["surfaced"]["source"]
+
+
+def test_divergence_of_plain_tensors_updated_by_hand(job):
+    ran = job.run("""
+        w = torch.zeros(8, requires_grad=True)
+        for step in range(300):
+            loss = ((X @ w - X[:, 0]) ** 2).sum()
+            loss.backward()
+            w.data -= 0.1 * w.grad  # guilty
+            w.grad = None
+    """)
+    assert_blames(ran, "divergence", fix=False)
+
+
+def test_hand_written_update_without_epsilon_is_caught_at_the_save(job):
+    ran = job.run("""
+        X[:, 3] = 0
+        model = mlp()
+        F.cross_entropy(model(X), Y).backward()
+        with torch.no_grad():
+            for p in model.parameters():
+                p -= 0.01 * (p.grad / (p.grad**2).sqrt())  # guilty
+        torch.save(model.state_dict(), "model.pt")
+    """)
+    assert_blames(ran, "math", "div", phase="update")
+    assert not (job.folder / "model.pt").exists()
+
+
+def test_gradient_spoiled_between_backward_and_the_update(job):
+    ran = job.run("""
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(5):
+            optimizer.zero_grad()
+            (F.cross_entropy(model(X), Y) * (step != 3)).backward()
+            for p in model.parameters():
+                p.grad /= p.grad.norm()  # guilty
+            optimizer.step()
+    """)
+    assert_blames(ran, "math", "div", phase="update", step=3, weights_hit=True)
+
+
+def test_checkpoint_with_a_bad_weight(job):
+    ran = job.run("""
+        saved = mlp().state_dict()
+        saved["2.weight"][1, 1] = math.nan
+        torch.save(saved, "old.pt")
+        model = mlp()
+        model.load_state_dict(torch.load("old.pt"))  # guilty
+        train(model, lambda step, x, y: F.cross_entropy(model(x), y))
+    """)
+    assert_blames(ran, "state", phase="init", tensor="2.weight", confidence="proven")
+
+
+def test_checkpoint_with_bad_optimizer_state(job):
+    ran = job.run("""
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters())
+        weight = model[0].weight
+        optimizer.state[weight] = {"step": torch.tensor(9.0), "exp_avg": weight.detach() * math.nan,
+                                   "exp_avg_sq": torch.ones_like(weight)}
+        F.cross_entropy(model(X), Y).backward()
+        optimizer.step()  # guilty
+    """)
+    assert_blames(ran, "state")
+    assert "optimizer state" in ran.finding["summary"]
+
+
+def test_uninitialised_scratch_memory(job):
+    ran = job.run("""
+        torch.use_deterministic_algorithms(True)
+        class Padded(nn.Linear):
+            def forward(self, x):
+                padded = torch.empty(len(x), 10)  # guilty
+                padded[:, :8] = x
+                return super().forward(padded)
+        model = Padded(10, 3)
+        train(model, lambda step, x, y: F.cross_entropy(model(x), y))
+    """)
+    assert_blames(ran, "state", "empty")
+
+
+def test_spoiled_buffer_is_traced_to_its_step_once_evaluation_reads_it(job):
+    ran = job.run("""
+        class Scale(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("spread", torch.ones(8))
+            def forward(self, x):
+                if self.training:
+                    self.spread.lerp_(x.std(0), 0.1)  # guilty
+                return x if self.training else x / self.spread
+        model = nn.Sequential(Scale(), mlp())
+        train(model, lambda step, x, y: F.cross_entropy(model(x[: 1 if step == 4 else 8]), y[: 1 if step == 4 else 8]))
+        with torch.no_grad():
+            model.eval()(X)
+    """)
+    assert_blames(ran, "state", "std", spoiled_at_step=4)
+
+
+def test_running_statistics_spoiled_outside_training(job):
+    ran = job.run("""
+        model = nn.Sequential(nn.BatchNorm1d(8), mlp())
+        def loss_of(step, x, y):
+            if step == 3:
+                with torch.no_grad():
+                    model(x * math.nan)
+            return F.cross_entropy(model(x), y)  # guilty
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "state", step=3)
+    assert ran.finding["tensor"].startswith("0.running_")
+
+
+def test_frozen_teacher_is_traced_and_not_taken_for_data(job):
+    ran = job.run("""
+        model, teacher = mlp(), nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 3)).half()
+        teacher[0].weight.data *= 1000
+        teacher[1].weight.data *= 1000
+        def loss_of(step, x, y):
+            with torch.no_grad():
+                target = teacher(x.half()).float().softmax(1)  # guilty
+            return F.cross_entropy(model(x), target)
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "precision", module="teacher.1")
+
+
+def test_hidden_state_that_a_replay_cannot_restore_is_unknown(job):
+    ran = job.run("""
+        calls = 0
+        class Moody(nn.Linear):
+            def forward(self, x):
+                global calls
+                calls += 1
+                return super().forward(x) / (calls != 5)
+        model = Moody(8, 3)
+        train(model, lambda step, x, y: F.cross_entropy(model(x), y))
+    """)
+    assert (ran.status, ran.finding["cause"], ran.outcomes["replay"]) == (86, "unknown", "finite")

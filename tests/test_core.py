@@ -1,0 +1,58 @@
+"""The parts of the core that need no framework."""
+
+import ast
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from whynan.probe.core import source
+from whynan.probe.core.history import History, Reading
+from whynan.probe.core.sites import Site
+
+
+def history_of(losses, gradients=None, weights=None):
+    history = History()
+    for step, loss in enumerate(losses):
+        history.add(Reading(step, loss, (gradients or losses)[step], weights[step] if weights else 1.0, None))
+    return history
+
+
+def test_history_is_bounded_and_spans_the_run():
+    steps = [reading.step for reading in history_of([1.0] * 100_000).readings()]
+    assert len(steps) <= 600
+    assert (steps[0], steps[-1]) == (0, 99_999)
+    assert steps == sorted(set(steps))
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.lists(st.floats(1e-9, 1.0), max_size=300), st.floats(1e-3, 1e6))
+def test_loss_that_never_passes_its_start_is_not_divergence(shares, start):
+    losses = [start, *(start * share for share in shares), math.nan]
+    assert not history_of(losses).growth(len(losses) - 1).is_divergence(at_singularity=False)
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.integers(1, 3000), st.integers(2, 30))
+def test_blow_up_is_divergence_however_long_the_calm_before_it(calm, rising):
+    losses = [1.0] * calm + [10 ** (20 * (step + 1) / rising) for step in range(rising)] + [math.inf]
+    assert history_of(losses).growth(len(losses) - 1).is_divergence(at_singularity=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "call", "operand", "edited"),
+    [
+        ("y = torch.log(1 - p)", "log", 0, "y = torch.log((1 - p).f())"),
+        ("y = (a + b).sqrt()", "sqrt", 0, "y = (a + b).f().sqrt()"),
+        ("é = a / (a + b)", "div", 1, "é = a / (a + b).f()"),
+        ("y /= n", "div", 1, "y /= n.f()"),
+        ("y = a.log() + b.log()", "log", 0, None),
+        ("y = layer(x)", "log", 0, None),
+    ],
+)
+def test_fix_is_spelled_as_an_edit_only_where_that_is_unambiguous(tmp_path, line, call, operand, edited):
+    path = tmp_path / "train.py"
+    path.write_text(line + "\n", encoding="utf-8")
+    assert source.with_operand_wrapped(Site(str(path), 1, "<module>"), [call], operand, "{0}.f()") == edited
+    assert edited is None or ast.parse(edited)
