@@ -192,7 +192,7 @@ def test_hand_written_softmax(job):
     ran = job.run("""
         model = mlp()
         def loss_of(step, x, y):
-            weights = torch.exp(F.normalize(model(x)) / (0.005 if step == 7 else 0.1))  # guilty
+            weights = torch.exp(model(x) + (100 if step == 7 else 0))  # guilty
             return -(weights[range(8), y] / weights.sum(1)).log().mean()
         train(model, loss_of)
     """)

@@ -89,7 +89,7 @@ def rebuild(template: Any, fill: Callable[[Any], Tensor], depth: int = 3 * _DEEP
     elif issubclass(kind, dict):
         instance = kind.__new__(kind)
         for key, item in items.items():
-            (OrderedDict if issubclass(kind, OrderedDict) else dict).__setitem__(instance, key, item)  # type: ignore[index]
+            (OrderedDict if issubclass(kind, OrderedDict) else dict).__setitem__(instance, key, item)
     else:
         instance = object.__new__(kind)
     if template.fields:

@@ -67,7 +67,9 @@ def _examine_last_loss(watch: Watch, blames_nan: bool) -> None:
     link, value = watch.tape.last_scalar
     if link.call is None or measure.is_finite(value):
         return
-    is_first_loss = not watch.session.steps and bool(watch.optimizers) and watch.last_inspected == link.call.order
+    is_first_loss = (
+        not watch.session.steps and watch.optimizers.any_was_made and watch.last_inspected == link.call.order
+    )
     # Another scalar may be a metric, and a mean of nothing.
     if blames_nan or site_key(link.call) in watch.loss_sites or is_first_loss:
         watch.report_loss(link, value)

@@ -67,6 +67,6 @@ class Draws:
 
 def _drawn(name: str, named: dict[str, Any], result: Any) -> Tensor | None:
     if name == "native_dropout":
-        return result[1] if named.get("train") is not False else None  # type: ignore[no-any-return]
+        return result[1] if named.get("train") is not False else None
     is_pure = name in _PURE_DRAWS or (name == "normal" and not isinstance(named.get("mean"), Tensor))
     return result if is_pure and isinstance(result, Tensor) else None

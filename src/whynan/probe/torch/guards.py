@@ -20,8 +20,8 @@ from . import internals
 from .replay import Intervention
 
 _DIVISIONS = ("div", "true_divide", "divide", "truediv", "itruediv", "idiv")
-_MATRIX_CALLS = ("inverse", "inv", "solve", "cholesky", "eigh", "eig", "eigvalsh", "svd", "svdvals", "logdet", "slogdet",
-                 "det", "qr", "pinv", "pinverse", "lstsq")  # fmt: skip
+_MATRIX_CALLS = ("inverse", "inv", "solve", "cholesky", "eigh", "eig", "eigvalsh", "svd", "svdvals", "logdet",
+                 "slogdet", "det", "qr", "pinv", "pinverse", "lstsq")  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ NormWithRunningStatistics = nn.modules.batchnorm._NormBase
 Op = torch._ops.OpOverload
 
 no_function_modes = _C.DisableTorchFunction
+with_function_modes = _C._EnableTorchFunction
 no_autocast = _C._DisableAutocast
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 running_node: Callable[[], Any] = _C._current_autograd_node

@@ -68,7 +68,7 @@ class TorchLab:
         tracer = Tracer(self._describe_state)
         tracer.op_hooks = [*tracer.op_hooks, self._draws.record]
         self.run(tracer)
-        self._origin = tracer.trace.symptom and find_origin(tracer.trace.symptom)
+        self._origin = find_origin(tracer.trace.symptom) if tracer.trace.symptom else None
         return tracer.trace
 
     def _describe_state(self, tensor: Tensor, role: Role, name: str) -> Given:

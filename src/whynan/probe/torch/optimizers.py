@@ -30,6 +30,7 @@ class Optimizers:
         self._first_weights: weakref.WeakKeyDictionary[Optimizer, dict[int, Tensor]] = weakref.WeakKeyDictionary()
         # Weights that were not finite when first seen: a deliberate -inf, or a fault that shows once it is used.
         self.bad_from_start: set[int] = set()
+        self.any_was_made = False
 
     def __bool__(self) -> bool:
         return bool(self._norms)
@@ -39,6 +40,7 @@ class Optimizers:
 
     def add(self, optimizer: Optimizer) -> None:
         self._norms.setdefault(optimizer, None)
+        self.any_was_made = True
 
     def weights(self) -> list[Tensor]:
         # A subclass may fail in its constructor, or not have finished it yet.

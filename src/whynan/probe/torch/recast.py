@@ -40,6 +40,7 @@ class Recast(Intervention, TorchFunctionMode):
         self._widens = isinstance(change, Widen)
         self.op_hooks = [draws.reuse()]
         self._stand_ins: dict[int, Tensor] = {}
+        self._replaced_leaves: list[Tensor] = []
 
     def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
         narrow = tensor.dtype
@@ -50,7 +51,7 @@ class Recast(Intervention, TorchFunctionMode):
         return Draws.lift_zeros(tensor, narrow) if is_widened_draw else tensor
 
     def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
-        return self._convert(tensor) if self._everywhere else tensor  # type: ignore[no-any-return]
+        return self._convert(tensor) if self._everywhere else tensor
 
     def stand_in(self, leaf: Tensor) -> Tensor:
         return self._stand_ins.get(id(leaf), leaf)
@@ -68,7 +69,7 @@ class Recast(Intervention, TorchFunctionMode):
             # A cast would narrow the gradient again on its way back.
             if id(value) not in self._stand_ins:
                 self._stand_ins[id(value)] = value.detach().to(self._target).requires_grad_()
-                self.run.undo.callback(lambda kept=value: None)  # its id must stay its own
+                self._replaced_leaves.append(value)  # so that its id stays its own
             return self._stand_ins[id(value)]
         return value.to(self._target)
 

@@ -185,7 +185,7 @@ class Run:
     def _differentiate(self, roots: list[Tensor], seeds: Sequence[Tensor | None], loss: float | None) -> Result:
         factor = self._intervention.seed_factor
         seeds = [torch.ones_like(root) if seed is None else seed.to(root) for root, seed in zip(roots, seeds)]
-        seeds = [seed * factor for seed in seeds]  # type: ignore[operator]
+        seeds = [seed * factor for seed in seeds]
         with self._modes():
             internals.run_backward(
                 tuple(roots), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True

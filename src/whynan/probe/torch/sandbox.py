@@ -84,6 +84,7 @@ class World:
             undo.enter_context(warnings.catch_warnings())
             undo.enter_context(torch.autograd.set_detect_anomaly(False))
             undo.enter_context(torch.inference_mode(False))
+            undo.enter_context(internals.with_function_modes())
             undo.enter_context(ambient.autocast_as(()))
             torch.clear_autocast_cache()
             undo.callback(torch.clear_autocast_cache)

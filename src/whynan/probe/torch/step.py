@@ -61,7 +61,8 @@ class Step:
 
     def loss_sites(self) -> list[Any]:
         """Where the loss was made, and where the scalars were that it merely rescales."""
-        sites, links = [], self._goal.links
+        sites: list[Any] = []
+        links = self._goal.links
         while len(links) == 1 and len(sites) < _MOST_LOSS_SITES:
             call = links[0].call
             if call is None:

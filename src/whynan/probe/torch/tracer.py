@@ -106,7 +106,7 @@ class Tracer(Intervention):
         op.device = str(outputs[0].device) if outputs else op.device
         self.trace.ops.append(op)
         if _makes_new_harm(op):
-            self.examine(op, func, *operands, outputs)
+            self.examine(op, func, operands[0], operands[1], outputs)
         self._await_nodes(op, outputs)
         return result
 
