@@ -13,6 +13,7 @@ ENVIRONMENT = {
     **os.environ,
     "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": str(Path(__file__).parent),  # for the stand-in device
 }
 
 PRELUDE = """\
@@ -129,3 +130,41 @@ def assert_untouched(job, source, steps=None):
     assert len(ran.own_lines) == 1
     assert steps is None or ran.report["steps_watched"] == steps
     return ran
+
+
+def machine(fault="pass", **options):
+    """The source of a module that installs the stand-in device. `calls` counts the kernels of the same name so far."""
+    return f"""\
+import collections, math, os
+import torch, standin
+counts = collections.Counter()
+def fault(name, inputs, outputs):
+    counts[name] += 1
+    calls = counts[name]
+{textwrap.indent(textwrap.dedent(fault), "    ")}
+hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == "-1"
+device = torch.device("cpu") if hidden else standin.install(fault, **{options!r})
+"""
+
+
+DEVICE_TRAINING = """
+    from machine import device
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.norm, self.head = nn.Linear(8, 24), nn.LayerNorm(24), nn.Linear(24, 3)
+        def forward(self, x):
+            h = self.embed(x)
+            h = self.norm(h)
+            h = F.gelu(h)
+            return self.head(h)
+    model = Net().to(device)
+    def loss_of(step, x, y):
+        return F.cross_entropy(model(x.to(device)), y.to(device))
+    train(model, loss_of, 40, torch.optim.SGD(model.parameters(), 0.2))
+"""
+
+
+def on_faulty_device(job, fault, guilty="", source=DEVICE_TRAINING):
+    job.write(machine(fault), "machine.py", prelude="")
+    return job.write(source.replace(guilty, f"{guilty}  # guilty") if guilty else source)

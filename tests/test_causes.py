@@ -111,7 +111,7 @@ def test_sequences_that_come_time_first(job):
         def loss_of(step, x, y):
             sequence = x.T[:5, :, None].numpy().copy()
             sequence[2, 6] = math.nan if step == 3 else 0
-            return F.cross_entropy(model(torch.from_numpy(sequence))[1][0], y)  # guilty
+            return F.mse_loss(model(torch.from_numpy(sequence))[0], torch.ones(5, 8, 3))  # guilty
         train(model, loss_of)
     """)
     assert_blames(ran, "data", samples=[6])
@@ -366,3 +366,43 @@ def test_hidden_state_that_a_replay_cannot_restore_is_unknown(job):
         train(model, lambda step, x, y: F.cross_entropy(model(x), y))
     """)
     assert (ran.status, ran.finding["cause"], ran.outcomes["replay"]) == (86, "unknown", "finite")
+
+
+def test_recurrent_model_can_be_widened(job):
+    ran = job.run("""
+        model = nn.LSTM(8, 3)
+        train(model, lambda step, x, y: model(x)[0].relu().log().mean())  # guilty
+    """)
+    assert_blames(ran, "math", "log", confidence="proven")
+
+
+def test_entropy_of_a_masked_policy_is_math_though_few_rows_are_masked(job):
+    ran = job.run("""
+        model = mlp()
+        def loss_of(step, x, y):
+            log_p = model(x).masked_fill(x[:, :3] > 1.8, -math.inf).log_softmax(1)
+            return (log_p.exp() * log_p).sum()  # guilty
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "math", "mul")
+
+
+def test_negative_running_variance(job):
+    ran = job.run("""
+        model = nn.Sequential(nn.BatchNorm1d(8), mlp()).eval()
+        model[0].running_var[2] = -1
+        train(model, lambda step, x, y: F.cross_entropy(model(x), y))  # guilty
+    """)
+    assert_blames(ran, "state")
+
+
+def test_weights_thrown_far_by_the_first_update_are_divergence(job):
+    ran = job.run("""
+        model = mlp(1)
+        optimizer = torch.optim.Adam(model.parameters(), 5.0)
+        for step in range(9):
+            optimizer.zero_grad()
+            F.poisson_nll_loss(model(X)[:, 0], 20 + Y.float()).backward()
+            optimizer.step()  # guilty
+    """)
+    assert_blames(ran, "divergence", step=1)

@@ -80,6 +80,12 @@ HARMLESS = {
             return F.cross_entropy(model(x.square().sqrt()), y)
         train(model, loss_of)
     """,
+    "views of weights written without gradients": """
+        model = nn.ModuleList([nn.Embedding(3, 8, padding_idx=0), mlp()])
+        with torch.no_grad():
+            model[1][0].bias[4:8].fill_(1)
+        train(model, lambda step, x, y: F.cross_entropy(model[1](model[0](y) + x), y))
+    """,
     "huge finite gradients": """
         model = nn.Linear(8, 1)
         train(model, lambda step, x, y: model(x * 1e25).mean(), optimizer=torch.optim.SGD(model.parameters(), 1e-30))
@@ -121,6 +127,12 @@ HARMLESS = {
 @pytest.mark.parametrize("what", HARMLESS)
 def test_no_alarm_and_no_change(job, what):
     assert_untouched(job, HARMLESS[what])
+
+
+def test_warning_names_the_users_line(job):
+    ran = job.run("    X[:1].std(0)")
+    assert ran.stderr.startswith(job.unwatched().stderr)
+    assert "train.py" in ran.stderr
 
 
 def test_compiler_sees_no_extra_graph_or_break(job):

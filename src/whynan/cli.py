@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 from whynan import __version__
+from whynan.commands.compare import compare
 from whynan.commands.demo import demo
+from whynan.commands.replay import replay
 from whynan.commands.run import run
 from whynan.errors import UsageError
 
@@ -16,6 +18,8 @@ _PASS_THROUGH = {"allow_interspersed_args": False, "ignore_unknown_options": Tru
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings=_PASS_THROUGH)(run)
 app.command()(demo)
+app.command()(replay)
+app.command(context_settings=_PASS_THROUGH)(compare)
 
 
 def _show_version(asked: bool) -> None:

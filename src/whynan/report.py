@@ -1,9 +1,7 @@
 """Merge the evidence of a run's processes into report.json."""
 
 from whynan import __version__
-from whynan.store import Json, RunFolder
-
-FORMAT = 1
+from whynan.store import REPORT_FORMAT, Json, RunFolder
 
 
 def build_report(folder: RunFolder, command: list[str], exit_status: int | None) -> Json:
@@ -15,7 +13,7 @@ def build_report(folder: RunFolder, command: list[str], exit_status: int | None)
     steps = sum(p["steps"] for p in processes)
     status = "nonfinite" if guilty else "healthy" if steps and not failure else "unwatched"
     return {
-        "format": FORMAT,
+        "format": REPORT_FORMAT,
         "whynan": __version__,
         "status": status,
         "steps_watched": steps,
@@ -35,6 +33,7 @@ def build_report(folder: RunFolder, command: list[str], exit_status: int | None)
         "command": command,
         "exit_status": exit_status,
         "environment": main.get("environment"),
+        "random_marks": main.get("random_marks"),
         "history": main.get("history"),
     }
 

@@ -12,6 +12,8 @@ from whynan.probe.core import evidence
 
 Json = dict[str, Any]
 REPORT_NAME = "report.json"
+REPORT_FORMAT = 1
+_MOST_REPORT_BYTES = 256 << 20
 
 
 class RunFolder:
@@ -58,3 +60,21 @@ class RunFolder:
         except OSError as error:
             return error
         return self.out / REPORT_NAME
+
+
+def load_report(place: Path) -> Json:
+    """From an output folder, a run's folder, or the file itself."""
+    path = place / REPORT_NAME if place.is_dir() else place
+    try:
+        if path.stat().st_size > _MOST_REPORT_BYTES:
+            raise UsageError(f"{path} is larger than {_MOST_REPORT_BYTES >> 20} MB, so it is no report of whynan's.")
+        report = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        raise UsageError(f"{path} is not valid JSON.") from None
+    if not isinstance(report, dict) or type(report.get("format")) is not int or "status" not in report:
+        raise UsageError(f"{path} is no report of whynan's.")
+    if report["format"] > REPORT_FORMAT:
+        raise UsageError(f"{path} has format {report['format']}, from a newer whynan. Upgrade to open it.")
+    return report

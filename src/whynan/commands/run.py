@@ -7,6 +7,7 @@ from whynan.errors import UsageError
 from whynan.probe.core.settings import DEFAULT_BUDGET_SECONDS
 
 DEFAULT_OUT = Path("whynan-out")
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="Where report.json and the evidence go.")]
 
 
@@ -19,6 +20,7 @@ def run(
     budget: Annotated[
         float, typer.Option(metavar="SECONDS", help="Time allowed for the experiments.")
     ] = DEFAULT_BUDGET_SECONDS,
+    audit: Annotated[bool, typer.Option("--audit", help="Check the first step's ops against the CPU.")] = False,
 ) -> None:
     """Watch a training run, and explain its first harmful NaN or Inf.
 
@@ -30,4 +32,4 @@ def run(
 
     if not budget >= 0:
         raise UsageError("--budget takes a number of seconds, 0 or more.")
-    exit_as(run_watched(resolve(command), out, stop=not no_stop, budget_seconds=budget))
+    exit_as(run_watched(resolve(command), out, stop=not no_stop, budget_seconds=budget, audit=audit))

@@ -2,13 +2,16 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
+from typing import Any
 
 import whynan.probe
 from whynan.errors import UsageError
 from whynan.probe.core.settings import Settings
 
-_BOOT_FOLDER = Path(whynan.probe.__file__).parent / "boot"
+BOOT_FOLDER = Path(whynan.probe.__file__).parent / "boot"
 
 
 def python_on_path() -> str | None:
@@ -39,5 +42,19 @@ def resolve(words: list[str]) -> list[str]:
 
 
 def environment_with_probe(settings: Settings) -> dict[str, str]:
-    search_path = os.pathsep.join(filter(None, (str(_BOOT_FOLDER), os.environ.get("PYTHONPATH"))))
+    search_path = os.pathsep.join(filter(None, (str(BOOT_FOLDER), os.environ.get("PYTHONPATH"))))
     return {**os.environ, **settings.to_environment(), "PYTHONPATH": search_path}
+
+
+def start(command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+    try:
+        return subprocess.Popen(command, **options)
+    except OSError as error:
+        raise UsageError(f"Cannot start {command[0]}: {error.strerror}.") from None
+
+
+def python_with(module: str) -> str | None:
+    """The user's own Python if it has the module, else whynan's."""
+    test = f"import importlib.util, sys; sys.path.pop(0); sys.exit(importlib.util.find_spec({module!r}) is None)"
+    candidates = filter(None, (python_on_path(), sys.executable))
+    return next((python for python in candidates if subprocess.run([python, "-c", test]).returncode == 0), None)

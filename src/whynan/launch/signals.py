@@ -24,10 +24,12 @@ class Relay:
 
     def __init__(self) -> None:
         self.child: subprocess.Popen[bytes] | None = None
+        self.was_signalled = False
         self._received: list[int] = []
         self._witness = _start_witness()
 
     def receive(self, number: int, frame: FrameType | None) -> None:
+        self.was_signalled = True
         self._received.append(number)
 
     def pass_on(self) -> None:
@@ -67,6 +69,12 @@ def relayed() -> Iterator[Relay]:
         relay.close()
 
 
+def has_ended(child: "subprocess.Popen[bytes]", wait_seconds: float = 0.1) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(wait_seconds)
+    return child.returncode is not None
+
+
 def end_tree(child: "subprocess.Popen[bytes]") -> None:
     descendants = []
     with contextlib.suppress(psutil.Error):
@@ -75,8 +83,7 @@ def end_tree(child: "subprocess.Popen[bytes]") -> None:
     for process in descendants:
         with contextlib.suppress(psutil.Error):
             process.terminate()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(_GRACE_SECONDS)
+    has_ended(child, _GRACE_SECONDS)
     child.kill()
     for process in psutil.wait_procs(descendants, timeout=1)[1]:
         with contextlib.suppress(psutil.Error):

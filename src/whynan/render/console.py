@@ -1,4 +1,4 @@
-"""whynan's own output. It goes to stderr, and text that came from the user stays text."""
+"""whynan's own output. Under `run` it goes to stderr. Text that came from the user stays text."""
 
 import re
 from functools import cache
@@ -10,9 +10,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 @cache
-def console() -> Console:
-    probe = Console(stderr=True)
-    return Console(stderr=True, highlight=False, markup=False, emoji=False, width=None if probe.is_terminal else 110)
+def console(stderr: bool = True) -> Console:
+    width = None if Console(stderr=stderr).is_terminal else 110
+    return Console(stderr=stderr, highlight=False, markup=False, emoji=False, width=width)
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -24,12 +24,12 @@ def say(message: str) -> None:
     console().print(Text.assemble(("whynan: ", "bold"), plain(message)), soft_wrap=True)
 
 
-def show(content: RenderableType) -> None:
+def show(content: RenderableType, stderr: bool = True) -> None:
     """Without the spaces that pad a table's rows, which would wrap when pasted."""
-    for segments in console().render_lines(content, pad=False):
+    for segments in console(stderr).render_lines(content, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
-        console().print(line, soft_wrap=True)
+        console(stderr).print(line, soft_wrap=True)
 
 
 def count(number: int, noun: str) -> str:

@@ -1,7 +1,8 @@
 """A finding on one screen, and the line that closes a run."""
 
 import os
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Group, RenderableType
@@ -12,8 +13,8 @@ from rich.text import Text
 from whynan.render.console import count, plain
 from whynan.store import Json
 
-_OUTCOMES = {"finite": ("finite", "green"), "nonfinite": ("not finite", "red"), "not_run": ("not run", "yellow")}
-_MOST_OPERANDS = 4
+_OUTCOMES = {"finite": ("sound", "green"), "nonfinite": ("broken", "red"), "not_run": ("not run", "yellow")}
+_MOST_OPERANDS = 5
 _MOST_SAMPLES = 12
 
 
@@ -23,9 +24,9 @@ def verdict(report: Json) -> RenderableType:
     parts: list[RenderableType] = [
         Text(),
         Text.assemble(("whynan: ", "bold"), plain(f"cause: {cause}", "bold red")),
-        _indented(plain(finding["summary"], "bold")),
+        indented(plain(finding["summary"], "bold")),
         Text(),
-        _indented(_table(_facts(finding))),
+        indented(table(_facts(finding))),
     ]
     experiments = [
         (plain(done["name"]), Text(*_OUTCOMES[done["outcome"]]), plain(done["detail"]))
@@ -35,9 +36,14 @@ def verdict(report: Json) -> RenderableType:
         experiments.append(
             (Text("the rest"), Text(*_OUTCOMES["not_run"]), plain(f"it ended while {report['activity']}"))
         )
-    for title, rows in (("Experiments", experiments), ("Fixes", list(_fixes(finding)))):
+    sections: dict[str, Sequence[tuple[Text, ...]]] = {
+        "Experiments": experiments,
+        "Fixes": list(_fixes(finding)),
+        "Capsule (it holds weights and training data)": list(_capsule(finding["capsule"])),
+    }
+    for title, rows in sections.items():
         if rows:
-            parts += [Text(), Text(title, "bold"), _indented(_table(iter(rows)))]
+            parts += [Text(), Text(title, "bold"), indented(table(rows))]
     return Group(*parts, Text())
 
 
@@ -48,30 +54,53 @@ def _facts(finding: Json) -> Iterator[tuple[Text, ...]]:
     op = finding["op"] and finding["op"] + (f" on {finding['device']}" if finding["device"] else "")
     facts = {
         "step": [f"{step}: {finding['symptom']}"],
+        "update": _place(finding if finding["surfaced"] else {}),
         "op": [op],
         "module": [finding["module"]],
-        "line": _place(finding),
-        "surfaced": _place(finding["surfaced"] or {}),
+        "line": _place(finding["surfaced"] or finding),
         "inside": _place(finding["library"] or {}),
         "operands": finding["operands"][:_MOST_OPERANDS],
+        "matrix": [_condition(finding["condition"])],
         "samples": [_samples(finding)],
         "history": [finding["growth"]],
         "weights": ["hit: some are not finite" if finding["weights_hit"] else "not hit"],
+        "note": finding["remarks"],
         "caveat": [finding["approximate_replay"] and "the replay could only approximate the original step"],
     }
     for label, lines in facts.items():
         for number, line in enumerate(filter(None, lines)):
-            is_code = number and label in ("line", "surfaced", "inside")
+            is_code = number and label in ("line", "update", "inside")
             yield Text("" if number else label, "dim"), plain(line, "cyan" if is_code else "")
 
 
 def _place(place: Json) -> list[str]:
     if not place.get("file"):
         return []
-    file = Path(place["file"])
-    if file.is_relative_to(os.getcwd()) and "site-packages" not in file.parts:
-        file = file.relative_to(os.getcwd())
-    return [f"{str(file).rpartition('site-packages' + os.sep)[2]}:{place['line']}", place["source"]]
+    return [f"{_near(place['file']).rpartition('site-packages' + os.sep)[2]}:{place['line']}", place["source"]]
+
+
+def _condition(condition: Json | None) -> str | None:
+    if condition is None:
+        return None
+    number = float(condition["number"])
+    return f"condition number {number:.3g} in {condition['dtype']}, for {condition['op']} at {condition['site']}"
+
+
+def _capsule(saved: Json | None) -> Iterator[tuple[Text, ...]]:
+    if saved is None:
+        return
+    if saved["path"] is None:
+        yield Text("not saved", "yellow"), plain(saved["left_out"]["all"])
+        return
+    yield Text("replay", "dim"), plain(f"whynan replay {shlex.quote(_near(saved['path']))}", "cyan")
+    if saved["script"]:
+        yield Text("alone", "dim"), plain(f"python {shlex.quote(_near(saved['script']))}", "cyan")
+    if "step" in saved["left_out"]:
+        yield Text("op only", "dim"), plain(f"the whole step is left out: {saved['left_out']['step']}")
+
+
+def _near(path: str) -> str:
+    return str(Path(path).relative_to(os.getcwd())) if Path(path).is_relative_to(os.getcwd()) else path
 
 
 def _samples(finding: Json) -> str | None:
@@ -93,16 +122,16 @@ def _fixes(finding: Json) -> Iterator[tuple[Text, ...]]:
             yield Text(), plain(fix["code"], "cyan")
 
 
-def _table(rows: Iterator[tuple[Text, ...]]) -> Table:
-    table = Table.grid(padding=(0, 2))
+def table(rows: Iterable[tuple[Text, ...]]) -> Table:
+    grid = Table.grid(padding=(0, 2))
     for row in rows:
-        while len(table.columns) < len(row):
-            table.add_column(overflow="fold", no_wrap=len(table.columns) < len(row) - 1)
-        table.add_row(*row)
-    return table
+        while len(grid.columns) < len(row):
+            grid.add_column(overflow="fold", no_wrap=len(grid.columns) < len(row) - 1)
+        grid.add_row(*row)
+    return grid
 
 
-def _indented(content: RenderableType) -> Padding:
+def indented(content: RenderableType) -> Padding:
     return Padding(content, (0, 0, 0, 2), expand=False)
 
 
@@ -113,15 +142,19 @@ def closing_line(report: Json, saved: Path | OSError) -> str:
         seen = f"only {steps} watched" if report["steps_watched"] else "no training step was seen"
         sentences.append(f"{seen}: {report['unwatched_because']}.")
     elif report["status"] == "healthy":
-        skipped = f" ({report['skipped_steps']:,} overflowed and were skipped)" * bool(report["skipped_steps"])
+        skipped = f" (the loss scaler overflowed in {report['skipped_steps']:,})" * bool(report["skipped_steps"])
         sentences.append(f"no harmful NaN or Inf in {'' if report['complete'] else 'the first '}{steps}{skipped}.")
         if report["exit_status"]:
             sentences.append("The command did not succeed, for a reason that whynan did not see.")
         sentences += report["notes"]
     elif report["stopped"]:
         sentences.append(f"the run ended at step {report['finding']['step']}.")
+        if report["finding"]["cause"] in ("unknown", "hardware") and not report["finding"]["weights_hit"]:
+            sentences.append("With --no-stop, whynan compares several bad steps.")
     else:
         sentences.append(f"{report['bad_step_count']:,} of {steps} were bad, from step {report['finding']['step']}.")
+    if report["finding"] and report["finding"]["recurrence"]:
+        sentences.append(report["finding"]["recurrence"]["shared"])
     if isinstance(saved, OSError):
         sentences.append(f"The report could not be written: {saved.strerror}.")
     elif report["finding"] or report["probe_failure"]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from .origin import ALLOCATIONS, Origin
-from .trace import LARGEST, Op, Value
+from .trace import LARGEST, Given, Op, Role, Value
 
 
 class Kind(Enum):
@@ -30,6 +30,15 @@ class Breakage:
     @property
     def uses_weights(self) -> bool:
         return any(operand.uses_weights for operand in self.operands)
+
+    @property
+    def bad_state(self) -> Given | None:
+        """The buffer or optimizer slot that is itself outside the op's domain."""
+        if self.kind is not Kind.SINGULAR or len(self.operands) != 1:
+            return None
+        (operand,) = self.operands
+        is_state = operand.given is not None and operand.given.role in (Role.BUFFER, Role.SLOT)
+        return operand.given if is_state and operand.producer is None and operand.low < 0 else None
 
     @property
     def uses_batch(self) -> bool:
@@ -79,7 +88,9 @@ def _masked(op: Op, mask: Value) -> Breakage:
     if "softmax" in op.name or "logsumexp" in op.name:
         return Breakage(Kind.MASKED, "got a row in which every position is masked with -inf", pickers)
     targets = tuple(operand for operand in op.inputs if operand.dtype not in LARGEST)
-    return Breakage(Kind.MASKED, "computed with a position that was deliberately set to infinity", pickers + targets)
+    if targets:
+        return Breakage(Kind.MASKED, "selected a position that is masked with infinity", pickers + targets)
+    return Breakage(Kind.MASKED, "computed with a mask's infinity, as in 0 * inf or inf - inf", tuple(op.inputs))
 
 
 def _singularity(op: Op) -> Breakage | None:
@@ -103,11 +114,19 @@ def _singularity(op: Op) -> Breakage | None:
         return singular("took the unbiased spread of a single element, which is 0/0", inputs[:1])
     elif op.name.startswith("nll_loss") and op.outputs[-1].magnitude == 0:  # the total weight of the labels
         return singular("averaged over no labels: every one is ignored or has weight 0", inputs[1:])
+    elif "batch_norm" in op.name and (variances := [v for v in inputs if _is_negative_variance(v)]):
+        return singular("got a negative running variance", variances)
+    elif "weight_norm" in op.name:
+        return singular("normalised a weight whose norm is 0", inputs[:1])
     elif "ctc_loss" in op.name:
         return singular("got a target that no alignment to its input can produce", inputs[1:])
     elif is_matrix_op(op.name):
         return singular("got a matrix that is singular, or not positive definite", inputs[:1])
     return None
+
+
+def _is_negative_variance(value: Value) -> bool:
+    return value.low < 0 and value.given is not None and value.given.name.endswith("running_var")
 
 
 def _selectors(empty: Value) -> list[Value]:

@@ -6,11 +6,29 @@ from dataclasses import dataclass, field
 
 from .breakage import Breakage
 from .history import Growth
-from .lab import Batch, Sighting
+from .lab import Batch, OtherKernel, Sighting, Trial
 from .origin import Origin
+from .sites import Site
+from .trace import Op
 
 FINITE, NONFINITE, NOT_RUN = "finite", "nonfinite", "not_run"
 REPLAY, WITHOUT_SAMPLES, RESET_STATE = "replay", "without_samples", "reset_state"
+CPU, OP_ON_DEVICE, OP_ON_CPU, AUDIT, REPEAT, UNCOMPILED = (
+    "cpu",
+    "op_on_device",
+    "op_on_cpu",
+    "audit",
+    "repeat",
+    "uncompiled",
+)
+PROVEN, LIKELY, POSSIBLE = "proven", "likely", "possible"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    cause: str
+    confidence: str
+    summary: str
 
 
 @dataclass(frozen=True)
@@ -42,6 +60,30 @@ class Facts:
     fixes: list[Fix] = field(default_factory=list)
     # The loss in the wider dtype, where that replay came out finite.
     wide_loss: float | None = None
+    same_loss: bool = False
+    worst_conditioned: Op | None = None
+    device: str | None = None
+    trial: Trial | None = None
+    # An op that proved faulty, in a step that fails for another reason.
+    side_fault: Trial | None = None
+    lone_gradient: Op | None = None
+    curing_kernel: OtherKernel | None = None
+    miscompiled: bool = False
+    miscompiled_op: Op | None = None
+    compiled_site: Site | None = None
+    # An earlier leap of the gradients or the weights that no replay repeated.
+    unexplained_leap: str | None = None
+
+    @property
+    def has_faulty_op(self) -> bool:
+        return self.trial is not None and self.trial.is_faulty
+
+    def guilty_op(self, cause: str) -> Op | None:
+        if cause in ("backend", "hardware") or (cause == "unknown" and self.has_faulty_op):
+            found = self.trial.op if self.trial and self.has_faulty_op else self.lone_gradient or self.miscompiled_op
+            if found is not None:
+                return found
+        return self.origin.value.producer if self.origin else None
 
     def outcome(self, name: str) -> str:
         return next((done.outcome for done in self.experiments if done.name == name), NOT_RUN)

@@ -6,10 +6,11 @@ from dataclasses import asdict
 from typing import Any, Callable, Dict
 
 from . import source
-from .facts import Facts
+from .evidence import number
+from .facts import CPU, REPLAY, Facts
 from .origin import Origin
 from .sites import Site
-from .trace import Role
+from .trace import Op, Role
 from .verdict import decide
 
 _LONGEST_PATH = 40
@@ -19,8 +20,10 @@ Amendment = Callable[[Dict[str, Any]], None]
 
 def to_json(facts: Facts) -> dict[str, Any]:
     sighting, origin = facts.sighting, facts.origin
+    verdict = decide(facts)
+    guilty = facts.guilty_op(verdict.cause)
     finding = {
-        **asdict(decide(facts)),
+        **asdict(verdict),
         "step": sighting.step,
         "updates": sighting.updates,
         "symptom": sighting.what,
@@ -35,8 +38,13 @@ def to_json(facts: Facts) -> dict[str, Any]:
         "surfaced": None,
         "operands": [],
         "path": [],
-        **_place(sighting.site),
+        **_place(facts.compiled_site or sighting.site),
         **(_origin_fields(origin) if origin else {}),
+        **(_op_fields(guilty, by_own_name=verdict.cause in ("backend", "hardware")) if guilty else {}),
+        "condition": _condition(facts.worst_conditioned),
+        "remarks": _remarks(facts, verdict.cause),
+        "capsule": None,
+        "recurrence": None,
         "rank": None,
         "samples": facts.samples,
         "batch_size": facts.batch.size or None,
@@ -46,7 +54,7 @@ def to_json(facts: Facts) -> dict[str, Any]:
         "experiments": [asdict(experiment) for experiment in facts.experiments],
         "fixes": [asdict(fix) for fix in facts.fixes],
     }
-    if finding["cause"] == "divergence" and sighting.update_site is not None:
+    if finding["cause"] == "divergence" and sighting.update_site is not None and facts.growth.weights_grew:
         # Where the overflow happened to surface is an accident. The update is what has to change.
         finding["surfaced"] = {field: finding[field] for field in _place(None)}
         finding.update(_place(sighting.update_site))
@@ -55,30 +63,56 @@ def to_json(facts: Facts) -> dict[str, Any]:
 
 def _origin_fields(origin: Origin) -> dict[str, Any]:
     op, given = origin.op, origin.given
+    path = origin.path[:_LONGEST_PATH]
     fields: dict[str, Any] = {
         "path": [
-            {"op": step.subject.name, "phase": step.phase, "module": step.module, "line": step.site and step.site.line}
-            for step in origin.path[:_LONGEST_PATH]
+            {"op": on.subject.name, "phase": on.phase, "module": on.module, "line": on.site and on.site.line}
+            for on in path
         ]
     }
+    if given is None:
+        return fields
     if op is not None:
         fields.update(device=op.device, module=op.module, **(_place(op.site or op.inner_site) if op.inner_site else {}))
-    if given is not None:
-        fields.update(op=given.written_by, tensor=given.name or None, **(_place(given.site) if given.site else {}))
-        fields["operands"] = [f"{given.name or given.role.value} {origin.value.describe()}"]
-        if given.role is Role.BATCH:
-            fields.update(phase="input", module=None)
-        elif given.bad_from_start:
-            fields["phase"] = "init"
-    elif op is not None:
-        fields.update(phase=op.phase, op=op.subject.name, kernel=op.kernel)
-        fields["operands"] = [operand.describe() for operand in op.subject.inputs]
-        if op.broken_element:
-            *operands, result = (f"{number:.9g}" for number in op.broken_element)
-            fields["operands"].insert(0, f"{op.name}({', '.join(operands)}) = {result}")
-        if op.site and op.inner_site != op.site:
-            fields["library"] = _place(op.inner_site)
+    fields.update(op=given.written_by, tensor=given.name or None, **(_place(given.site) if given.site else {}))
+    fields["operands"] = [f"{given.name or given.role.value} {origin.value.describe()}"]
+    if given.role is Role.BATCH:
+        fields.update(phase="input", module=None)
+    elif given.bad_from_start:
+        fields["phase"] = "init"
     return fields
+
+
+def _op_fields(op: Op, by_own_name: bool) -> dict[str, Any]:
+    """A user knows a backward op by the forward op that they wrote. A kernel's maker knows it by its own name."""
+    named = op if by_own_name else op.subject
+    fields = {"phase": op.phase, "op": named.name, "kernel": op.kernel, "module": op.module, "device": op.device}
+    operands = [operand.describe() for operand in named.inputs]
+    if op.broken_element:
+        *numbers, result = (f"{value:.9g}" for value in op.broken_element)
+        operands.insert(0, f"{op.name}({', '.join(numbers)}) = {result}")
+    library = _place(op.inner_site) if op.site and op.inner_site != op.site else None
+    place = _place(op.site or op.inner_site) if op.inner_site else {}
+    return {**fields, **place, "operands": operands, "library": library, "tensor": None}
+
+
+def _condition(op: Op | None) -> dict[str, Any] | None:
+    if op is None or op.condition is None:
+        return None
+    site = op.site or op.inner_site
+    return {"op": op.name, "number": number(op.condition), "dtype": op.inputs[0].dtype, "site": site and str(site)}
+
+
+def _remarks(facts: Facts, cause: str) -> list[str]:
+    remarks = []
+    aside = facts.side_fault or (facts.trial if facts.has_faulty_op and cause not in ("backend", "hardware") else None)
+    if aside is not None and aside.op is not facts.guilty_op(cause):
+        remarks.append(
+            f"Apart from this, {aside.op.name} was broken on {facts.device} in {aside.broken} of {aside.runs} runs."
+        )
+    if facts.sighting.can_recover:
+        remarks.append("The gradients were finite, so the loss can be normal again on the next step.")
+    return remarks
 
 
 def _place(site: Site | None) -> dict[str, Any]:
@@ -100,3 +134,18 @@ def traced_to(spoiled: dict[str, Facts]) -> Amendment:
         finding["fixes"] = root["fixes"] + finding["fixes"]
 
     return amend
+
+
+def capsule_manifest(facts: Facts) -> dict[str, Any]:
+    """What a capsule says of its finding. It goes to strangers, so it has no path or source."""
+    found, trial = to_json(facts), facts.trial
+    return {
+        "finding": {field: found[field] for field in ("cause", "confidence", "summary", "step", "phase", "op")},
+        "recorded": {
+            "cause": found["cause"],
+            "device": facts.device or "cpu",
+            "compiled": facts.miscompiled,
+            "op": trial and {"runs": trial.runs, "broken": trial.broken, "cpu_sound": trial.cpu_sound},
+            "step": {"device": facts.outcome(REPLAY), "cpu": facts.outcome(CPU)},
+        },
+    }

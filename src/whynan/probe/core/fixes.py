@@ -6,16 +6,19 @@ import re
 from collections.abc import Iterator
 
 from .breakage import Kind
-from .facts import FINITE, WITHOUT_SAMPLES, Facts, Fix
+from .facts import CPU, FINITE, NONFINITE, WITHOUT_SAMPLES, Facts, Fix
 from .lab import (
+    AsItWas,
     Change,
     FillInputs,
     FiniteMasks,
     GuardOp,
     LowerRate,
+    OnCpu,
     OptimizerEpsilon,
     ResetState,
     SwapDtype,
+    Uncompiled,
     Widen,
     WithoutSamples,
 )
@@ -31,9 +34,18 @@ _LOGS_OF = {
 def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
     """Each ladder is one idea at growing reach. Its first rung that works is the fix."""
     op = facts.origin.op if facts.origin else None
-    if cause == "state":
+    guilty = facts.guilty_op(cause)
+    if cause == "backend" and facts.miscompiled:
+        yield [Uncompiled()]
+    elif cause == "backend":
+        if facts.curing_kernel is not None:
+            yield [facts.curing_kernel]
+        yield [OnCpu(guilty), OnCpu(guilty, every_shape=True), OnCpu()]
+    elif cause == "hardware":
+        yield [AsItWas()]
+    elif cause == "state":
         yield [ResetState()]
-    elif cause == "divergence":
+    elif cause == "divergence" and facts.growth.weights_grew:
         yield [LowerRate(10), LowerRate(100), LowerRate(1000)]
     elif cause == "data":
         if facts.samples and len(facts.samples) < facts.batch.size:
@@ -62,7 +74,7 @@ def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
 def _guards(facts: Facts, op: Op | None) -> Iterator[list[Change]]:
     if op is None or facts.breakage is None:
         return
-    if op.phase == "update":
+    if op.phase == "update" and facts.breakage.kind is Kind.SINGULAR:
         yield [OptimizerEpsilon(1e-8), OptimizerEpsilon(1e-4), OptimizerEpsilon(1e-3)]
     if facts.breakage.kind is Kind.MASKED:
         yield [FiniteMasks()]
@@ -88,13 +100,27 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
     op = facts.origin.op if facts.origin else None
     advice = []
     if cause == "divergence":
+        if not facts.growth.weights_grew:
+            advice.append("The weights barely grew. Bound what does: a state carried between steps, or the inputs.")
         if not facts.fixes:
             advice.append("Lower the learning rate, or warm it up, and resume from before the loss began to grow.")
         advice.append("Clip the gradient norm, and standardise inputs and targets.")
     elif cause == "data" and facts.outcome(WITHOUT_SAMPLES) != FINITE:
-        advice.append("Filter such samples out of the data set, or skip the batch when it has one.")
+        if facts.batch.size > 1 and len(facts.samples or ()) == facts.batch.size:
+            advice.append("Every sample is affected, so look for a bad feature or a fault in the preparation.")
+        else:
+            advice.append("Filter such samples out of the data set, or skip the batch when it has one.")
+    elif facts.breakage and facts.breakage.kind is Kind.WRITTEN and op is not None and op.phase == "update":
+        advice.append("Check the learning rate and its schedule, and the optimizer's other settings.")
     elif cause in ("precision", "math") and op is not None:
         advice += _stable_formula(op.subject)
+    elif cause == "backend":
+        if facts.outcome(CPU) == NONFINITE:
+            advice.append("Resume from weights that were saved before the fault.")
+        advice.append("Try another version of the framework or the driver, and send its makers the saved script.")
+    elif cause == "hardware":
+        advice.append("Run `whynan replay` on the capsule with another card. If it is sound there, replace this one.")
+        advice.append("Set the card to stock clocks, and check its cooling and power.")
     elif cause == "unknown":
         advice.append("Run again with the same seeds. The same bad step points to the script, another to the machine.")
     return [Fix(summary) for summary in advice]

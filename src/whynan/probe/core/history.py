@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import deque
 from dataclasses import dataclass
-from statistics import median_low
 from typing import Any, NamedTuple
 
 from .evidence import number
@@ -35,7 +34,7 @@ class Change:
 
     @property
     def factor(self) -> float:
-        return self.now / self.before if self.before else 1.0
+        return abs(self.now / self.before) if self.before else 1.0
 
 
 @dataclass(frozen=True)
@@ -44,11 +43,12 @@ class Growth:
     loss: Change = Change()
     gradients: Change = Change()
     weights: Change = Change()
+    rate: Change = Change()
 
     def is_divergence(self, at_singularity: bool) -> bool:
         """Thresholds chosen by judgement. Loss and gradients also soar near a pole, so there it takes more."""
         loss, gradients, weights = self.loss.factor, self.gradients.factor, self.weights.factor
-        if weights >= 30 and self.weights.now >= 100:
+        if weights >= (30 if at_singularity else 6) and self.weights.now >= 30:
             return True
         if weights >= 3 and (loss >= 10 or gradients >= 1e3):
             return True
@@ -58,16 +58,23 @@ class Growth:
     def is_flat(self) -> bool:
         return self.loss.factor < 5 and self.weights.factor < 3
 
+    @property
+    def weights_grew(self) -> bool:
+        return self.weights.factor > 1.1
+
     def describe(self) -> str:
-        named = (("loss", self.loss), ("gradient norm", self.gradients), ("weight norm", self.weights))
-        known = [(name, change) for name, change in named if change.before and self.steps]
-        return ", ".join(f"{name} {change.before:.3g} -> {change.now:.3g}" for name, change in known)
+        named = {"loss": self.loss, "gradient norm": self.gradients, "weight norm": self.weights}
+        if not self.rate.factor < 2:
+            named["learning rate"] = self.rate
+        moved = [(name, change) for name, change in named.items() if change.before and change.now != change.before]
+        return ", ".join(f"{name} {change.before:.3g} -> {change.now:.3g}" for name, change in moved)
 
 
 class History:
     """The latest steps in full, and the whole run at a stride that doubles as it fills."""
 
-    def __init__(self) -> None:
+    def __init__(self, steps_kept_in_full: int = 0) -> None:
+        self._capacity = max(_SPREAD, steps_kept_in_full)
         self._recent: deque[Reading] = deque(maxlen=_RECENT)
         self._spread: list[Reading] = []
         self._stride = 1
@@ -76,7 +83,7 @@ class History:
         self._recent.append(reading)
         if reading.step % self._stride == 0:
             self._spread.append(reading)
-            if len(self._spread) > _SPREAD:
+            if len(self._spread) > self._capacity:
                 self._stride *= 2
                 self._spread = [kept for kept in self._spread if kept.step % self._stride == 0]
 
@@ -93,6 +100,7 @@ class History:
             loss=_change([reading.loss for reading in earlier]),
             gradients=_change([reading.gradient_norm for reading in earlier]),
             weights=_change([reading.weight_norm for reading in readings]),
+            rate=_change([reading.learning_rate for reading in readings]),
         )
 
     def to_json(self) -> dict[str, list[Any]]:
@@ -101,10 +109,10 @@ class History:
 
 
 def _change(series: list[float | None]) -> Change:
-    sizes = [abs(value) for value in series if value and math.isfinite(value)]
+    sizes = [value for value in series if value and math.isfinite(value)]
     if not sizes:
         return Change()
     first_half = sizes[: max(1, len(sizes) // 2)]
     # The first value alone may be near zero by chance; the median alone would call a return to it growth.
-    before = max(sizes[0], median_low(first_half))
-    return Change(before, max(sizes[len(first_half) :][-_LATEST:] or sizes))
+    before = max(sizes[0], sorted(first_half, key=abs)[(len(first_half) - 1) // 2], key=abs)
+    return Change(before, max(sizes[len(first_half) :][-_LATEST:] or sizes, key=abs))

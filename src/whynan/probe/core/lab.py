@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Protocol, Union
+from typing import Any, Protocol, Union
 
 from .sites import Site
 from .trace import Op, Trace
@@ -15,7 +15,30 @@ class NotRun(Exception):
 
 @dataclass(frozen=True)
 class AsItWas:
-    """Change nothing."""
+    """Change nothing but, given a seed, the random numbers."""
+
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Uncompiled:
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class OnCpu:
+    """Compute an op on the CPU, at its own shapes or at all; with no op, the whole step."""
+
+    op: Op | None = None
+    every_shape: bool = False
+
+
+@dataclass(frozen=True)
+class OtherKernel:
+    """A switch of the framework that gives this op another kernel on the same device."""
+
+    name: str
+    op: Op
 
 
 @dataclass(frozen=True)
@@ -75,7 +98,19 @@ class LowerRate:
 
 
 Change = Union[
-    AsItWas, Widen, SwapDtype, GuardOp, FiniteMasks, WithoutSamples, FillInputs, ResetState, OptimizerEpsilon, LowerRate
+    AsItWas,
+    Uncompiled,
+    OnCpu,
+    OtherKernel,
+    Widen,
+    SwapDtype,
+    GuardOp,
+    FiniteMasks,
+    WithoutSamples,
+    FillInputs,
+    ResetState,
+    OptimizerEpsilon,
+    LowerRate,
 ]
 
 
@@ -84,6 +119,35 @@ class Outcome:
     finite: bool
     detail: str = ""
     loss: float | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One op, run many times on identical inputs."""
+
+    op: Op
+    runs: int
+    broken: int
+    # None if the CPU has no such kernel.
+    cpu_sound: bool | None
+    detail: str = ""
+    reads_stale_memory: bool | None = None
+
+    @property
+    def comes_and_goes(self) -> bool:
+        return 0 < self.broken < self.runs
+
+    @property
+    def is_faulty(self) -> bool:
+        return self.comes_and_goes or bool(self.broken and self.cpu_sound)
+
+
+@dataclass(frozen=True)
+class Audit:
+    checked: int
+    unchecked: tuple[str, ...]
+    # The first op that disagrees with the CPU.
+    wrong: Op | None
 
 
 @dataclass(frozen=True)
@@ -118,6 +182,8 @@ class Sighting:
     approximate: bool = False
     # Where the script updates the weights of this step.
     update_site: Site | None = None
+    # The loss alone was bad, so the next step can be fine again.
+    can_recover: bool = False
 
 
 class Lab(Protocol):
@@ -125,7 +191,28 @@ class Lab(Protocol):
 
     deadline: float
 
-    def trace(self) -> Trace: ...
+    def trace(self, on_cpu: OnCpu | None = None) -> Trace: ...
+
+    def accelerator(self) -> str | None:
+        """The device that the step runs on, unless that is the CPU."""
+
+    def try_op(self, op: Op) -> Trial: ...
+
+    def audit(self, seconds: float) -> Audit: ...
+
+    def hunt(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
+        """Replay until some op gives two different results on the same inputs. Also returns the count of replays."""
+
+    def lone_gradient(self) -> Op | None:
+        """The op behind the one gradient that a replay does not repeat, if it repeats all the others."""
+
+    def miscompiled_op(self) -> Op | None: ...
+
+    def compiled_site(self) -> Site | None: ...
+
+    def other_kernels(self, op: Op) -> list[OtherKernel]: ...
+
+    def save_capsule(self, folder: str, op: Op | None, manifest: dict[str, Any]) -> dict[str, Any]: ...
 
     def attempt(self, change: Change) -> Outcome: ...
 

@@ -8,7 +8,9 @@ import gc
 import io
 import os
 import sys
-from types import TracebackType
+import traceback
+import warnings
+from types import FrameType, TracebackType
 from typing import Any, Callable, NoReturn
 
 from .sites import PROBE_FOLDER
@@ -44,7 +46,7 @@ def hide_probe_in_tracebacks(trampoline: str) -> None:
     def without_probe(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> Any:
         kept: list[TracebackType] = []
         while trace is not None:
-            if not trace.tb_frame.f_code.co_filename.startswith(PROBE_FOLDER):
+            if not _is_probe(trace.tb_frame):
                 kept.append(trace)
             elif kept and kept[-1].tb_frame.f_code.co_name == trampoline:
                 del kept[-2:]
@@ -54,3 +56,21 @@ def hide_probe_in_tracebacks(trampoline: str) -> None:
         return previous(kind, error.with_traceback(trace), trace)
 
     sys.excepthook = without_probe
+
+
+def hide_probe_in_warnings() -> None:
+    """A framework's warning names the frame that called it, which is the probe's where the call passed through."""
+    show = warnings._showwarnmsg  # type: ignore[attr-defined]
+
+    def show_at_caller(message: warnings.WarningMessage) -> None:
+        if message.filename.startswith(PROBE_FOLDER):
+            frames = (at for at in traceback.walk_stack(sys._getframe()) if not _is_probe(at[0]))
+            frame, message.lineno = next(frames, (None, message.lineno))
+            message.filename = frame.f_code.co_filename if frame else message.filename
+        show(message)
+
+    warnings._showwarnmsg = show_at_caller  # type: ignore[attr-defined]
+
+
+def _is_probe(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(PROBE_FOLDER)

@@ -15,6 +15,11 @@ class Settings:
     run_folder: str
     stop: bool = True
     budget_seconds: float = DEFAULT_BUDGET_SECONDS
+    audit: bool = False
+    # For comparing two runs: end after so many steps, start from this seed, and keep off the accelerators.
+    steps: int | None = None
+    seed: int | None = None
+    cpu_only: bool = False
 
     def to_environment(self) -> dict[str, str]:
         options = asdict(self)

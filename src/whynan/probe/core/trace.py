@@ -87,6 +87,10 @@ class Op:
     forward: Op | None = None
     # It ran while the batch was being prepared, before any gradient was recorded.
     prepares_batch: bool = False
+    compiled: bool = False
+    # Of an inverse, solve or decomposition: the largest condition number among its matrices.
+    condition: float | None = None
+    is_builtin: bool = True
     # Filled in where an op makes a new kind of bad value: an elementwise op's operands and result at the first
     # broken element, and the indices along the first axis that are broken.
     broken_element: list[float] = field(default_factory=list)

@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from .breakage import Breakage, Kind
-from .facts import FINITE, NONFINITE, NOT_RUN, REPLAY, RESET_STATE, WITHOUT_SAMPLES, Facts
+from .device_verdict import blame_device
+from .facts import (
+    CPU,
+    FINITE,
+    LIKELY,
+    NONFINITE,
+    NOT_RUN,
+    POSSIBLE,
+    PROVEN,
+    REPLAY,
+    RESET_STATE,
+    WITHOUT_SAMPLES,
+    Facts,
+    Verdict,
+)
 from .history import Change
 from .origin import Origin
 from .trace import SIXTEEN_BIT, Given, Role
 
-PROVEN, LIKELY, POSSIBLE = "proven", "likely", "possible"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    cause: str
-    confidence: str
-    summary: str
-
 
 def decide(facts: Facts) -> Verdict:
     origin = facts.origin
-    if origin is None:
+    verdict = blame_device(facts, _diverged(facts, facts.breakage))
+    if verdict is not None:
+        return verdict
+    if facts.outcome(CPU) == FINITE and facts.outcome(REPLAY) == NONFINITE and not _is_marginal(facts):
+        summary = f"The step fails on {facts.device} and is sound on the CPU, but no single op was found to be wrong."
+        return Verdict("backend", POSSIBLE, summary)
+    if origin is None or (facts.device and facts.outcome(REPLAY) == FINITE and facts.outcome(CPU) == FINITE):
         return _without_origin(facts)
     if facts.breakage is None:
         verdict = _of_given_value(facts, origin, origin.given or Given(Role.CONSTANT))
@@ -32,6 +43,13 @@ def decide(facts: Facts) -> Verdict:
     return replace(verdict, confidence=LIKELY) if verdict.confidence == PROVEN and not faithful else verdict
 
 
+def _is_marginal(facts: Facts) -> bool:
+    """The guilty op fails on the CPU too, given the same inputs. Rounding before it decides, not a wrong kernel."""
+    return (
+        facts.origin is None or (facts.trial is not None and facts.trial.cpu_sound is False) or facts.breakage is None
+    )
+
+
 def _without_origin(facts: Facts) -> Verdict:
     seen = _capital(facts.sighting.what)
     replay = next((done for done in facts.experiments if done.name == REPLAY), None)
@@ -39,6 +57,8 @@ def _without_origin(facts: Facts) -> Verdict:
         if facts.growth.is_divergence(at_singularity=True):
             return _divergence(facts, POSSIBLE, facts.sighting.what)
         return Verdict("unknown", POSSIBLE, f"{seen}, and the step could not be repeated to find out why.")
+    if replay.outcome == NONFINITE and facts.growth.is_divergence(at_singularity=True):
+        return _divergence(facts, POSSIBLE, facts.sighting.what)
     if replay.outcome == FINITE:
         return Verdict(
             "unknown",
@@ -46,7 +66,12 @@ def _without_origin(facts: Facts) -> Verdict:
             f"{seen}, but the same step is finite when replayed. State that whynan does not record "
             "(a global, a private random generator) or a fault that comes and goes would both look like this.",
         )
-    return Verdict("unknown", POSSIBLE, f"{seen}. A replay fails too, but tracing it found no origin.")
+    return Verdict(
+        "unknown",
+        POSSIBLE,
+        f"{seen}. A replay fails too, but not when its ops run one at a time. A race between streams or threads, "
+        "or a read of uninitialised memory, would look like this.",
+    )
 
 
 def _of_given_value(facts: Facts, origin: Origin, given: Given) -> Verdict:
@@ -77,6 +102,9 @@ def _of_computed_value(facts: Facts, origin: Origin, breakage: Breakage) -> Verd
     event = f"{'the derivative of ' if in_derivative else ''}{origin.op.subject.name} {breakage.phrase}"
     if breakage.kind is Kind.UNINITIALISED:
         return Verdict("state", PROVEN if facts.outcome(RESET_STATE) == FINITE else LIKELY, f"{event}.")
+    if breakage.bad_state is not None:
+        held = f"{breakage.bad_state.role.value} {breakage.bad_state.name}".strip()
+        return Verdict("state", LIKELY, f"The {held} was invalid before this step began: {event}.")
     if breakage.uses_weights and _diverged(facts, breakage):
         return _divergence(facts, LIKELY, event)
     sound_without = facts.outcome(WITHOUT_SAMPLES) == FINITE
@@ -90,9 +118,8 @@ def _of_computed_value(facts: Facts, origin: Origin, breakage: Breakage) -> Verd
         summary = f"{event}. The same step is finite in {facts.curing_dtype}, so {dtype} is too narrow for it."
         return Verdict("precision", PROVEN if clear else LIKELY, summary)
     if _is_degenerate_data(facts, origin, breakage):
-        return Verdict(
-            "data", LIKELY, f"The batch is degenerate{_in_samples(facts)}, whatever the weights are: {event}."
-        )
+        summary = f"The batch is degenerate{_in_samples(facts)}, whatever the weights are: {event}."
+        return Verdict("data", POSSIBLE if facts.outcome(WITHOUT_SAMPLES) == NONFINITE else LIKELY, summary)
     no_dtype_cures = facts.outcome("float64") == NONFINITE
     if breakage.kind in (Kind.SINGULAR, Kind.MASKED, Kind.WRITTEN):
         if not no_dtype_cures:
@@ -100,7 +127,7 @@ def _of_computed_value(facts: Facts, origin: Origin, breakage: Breakage) -> Verd
         clear = breakage.kind is Kind.SINGULAR and breakage.uses_weights and facts.growth.is_flat
         return Verdict("math", PROVEN if clear else LIKELY, f"{event}. A wider dtype does not help.")
     if no_dtype_cures:
-        return Verdict("math", POSSIBLE, f"{event}. float64 fails too, and the run had not been diverging.")
+        return Verdict("math", POSSIBLE, f"{event}. float64 fails too, and the history shows no clear blow-up.")
     return Verdict("unknown", POSSIBLE, f"{event}, and the experiments that would say why could not be run.")
 
 
@@ -112,19 +139,24 @@ def _is_degenerate_data(facts: Facts, origin: Origin, breakage: Breakage) -> boo
         return False
     if facts.outcome(WITHOUT_SAMPLES) == FINITE:
         return len(facts.samples or ()) <= max(1, facts.batch.size // 2)
-    # No sound sample is left to test with: the batch is one sample, has no label, or was spoiled in preparation.
+    # No test could single out samples. Ordinary inputs would break most rows; a count that is 0 has just one.
+    rows = origin.value.shape[0] if origin.value.shape else 1
+    is_rare = len(origin.op.broken_rows) <= max(1, rows // 2) or all(value.size == 1 for value in breakage.operands)
     spoiled = origin.op.prepares_batch and any(facts.batch.nonfinite.values())
-    return facts.batch.size == 1 or origin.op.name.startswith("nll_loss") or spoiled
+    return is_rare or spoiled
 
 
 def _diverged(facts: Facts, breakage: Breakage | None) -> bool:
     growth = facts.growth
     if facts.wide_loss is not None and growth.weights.factor >= 3:
-        growth = replace(growth, loss=Change(growth.loss.before, max(growth.loss.now, abs(facts.wide_loss))))
+        growth = replace(growth, loss=Change(growth.loss.before, max(growth.loss.now, facts.wide_loss, key=abs)))
     return growth.is_divergence(at_singularity=breakage is not None and breakage.kind is Kind.SINGULAR)
 
 
 def _divergence(facts: Facts, confidence: str, event: str) -> Verdict:
+    if facts.unexplained_leap:
+        summary = f"Training blew up until {event}. But first, {facts.unexplained_leap}: the rate may not be to blame."
+        return Verdict("unknown", POSSIBLE, summary)
     return Verdict("divergence", confidence, f"Training blew up ({facts.growth.describe()}) until {event}.")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import random
 import sys
 from collections.abc import Iterator
@@ -80,3 +81,20 @@ def is_generator_type(kind: type) -> bool:
 def set_random_state(state: RandomState) -> None:
     for setter, value in state:
         setter(value)
+
+
+def seed_all(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    with contextlib.suppress(ImportError):
+        import numpy
+
+        numpy.random.seed(seed)
+
+
+def accelerators_met() -> set[torch.device]:
+    return _accelerators
+
+
+def random_mark() -> str:
+    return hashlib.sha256(bytes(torch.get_rng_state().tolist())).hexdigest()[:16]

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # Slots that are no index into a call's results: the tensor that it wrote in place, and what that is a view of.
 WRITTEN, BASE_OF_WRITTEN = -1, -2
+# How the name of a call to a compiled function begins.
+COMPILED = "compiled "
 
 
 class Escaped(NamedTuple):

@@ -11,7 +11,7 @@ from types import FrameType
 
 from torch import Tensor
 
-from . import measure
+from . import internals, measure
 from .arguments import tensors_in
 from .calls import Call, Link, with_ancestors
 from .program import Program
@@ -83,7 +83,11 @@ def _program_that_raised(watch: Watch, error: BaseException, blames_nan: bool) -
     for tensor in _tensors_near(error, blames_nan):
         if measure.is_finite(tensor):
             continue
-        link = tape.link_to(tensor) if tensor.grad_fn is not None else _link_outside_graph(tape.ring.calls(), tensor)
+        link = (
+            tape.link_to(tensor)
+            if internals.node_of(tensor) is not None
+            else _link_outside_graph(tape.ring.calls(), tensor)
+        )
         if link is not None and link.call is not None:
             return program_for(tape, link)
     return None
@@ -98,7 +102,9 @@ def _tensors_near(error: BaseException, blames_nan: bool) -> Iterator[Tensor]:
         for name, value in sorted(frame.f_locals.items(), key=lambda local: local[0] not in named):
             if name in named or (blames_nan and is_function):
                 yield from (
-                    t for t in tensors_in(value) if blames_nan or (t.grad_fn is not None and measure.has_nan(t))
+                    t
+                    for t in tensors_in(value)
+                    if blames_nan or (internals.node_of(t) is not None and measure.has_nan(t))
                 )
 
 

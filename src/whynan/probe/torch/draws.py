@@ -21,15 +21,14 @@ class Draws:
     def __init__(self) -> None:
         self._recorded: dict[Any, list[Tensor]] = defaultdict(list)
         self._bytes = 0
-        # Some op of the step draws random numbers.
-        self.any = False
+        self.in_attention = False
 
     def record(self, proceed: intercept.Run, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = proceed(op, args, kwargs)
-        if intercept.draws_random(op):
+        if intercept.draws_random(op, args, kwargs):
             named = internals.named_arguments(op, args, kwargs)
             name = intercept.name_of(op)
-            self.any |= "attention" not in name or bool(named.get("dropout_p"))
+            self.in_attention |= "attention" in name
             drawn = _drawn(name, named, result)
             if drawn is not None and self._bytes < _MOST_BYTES:
                 self._bytes += size_in_bytes(drawn)
@@ -41,7 +40,7 @@ class Draws:
 
         def hook(proceed: intercept.Run, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             result = proceed(op, args, kwargs)
-            if not intercept.draws_random(op):
+            if not intercept.draws_random(op, args, kwargs):
                 return result
             name = intercept.name_of(op)
             drawn = _drawn(name, internals.named_arguments(op, args, kwargs), result)

@@ -66,6 +66,8 @@ def guard_for(op: Op) -> Guard | None:
     if is_matrix_op(name):
         ridge = "({0} + 1e-4 * torch.diag(torch.linspace(1, 2, {0}.shape[-1])).to({0}))"
         return Guard(_MATRIX_CALLS, "Add a small ridge to the matrix", expression=ridge)
+    if name in ("mean", *_MEAN_LOSSES) and op.inputs[0].size:
+        return None
     return _REPLACEMENTS.get("nll_loss" if name.startswith("nll_loss") else name)
 
 

@@ -13,7 +13,8 @@ from torch.compiler import is_compiling
 from ..core import process
 from ..core.lab import NotRun
 from ..core.session import Session
-from . import death, internals, replay
+from . import ambient, cpu_only, death, internals, replay
+from .calls import COMPILED
 from .tape import Tape
 from .watch import Watch
 
@@ -35,8 +36,13 @@ def install(session: Session) -> None:
     torch.autograd.Function.apply = classmethod(_wrapped(apply, probe.function_apply))  # type: ignore[assignment]
     process.at_exit(probe.finish)
     process.hide_probe_in_tracebacks(trampoline="handle_torch_function")
+    process.hide_probe_in_warnings()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=probe.forked)
+    if session.settings.seed is not None:
+        ambient.seed_all(session.settings.seed)
+    if session.settings.cpu_only:
+        cpu_only.install()
     probe.tape.start_on_this_thread()
 
 
@@ -104,7 +110,7 @@ class _Probe:
             # With no function given, the result is a decorator that comes back here.
             if is_compiling() or isinstance(compiled, (nn.Module, type)) or not (args or kwargs.get("model")):
                 return compiled
-            name = f"compiled {getattr(compiled, '__name__', 'function')}"
+            name = COMPILED + getattr(compiled, "__name__", "function")
             return _wrapped(compiled, lambda function: self._opaque(function, lambda _: name))
 
         return compile_and_wrap

@@ -45,8 +45,17 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[T
     return tensors_of([named.get(name) for name in names])
 
 
-def draws_random(op: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
+def draws_random(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    # Attention and recurrent kernels carry the tag even when their dropout is off.
+    named = internals.named_arguments(op, args, kwargs)
+    has_dropout = "attention" in name_of(op) or "rnn" in name_of(op)
+    return bool(named.get("dropout_p") or named.get("dropout")) if has_dropout else True
+
+
+def only_reshapes(op: Any) -> bool:
+    return op.is_view or torch.Tag.inplace_view in op.tags or name_of(op) in ("unsafe_view", "unsafe_split")
 
 
 class Interceptor(internals.DispatchMode):
@@ -60,6 +69,7 @@ class Interceptor(internals.DispatchMode):
         self._deadline = deadline
         self._undo = undo
         self._own: set[Any] = set()
+        self._postponed: BaseException | None = None
         self.written: list[Tensor] = []
 
     def adopt(self, tensor: Tensor) -> None:
@@ -71,8 +81,6 @@ class Interceptor(internals.DispatchMode):
             return func(*args, **kwargs)
         if "c10d" in func.namespace:
             raise NotRun("the step communicates with other processes")
-        if time.monotonic() > self._deadline:
-            raise NotRun("the time budget ran out")
         with internals.no_function_modes():
             for tensor in written_by(func, args, kwargs):
                 if internals.storage_of(tensor) not in self._own:
@@ -80,7 +88,26 @@ class Interceptor(internals.DispatchMode):
                     preserve_values(tensor, self._undo)
             if kwargs.get("generator") is not None:
                 self._undo.callback(ambient.set_random_state, ambient.own_generator_state(kwargs["generator"]))
-            result = self._run(func, args, kwargs)
+            result = self._run_hooks(func, args, kwargs)
             given = {internals.storage_of(tensor) for tensor in tensors_of((args, kwargs))}
             self._own.update({internals.storage_of(tensor) for tensor in tensors_of(result)} - given)
         return result
+
+    def _run_hooks(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            if self._postponed is None:
+                if time.monotonic() > self._deadline:
+                    raise NotRun("the time budget ran out")
+                return self._run(func, args, kwargs)
+        except BaseException as error:
+            # An exception that unwinds an out-of-tree device's autograd thread can abort the process.
+            if not internals.in_backward():
+                raise
+            self._postponed = error
+        return func(*args, **kwargs)
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        postponed, self._postponed = self._postponed, None
+        if postponed is not None:
+            raise postponed

@@ -105,6 +105,13 @@ def version_of(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+def node_of(tensor: Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view of a weight, made and written without gradients, refuses to say
+        return None
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
@@ -166,6 +173,10 @@ def copies_of(tensors: list[Tensor]) -> Sequence[Tensor]:
 
 def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     return {**{argument.name: value for argument, value in zip(op._schema.arguments, args)}, **kwargs}
+
+
+def has_kernel(op: Op) -> bool:
+    return bool(_C._dispatch_has_kernel(op.name()))
 
 
 def written_arguments(op: Op) -> list[str]:

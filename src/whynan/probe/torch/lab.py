@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import math
+import time
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..core import lab
-from ..core.lab import Advice, Batch, Change, NotRun, Outcome
+from ..core.lab import Advice, Audit, Batch, Change, NotRun, OnCpu, OtherKernel, Outcome, Sighting, Trial
 from ..core.origin import Origin, find_origin
-from ..core.sites import Where
-from ..core.trace import Given, Role, Trace
-from . import advice, guards, measure
+from ..core.sites import Site, Where
+from ..core.trace import Given, Op, Role, Trace
+from . import advice, devices, guards, internals, kernels, measure, saving
+from .audit import Auditor, Found, run_twice
 from .draws import Draws
+from .miscompile import Suspects
 from .optimizers import Optimizers
 from .program import Program
 from .recast import Recast
 from .replay import Intervention, Replay, Result
 from .retrain import Retraining
 from .ring import Ring
-from .samples import InputsFilled, Layout, SamplesReplaced
+from .samples import InputsFilled, Layout, SamplesReplaced, SequenceSpy
+from .specimen import Specimen
 from .state import StateReset
-from .tracer import Tracer
+from .tracer import Check, Tracer
 from .update import Update
 
 # Small enough that no loss scale overflows, while 0 times Inf is still NaN.
@@ -40,6 +47,9 @@ class TorchLab:
         self._step, self._updates = step, updates
         self._draws = Draws()
         self._origin: Origin | None = None
+        self._specimens: dict[Op, Specimen] = {}
+        # An op whose result is wrong, though it may be finite. A fix has to put that right too.
+        self._wrong_op: Op | None = None
 
     @property
     def program(self) -> Program:
@@ -53,7 +63,10 @@ class TorchLab:
 
     @cached_property
     def _layout(self) -> Layout:
-        return Layout(self.program)
+        spy = SequenceSpy()
+        if spy.applies_to(self.program):
+            self.run(spy)
+        return Layout(self.program, spy.batch_size)
 
     @cached_property
     def _retraining(self) -> Retraining:
@@ -63,12 +76,19 @@ class TorchLab:
         self._replay.deadline = self.deadline
         return self._replay.run(intervention)
 
-    def trace(self) -> Trace:
+    def trace(self, on_cpu: OnCpu | None = None) -> Trace:
         self._draws = Draws()
         tracer = Tracer(self._describe_state)
-        tracer.op_hooks = [*tracer.op_hooks, self._draws.record]
+        tracer.op_hooks = [
+            *tracer.op_hooks,
+            self._draws.record,
+            *(kernels.PinnedToCpu(on_cpu).op_hooks if on_cpu else ()),
+        ]
         self.run(tracer)
         self._origin = find_origin(tracer.trace.symptom) if tracer.trace.symptom else None
+        self._specimens.update(
+            (op, kept) for op, kept in tracer.specimens.items() if self._origin and op is self._origin.op
+        )
         return tracer.trace
 
     def _describe_state(self, tensor: Tensor, role: Role, name: str) -> Given:
@@ -77,6 +97,67 @@ class TorchLab:
         written_by, where = self._ring.writer_of(tensor) or (None, Where())
         from_start = self._step == 0 or id(tensor) in self._optimizers.bad_from_start
         return Given(role, name, where.site, written_by, from_start)
+
+    def _inspect(self, check: Check, change: Intervention | None = None) -> tuple[Op | None, Result | None]:
+        """Replay with `check` on every op, until it finds one at fault."""
+        tracer = Tracer(self._describe_state, check, beneath=change)
+        try:
+            return None, self.run(tracer)
+        except Found as found:
+            self._specimens[found.op] = found.specimen
+            return found.op, None
+
+    def accelerator(self) -> str | None:
+        program = self.program
+        tensors = (*program.leaves, *(held.tensor for call in program.calls for held in call.held), *program.losses)
+        return next((str(tensor.device) for tensor in tensors if devices.is_accelerator(tensor.device)), None)
+
+    def try_op(self, op: Op) -> Trial:
+        if op not in self._specimens:
+            raise NotRun(f"{op.name} draws random numbers, or its inputs were too large to keep")
+        return self._specimens[op].trial(op, self.deadline)
+
+    def audit(self, seconds: float) -> Audit:
+        auditor = Auditor(seconds)
+        self._wrong_op, _ = self._inspect(auditor)
+        return Audit(auditor.checked, tuple(auditor.unchecked), self._wrong_op)
+
+    def hunt(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
+        until, op, replays = time.monotonic() + seconds, None, 0
+        while op is None and replays < most_replays and (not replays or time.monotonic() < until):
+            replays += 1
+            op, _ = self._inspect(run_twice)
+        return op, replays
+
+    def lone_gradient(self) -> Op | None:
+        program = self.program
+        if not program.gradients_were_fresh or any(map(internals.has_gradient_hooks, program.leaves)):
+            return None
+        tracer = Tracer(self._describe_state)
+        try:
+            result = self.run(tracer)
+        except NotRun:
+            return None
+        pairs = [(leaf.grad, replayed) for leaf, replayed in zip(program.leaves, result.gradients)]
+        differing = [index for index, pair in enumerate(pairs) if not _same_gradient(*pair)]
+        runs_python = any(op.phase == "backward" and op.forward is None and op.site for op in tracer.trace.ops)
+        if len(differing) != 1 or len(pairs) < 2 or runs_python or not result.finite:
+            return None
+        return tracer.gradient_makers[differing[0]]
+
+    def miscompiled_op(self) -> Op | None:
+        suspects = Suspects()
+        self._inspect(suspects)
+        wrong = suspects.first_wrong() if suspects.found else None
+        if wrong is None:
+            return None
+        self._specimens[wrong[0]] = wrong[1]
+        return wrong[0]
+
+    def other_kernels(self, op: Op) -> list[OtherKernel]:
+        # Each attention kernel draws its own dropout, so a cure could be luck.
+        has_luck = "attention" in op.name and self._draws.in_attention and op is not self._wrong_op
+        return [] if has_luck else [OtherKernel(name, op) for name in kernels.switches_for(op)]
 
     def fails_at_any_loss_scale(self) -> bool:
         intervention = Intervention()
@@ -101,22 +182,43 @@ class TorchLab:
     def attempt(self, change: Change) -> Outcome:
         if isinstance(change, lab.LowerRate):
             return self._retraining.attempt(change.divisor)
+        remark = ""
         if isinstance(change, lab.OptimizerEpsilon):
-            update = self.program.calls[0].func
-            update.overrides = {"eps": change.value}
-            try:
-                result = self.run()
-            finally:
-                update.overrides = {}
+            result = self._with_epsilon(change.value)
         elif isinstance(change, lab.WithoutSamples):
-            try:
-                result = self.run(SamplesReplaced(self._layout, change.samples))
-            except NotRun:
-                result = self.run(SamplesReplaced(self._layout, change.samples, in_data_code=True))
+            result = self._without_samples(change.samples)
+        elif isinstance(change, (OnCpu, OtherKernel)):
+            result, remark = self._on_other_kernel(change)
         else:
             result = self.run(self._intervention(change))
         detail = result.what or ("" if result.loss is None else f"loss {result.loss:.4g}")
-        return Outcome(result.finite, detail, result.loss)
+        return Outcome(result.finite, detail + remark, result.loss)
+
+    def _with_epsilon(self, epsilon: float) -> Result:
+        update = self.program.calls[0].func
+        update.overrides = {"eps": epsilon}
+        try:
+            return self.run()
+        finally:
+            update.overrides = {}
+
+    def _without_samples(self, samples: tuple[int, ...]) -> Result:
+        try:
+            return self.run(SamplesReplaced(self._layout, samples))
+        except NotRun:
+            return self.run(SamplesReplaced(self._layout, samples, in_data_code=True))
+
+    def _on_other_kernel(self, change: OnCpu | OtherKernel) -> tuple[Result, str]:
+        pinned = kernels.PinnedToCpu(change) if isinstance(change, OnCpu) else None
+        intervention = kernels.Switched(change, self._draws) if isinstance(change, OtherKernel) else pinned
+        if self._wrong_op is None:
+            result: Result | None = self.run(intervention)
+        else:
+            _, result = self._inspect(Auditor(self.deadline - time.monotonic(), self._wrong_op.name), intervention)
+        left = ", ".join(pinned.left_on_device) if pinned else ""
+        if left and change.op is not None:
+            raise NotRun(f"{left} has no kernel for the CPU")
+        return result or Result(what="still disagrees with the CPU"), f"; left on the device: {left}" * bool(left)
 
     def _intervention(self, change: Change) -> Intervention:
         if isinstance(change, (lab.Widen, lab.SwapDtype)):
@@ -131,19 +233,43 @@ class TorchLab:
             return InputsFilled()
         if isinstance(change, lab.ResetState):
             return StateReset()
+        assert isinstance(change, (lab.AsItWas, lab.Uncompiled))
         plain = Intervention()
-        plain.prepares_batch = self.program.is_update or self.program.seeds is None
+        plain.prepares_batch = self.program.is_update or self.program.seeds is None or self.accelerator() is not None
+        plain.uncompiled, plain.seed = isinstance(change, lab.Uncompiled), change.seed
         return plain
 
     def advise(self, change: Change) -> Advice | None:
         if self._program is None or not self._program.calls:
             return None
+        if isinstance(change, (OnCpu, OtherKernel)):
+            return kernels.advise(change) if self.accelerator() or isinstance(change, OtherKernel) else None
+        if isinstance(change, lab.Uncompiled):
+            return advice.leave_uncompiled(self._program.compiled_calls())
         if isinstance(change, lab.OptimizerEpsilon):
             update = self._program.calls[0].func
             epsilon = update.settings.get("eps") if isinstance(update, Update) else None
             if not isinstance(epsilon, (int, float)) or epsilon >= change.value:
                 return None
-        op = self._origin and self._origin.op
-        return advice.advise(
-            change, self._origin, op.device.partition(":")[0] if op else "cpu", self._program.is_update
-        )
+        device_type = (self.accelerator() or "cpu").partition(":")[0]
+        return advice.advise(change, self._origin, device_type, self._program.is_update)
+
+    def compiled_site(self) -> Site | None:
+        return next((call.where.site for call in self.program.compiled_calls()), None)
+
+    def save_capsule(self, folder: str, op: Op | None, manifest: dict[str, Any]) -> dict[str, Any]:
+        specimen = self._specimens.get(op) if op else None
+        return saving.save(folder, manifest, self.program, specimen, self.run, self.accelerator())
+
+
+def _same_gradient(original: Tensor | None, replayed: Tensor | None) -> bool:
+    if original is None or replayed is None or original.layout is not torch.strided:
+        return original is replayed
+    original, replayed = original.cpu(), replayed.cpu()
+    return bool((original - replayed).abs().max() <= 1e-3 * replayed.abs().max()) if original.numel() else True
+
+
+@dataclass
+class Suspect:
+    lab: TorchLab
+    sighting: Sighting

@@ -9,7 +9,8 @@ from typing import Any, Callable
 from torch import Tensor
 
 from ..core.origin import ALLOCATIONS
-from .calls import Call, Held, with_ancestors
+from . import internals
+from .calls import COMPILED, Call, Held, with_ancestors
 from .ring import Ring
 from .tape import is_random
 
@@ -33,6 +34,11 @@ class Program:
     # The calls write weights. What they overwrote is gone, so present values stand in for it.
     is_update: bool = False
     slots: frozenset[int] = frozenset()
+    losses: list[Tensor] = field(default_factory=list)
+    # For a step whose gradients were finite and absurd: the norm above which a replay counts as bad too.
+    gradient_ceiling: float | None = None
+    # No leaf had a gradient before the pass, so what each holds now is this pass's work alone.
+    gradients_were_fresh: bool = False
     # Which call outside the graph made a held tensor, and in which slot.
     made_by: dict[Held, tuple[Call, int]] = field(default_factory=dict)
     from_model: set[Held] = field(default_factory=set)
@@ -77,6 +83,14 @@ class Program:
                 unvisited += [self.made_by[held][0] for held in call.held if held in self.made_by]
                 unvisited += filter(None, (link.call for link in call.links))
         return [found[order] for order in sorted(found)]
+
+    def compiled_calls(self) -> list[Call]:
+        return [
+            call
+            for call in self.calls
+            if call.name.startswith(COMPILED)
+            or (call.modules and any(map(internals.is_compiled, call.modules.modules())))
+        ]
 
     def descends_from_model(self, held: Held) -> bool:
         ancestors = self.with_makers([self.made_by[held][0]]) if held in self.made_by else []

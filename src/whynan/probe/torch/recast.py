@@ -93,6 +93,9 @@ class Recast(Intervention, TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "function")
+        if name == "__get__" and isinstance(result := func(*args), torch.dtype):
+            # Recurrent layers compare their weights' dtype with their input's before they compute.
+            return self._convert(result) if self._in_scope() else result
         if name in _LEFT_ALONE or (name == "grad" and not self._everywhere):
             return func(*args, **kwargs)
         if not self._in_scope():

@@ -44,6 +44,10 @@ class Intervention:
     function_mode: TorchFunctionMode | None = None
     op_hooks: Sequence[OpHook] = ()
     seed_factor = 1.0
+    uncompiled = False
+    # Fresh random numbers in place of the recorded ones.
+    seed: int | None = None
+    differentiates_bad_loss = False
 
     def begin(self, run: Run) -> None:
         self.run = run
@@ -77,6 +81,8 @@ class Result:
     symptom: Tensor | None = None
     what: str = ""
     gradients: Sequence[Tensor | None] = ()
+    goal: Sequence[Tensor] = ()
+    raised: bool = False
 
     @property
     def finite(self) -> bool:
@@ -91,9 +97,6 @@ class Replay:
         self.world = World(
             known=(module for call in calls if call.modules for module in call.modules.modules()),
             passed=(value for call in calls for value in call.template[1].values()),
-        )
-        self.compiled = any(call.name.startswith("compiled ") for call in program.calls) or any(
-            internals.is_compiled(module) for call in program.calls if call.modules for module in call.modules.modules()
         )
         self.untraced: set[Held] = set()
         self._preparation_checked = False
@@ -143,7 +146,7 @@ class Run:
         self._prepares = intervention.prepares_batch
         self._interceptor = None
         # With no mode at all, the replay runs the very kernels, compiled ones too, that the step ran.
-        if intervention.op_hooks or intervention.function_mode or self.world.written is None:
+        if intervention.op_hooks or intervention.function_mode or intervention.uncompiled or self.world.written is None:
             undo.enter_context(internals.uncompiled())
             self._interceptor = Interceptor(intervention.op_hooks, replay.deadline, undo)
 
@@ -173,14 +176,18 @@ class Run:
         except Exception as error:
             if self.call is None or self.call.failure is not type(error):
                 raise
-            return Result(what=f"{type(error).__name__} raised again")
+            return Result(what=f"{type(error).__name__} raised again", raised=True)
         self.call = None
         losses = [tensor for tensor in goal if tensor.numel() == 1]
         loss = sum(measure.read(losses, [])[0]) if losses and not program.is_update else None
-        for tensor in goal if seeds is None else losses:
-            if not measure.is_finite(tensor):
-                return Result(loss, tensor, f"loss {loss}" if seeds is not None else "the result is not finite")
-        return Result(loss) if seeds is None else self._differentiate(goal, seeds, loss)
+        bad = next((tensor for tensor in (goal if seeds is None else losses) if not measure.is_finite(tensor)), None)
+        result = Result(loss)
+        if seeds is not None and (bad is None or self._intervention.differentiates_bad_loss):
+            result = self._differentiate(goal, seeds, loss)
+        if bad is not None:
+            result = Result(loss, bad, "the result is not finite" if loss is None else f"loss {loss}")
+        result.goal = goal
+        return result
 
     def _differentiate(self, roots: list[Tensor], seeds: Sequence[Tensor | None], loss: float | None) -> Result:
         factor = self._intervention.seed_factor
@@ -197,6 +204,11 @@ class Run:
         bad = [gradient for gradient in gradients if gradient is not None and not measure.is_finite(gradient)]
         if bad:
             return Result(loss, bad[0], f"{len(bad)} of {len(gradients)} gradients not finite", gradients)
+        ceiling = self.program.gradient_ceiling
+        if ceiling is not None:
+            norm = measure.total(measure.read([], [gradient for gradient in gradients if gradient is not None])[1])
+            if norm > ceiling:
+                return Result(loss, None, f"gradient norm {norm:.3g}", gradients)
         return Result(loss, gradients=gradients)
 
     def check_preparation(self) -> None:
@@ -233,6 +245,8 @@ class Run:
             args = (args[0]() if type(args[0]) is weakref.ref else args[0], *args[1:])
             call.modules.install(self._fill_attribute, self._adapt_buffer)
         ambient.set_random_state(call.random_state)
+        if self._intervention.seed is not None:
+            torch.manual_seed(self._intervention.seed + call.order)
         wanted = (
             [link.slot for link in links if type(link.slot) is Escaped and link.call is call] if call.opaque else []
         )

@@ -75,6 +75,8 @@ class Ring:
 
     def writer_of(self, tensor: Tensor) -> tuple[str, Where] | None:
         call = self.last_write(tensor)
+        if self._setup_writers is None:  # later on, a module may have written it since, unseen
+            return (call.name, call.where) if call and call.writes else None
         return (call.name, call.where) if call else (self._setup_writers or {}).get(_address(tensor))
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..core.lab import Batch
 from ..core.trace import Given
@@ -19,7 +21,7 @@ _OUTLIER_FACTOR = 1e3
 class Layout:
     """Which axis of each input runs over the samples. Shapes are all there is to go by, so this is a guess."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, size_in_layers: int | None) -> None:
         in_order = sorted((call for call in program.calls if call.in_graph), key=lambda call: not call.opaque)
         self.inputs = [
             (input_name(call, held), held.tensor.detach())
@@ -35,8 +37,11 @@ class Layout:
         leading = Counter(shape[0] for shape in shapes)
         self.size = shapes[0][0] if shapes else 0
         # Sequences may come time first, with labels that have only the batch axis.
-        if shapes and len(shapes[0]) > 2 and leading[self.size] == 1 and leading[shapes[0][1]]:
-            self.size = shapes[0][1]
+        second = shapes[0][1] if shapes and len(shapes[0]) > 1 else None
+        labels_say_so = shapes and len(shapes[0]) > 2 and leading[self.size] == 1 and leading[second or 0]
+        self._time_first = second not in (None, self.size) and bool(second == size_in_layers or labels_say_so)
+        if self._time_first and second:
+            self.size = second
 
     def by_sample(self, tensor: Tensor) -> Tensor | None:
         """A view whose first axis runs over the samples."""
@@ -44,7 +49,7 @@ class Layout:
             return None
         if len(tensor) == self.size:
             return tensor
-        if tensor.dim() > 2 and tensor.shape[1] == self.size:
+        if tensor.dim() > (1 if self._time_first else 2) and tensor.shape[1] == self.size:
             return tensor.transpose(0, 1)
         return tensor.unflatten(0, (self.size, -1)) if len(tensor) % self.size == 0 else None
 
@@ -62,6 +67,28 @@ class Layout:
             elif sizes.median() > 0:
                 outliers.update((sizes > _OUTLIER_FACTOR * sizes.median()).nonzero().flatten().tolist())
         return Batch(self.size, nonfinite, sorted(outliers))
+
+
+class SequenceSpy(Intervention, TorchFunctionMode):
+    """Recurrent and attention layers know the batch size, whichever axis the script puts it on."""
+
+    def __init__(self) -> None:
+        TorchFunctionMode.__init__(self)
+        self.function_mode = self
+        self.batch_size: int | None = None
+
+    @staticmethod
+    def applies_to(program: Program) -> bool:
+        modules = (module for call in program.calls if call.modules for module in call.modules.modules())
+        return any(getattr(module, "batch_first", None) is False for module in modules)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward") and self.batch_size is None:
+            # The hidden state and the key both have the batch on their second axis.
+            state = args[1][0] if isinstance(args[1], (tuple, list)) else args[1]
+            self.batch_size = state.shape[1] if state.dim() == 3 else None
+        return func(*args, **(kwargs or {}))
 
 
 class SamplesReplaced(Intervention):

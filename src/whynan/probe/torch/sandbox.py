@@ -120,7 +120,7 @@ def _refill(saved: list[tuple[Any, list[Any]]]) -> None:
 
 
 def preserve_leaf(leaf: Tensor, undo: contextlib.ExitStack) -> None:
-    if not leaf.is_leaf:
+    if internals.node_of(leaf) is not None:
         return
     hooks = internals.post_accumulate_hooks(leaf)
     undo.callback(_restore_leaf, leaf, leaf.data, leaf.grad, hooks, dict(hooks))

@@ -36,7 +36,8 @@ class StateReset(Intervention):
         return _filled(tensor) if given.role is Role.SLOT and _is_spoiled(tensor) else tensor
 
     def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
-        return _filled(tensor) if _is_spoiled(tensor) else tensor
+        tensor = _filled(tensor) if _is_spoiled(tensor) else tensor
+        return tensor.abs() if name == "running_var" else tensor
 
 
 def _is_spoiled(tensor: Tensor) -> bool:

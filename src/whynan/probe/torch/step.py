@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..core.sites import Where
@@ -32,6 +33,7 @@ class Step:
             self._enclosing.backward_passes += 1
             self.calls = with_ancestors([self._enclosing])
         self.leaves = self._find_leaves(optimizers, roots)
+        self._gradients_were_fresh = all(leaf.grad is None for leaf in self.leaves)
 
     def _find_leaves(self, optimizers: Optimizers, roots: Sequence[Tensor]) -> list[Tensor]:
         weights: dict[int, Tensor] = {}
@@ -80,6 +82,10 @@ class Step:
         else:
             goal, seeds = self._goal.template
             program = Program(self.calls, goal, seeds, self.leaves)
+        program.losses = [loss.detach() for loss in self.losses]
+        # Across processes, a gradient is the work of all the ranks.
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        program.gradients_were_fresh = self._gradients_were_fresh and not is_distributed
         return program.add_preparation(tape.ring)
 
     def forget(self) -> None:

@@ -205,7 +205,7 @@ class Tape(TorchFunctionMode):
 
     def capture(self, value: Any, call: Call) -> Any:
         def stand_in(tensor: Tensor) -> Placeholder:
-            if tensor.grad_fn is not None:
+            if internals.node_of(tensor) is not None:
                 link = self.link_to(tensor)
                 if link is not None:
                     call.links.append(link)
@@ -221,7 +221,7 @@ class Tape(TorchFunctionMode):
         return capture(value, stand_in)
 
     def _stand_in_for_attribute(self, tensor: Tensor) -> Placeholder:
-        if tensor.grad_fn is None:
+        if internals.node_of(tensor) is None:
             return Held(tensor)
         # Weak, or a module that keeps its last output would chain all its calls together.
         link = self.link_to(tensor) or Link(None, 0)
@@ -229,7 +229,7 @@ class Tape(TorchFunctionMode):
         return link
 
     def link_to(self, tensor: Tensor) -> Link | None:
-        node: Any = tensor.grad_fn
+        node = internals.node_of(tensor)
         tag = node.metadata.get(_TAG, {}).get(tensor.output_nr)
         if tag is not None:
             return Link(*tag)
@@ -242,7 +242,7 @@ class Tape(TorchFunctionMode):
                 )
         # A view gets a new node when its base is written in place.
         base = internals.base_of(tensor)
-        link = self.link_to(base) if base is not None and base.grad_fn is not None else None
+        link = self.link_to(base) if base is not None and internals.node_of(base) is not None else None
         if link is not None:
             link.view = (tensor.shape, tensor.stride(), tensor.storage_offset())
         return link
@@ -252,11 +252,11 @@ class Tape(TorchFunctionMode):
         if call.writes and args and isinstance(args[0], Tensor):
             base = internals.base_of(args[0])
             results = {WRITTEN: args[0]}
-            if base is not None and base.grad_fn is not None:
+            if base is not None and internals.node_of(base) is not None:
                 results[BASE_OF_WRITTEN] = base
         in_graph = False
         for slot, tensor in results.items():
-            node: Any = tensor.grad_fn
+            node = internals.node_of(tensor)
             if node is not None:
                 in_graph = True
                 node.metadata.setdefault(_TAG, {})[tensor.output_nr] = (call, slot)
@@ -291,7 +291,7 @@ class Tape(TorchFunctionMode):
 def _may_hold_tensors(result: Any, name: str) -> bool:
     if isinstance(result, Tensor):
         # Reading `.grad` computes nothing, unlike `.T`, and would record the parameter as its source.
-        return name != "__get__" or result.grad_fn is not None
+        return name != "__get__" or internals.node_of(result) is not None
     return isinstance(result, (tuple, list)) and any(isinstance(item, Tensor) for item in result[:4])
 
 

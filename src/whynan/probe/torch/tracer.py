@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, Callable
+from typing import Any, Callable, List, Optional
 
 import torch
 from torch import Tensor, nn
 
+from ..core.breakage import is_matrix_op
 from ..core.origin import ALLOCATIONS, find_origin
 from ..core.sites import site_of
 from ..core.trace import Given, Op, Role, Trace, Value
 from . import intercept, internals, measure
 from .calls import Held
 from .replay import Intervention, Result, Run
+from .specimen import Specimen, exact_copy, is_repeatable
+
+Check = Callable[[Op, Specimen, List[Optional[Tensor]], intercept.Run], None]
 
 _TAG = "whynan op"
+_MOST_SPECIMEN_BYTES = 1 << 30
+_LARGEST_MATRICES = 1 << 22
 # These read only the shape of their first argument.
 _IGNORES_FIRST = frozenset({
     *ALLOCATIONS, "copy", "fill", "zero", "uniform", "normal", "bernoulli", "random", "exponential", "zeros_like",
@@ -40,8 +45,19 @@ class _Memory:
 class Tracer(Intervention):
     prepares_batch = True
 
-    def __init__(self, describe_state: Callable[[Tensor, Role, str], Given]) -> None:
-        self.op_hooks = [self._trace_op]
+    def __init__(
+        self,
+        describe_state: Callable[[Tensor, Role, str], Given],
+        check: Check | None = None,
+        beneath: Intervention | None = None,
+    ) -> None:
+        """`check` sees each op that can be run again. `beneath` changes the kernels that it is looking at."""
+        self.op_hooks = [self._trace_op, *(beneath.op_hooks if beneath else ())]
+        self.differentiates_bad_loss = check is not None
+        self.specimens: dict[Op, Specimen] = {}
+        self.gradient_makers: list[Op | None] = []
+        self._check, self._beneath = check, beneath
+        self._specimen_bytes = 0
         self.trace = Trace([], None)
         self._describe_state = describe_state
         self._memories: dict[Any, _Memory] = {}
@@ -49,6 +65,9 @@ class Tracer(Intervention):
 
     def begin(self, run: Run) -> None:
         super().begin(run)
+        self._compiled_calls = run.program.compiled_calls()
+        if self._beneath is not None:
+            self._beneath.begin(run)
         for leaf in run.program.leaves:
             self._register(leaf, self._describe_state(leaf, Role.WEIGHT, f"of shape {list(leaf.shape)}"))
         for module in run.world.modules:
@@ -78,9 +97,10 @@ class Tracer(Intervention):
     def end(self, result: Result) -> None:
         if result.symptom is not None:
             self.trace.symptom = self._value(result.symptom)
-        elif not result.finite:  # it raised: what it checked is the last NaN that it looked at
+        elif result.raised:  # what it checked is the last NaN that it looked at
             values = [value for op in reversed(self.trace.ops) for value in (*op.outputs, *op.inputs) if value.bad]
             self.trace.symptom = next((value for value in values if value.nan), next(iter(values), None))
+        self.gradient_makers = [None if g is None else self._value(g).producer for g in result.gradients]
         self._awaiting_nodes = None
 
     def _register(self, tensor: Tensor, given: Given) -> None:
@@ -90,7 +110,7 @@ class Tracer(Intervention):
     def _trace_op(self, proceed: intercept.Run, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._tag_nodes()
         op = self._open(func)
-        if func.is_view or torch.Tag.inplace_view in func.tags or op.name in ("unsafe_view", "unsafe_split"):
+        if intercept.only_reshapes(func):
             result = proceed(func, args, kwargs)
             self._await_nodes(op, intercept.tensors_of(result))
             return result
@@ -99,14 +119,20 @@ class Tracer(Intervention):
         if not any(part in op.name for part in _TAKES_INFINITE_SETTINGS):
             op.scalars = [leaf for leaf in internals.tree_leaves(read) if isinstance(leaf, float)]
         written = intercept.written_by(func, args, kwargs)
-        operands = internals.tree_map(lambda a: a.clone() if any(a is w for w in written) else a, (args, kwargs))
+        specimen = live = Specimen(func, args, kwargs)
+        if written and all(map(internals.storage_of, written)):
+            specimen = live.mapped(lambda a: exact_copy(a) if any(a is tensor for tensor in written) else a)
         result = proceed(func, args, kwargs)
         outputs = list({id(tensor): tensor for tensor in (*intercept.tensors_of(result), *written)}.values())
         op.outputs = [self._write(op, tensor) for tensor in outputs]
         op.device = str(outputs[0].device) if outputs else op.device
         self.trace.ops.append(op)
         if _makes_new_harm(op):
-            self.examine(op, func, operands[0], operands[1], outputs)
+            _locate_breakage(op, specimen, outputs)
+        if is_matrix_op(op.name):
+            op.condition = _condition_number(specimen.inputs[0])
+        if (self._check is not None or _makes_new_harm(op)) and is_repeatable(func, args, kwargs):
+            self._keep(op, specimen, live.outputs_in(result), proceed)
         self._await_nodes(op, outputs)
         return result
 
@@ -114,6 +140,8 @@ class Tracer(Intervention):
         where, modules = self.run.locate()
         call, node = self.run.call, internals.running_node()
         op = Op(len(self.trace.ops), intercept.name_of(func), "forward", [], kernel=str(func))
+        op.is_builtin = func.namespace == "aten"
+        op.compiled = call in self._compiled_calls
         runs_python = bool(where.inner or modules)
         # Python code that records gradients during a backward pass is a checkpoint's second forward pass.
         if node is not None and not (runs_python and torch.is_grad_enabled()):
@@ -124,7 +152,7 @@ class Tracer(Intervention):
             op.prepares_batch = not call.in_graph and not self.run.program.is_update
         op.site, op.inner_site, op.module = site_of(where.user), site_of(where.inner), next(iter(modules), None)
         if made_by is not None and not runs_python:
-            op.forward = made_by.subject
+            op.forward, op.compiled = made_by.subject, made_by.compiled
             op.site, op.inner_site, op.module = made_by.site, made_by.inner_site, made_by.module
         elif made_by is not None:
             op.site, op.module = op.site or made_by.site, op.module or made_by.module
@@ -141,9 +169,9 @@ class Tracer(Intervention):
             return
         (op, outputs), self._awaiting_nodes = self._awaiting_nodes, None
         for tensor in (*outputs, *map(internals.base_of, outputs)):
-            with contextlib.suppress(RuntimeError):  # some views refuse once their base has been written
-                if tensor is not None and tensor.grad_fn is not None:
-                    tensor.grad_fn.metadata.setdefault(_TAG, op)  # type: ignore[attr-defined]
+            node = None if tensor is None else internals.node_of(tensor)
+            if node is not None:
+                node.metadata.setdefault(_TAG, op)
 
     def _value(self, tensor: Tensor) -> Value:
         memory = self._memories.setdefault(_key(tensor), _Memory())
@@ -165,21 +193,43 @@ class Tracer(Intervention):
             memory.last_bad_writer = op
         return value
 
-    def examine(self, op: Op, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[Tensor]) -> None:
-        """Note where the op broke, while its operands still exist."""
-        value, output = next((value, output) for value, output in zip(op.outputs, outputs) if value.bad)
-        if internals.storage_of(output) is None or output.is_complex():
+    def _keep(self, op: Op, specimen: Specimen, outputs: list[Tensor | None], proceed: intercept.Run) -> None:
+        if not any(output is not None for output in outputs):
             return
-        broken = output.isnan() if value.nan else output.isinf()
-        if output.dim():
-            op.broken_rows = broken.reshape(len(output), -1).any(1).nonzero().flatten().tolist()
-        operands = [arg for arg in args if isinstance(arg, (Tensor, int, float))]
-        if torch.Tag.pointwise in func.tags and not any(isinstance(a, Tensor) and a.is_complex() for a in operands):
-            first = torch.unravel_index(broken.flatten().to(torch.uint8).argmax().cpu(), output.shape)
-            at = tuple(int(index) for index in first)
-            op.broken_element = [
-                float(arg.expand(output.shape)[at] if isinstance(arg, Tensor) else arg) for arg in (*operands, output)
-            ]
+        if self._check is not None:
+            self._check(
+                op, specimen.copy(), [None if out is None else out.detach().clone() for out in outputs], proceed
+            )
+        elif all(map(math.isfinite, op.scalars)) and self._specimen_bytes + specimen.size <= _MOST_SPECIMEN_BYTES:
+            self._specimen_bytes += specimen.size
+            kept = self.specimens[op] = specimen.copy()
+            kept.seen = [None if output is None else output.detach().to("cpu", copy=True) for output in outputs]
+
+
+def _locate_breakage(op: Op, specimen: Specimen, outputs: list[Tensor]) -> None:
+    """Note where the op broke, while its operands still exist."""
+    value, output = next((value, output) for value, output in zip(op.outputs, outputs) if value.bad)
+    if internals.storage_of(output) is None or output.is_complex():
+        return
+    broken = (output.isnan() if value.nan else output.isinf()).cpu()
+    if output.dim():
+        op.broken_rows = broken.reshape(len(output), -1).any(1).nonzero().flatten().tolist()
+    operands = [arg for arg in specimen.args if isinstance(arg, (Tensor, int, float))]
+    is_real = not any(tensor.is_complex() for tensor in specimen.inputs)
+    if torch.Tag.pointwise in specimen.func.tags and is_real and broken.any():
+        first = torch.unravel_index(broken.flatten().to(torch.uint8).argmax(), output.shape)
+        at = tuple(int(index) for index in first)
+        op.broken_element = [
+            float(arg.expand(output.shape)[at] if isinstance(arg, Tensor) else arg) for arg in (*operands, output)
+        ]
+
+
+def _condition_number(matrices: Tensor) -> float | None:
+    if matrices.dim() < 2 or not 0 < matrices.numel() <= _LARGEST_MATRICES or not measure.is_finite(matrices):
+        return None
+    host = matrices.detach().cpu()
+    singular_values = torch.linalg.svdvals(host.to(torch.complex128 if host.is_complex() else torch.float64))
+    return float((singular_values[..., 0] / singular_values[..., -1]).nan_to_num(math.inf, math.inf).max())
 
 
 def _makes_new_harm(op: Op) -> bool:

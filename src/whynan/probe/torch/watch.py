@@ -4,36 +4,34 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..core import finding
+from ..core import finding, plan
 from ..core.facts import Facts
 from ..core.history import Reading
 from ..core.lab import Sighting
 from ..core.overflows import Overflows
 from ..core.session import Session
 from ..core.sites import Where
-from . import internals, measure, update
+from . import ambient, devices, internals, measure, update
 from .arguments import tensors_in
 from .buffers import Buffer, float_buffers
 from .calls import Call, Link, with_ancestors
-from .lab import TorchLab
+from .lab import Suspect, TorchLab
 from .optimizers import Optimizers, weights_of
 from .program import Program
+from .scrutiny import Scrutiny
 from .step import Step, program_for, site_key
 from .tape import Tape
+from .tracer import dtype_name
 
 _MOST_BUFFERS_EXAMINED = 3
-
-
-@dataclass
-class Suspect:
-    lab: TorchLab
-    sighting: Sighting
+_STEPS_MARKED = 3
 
 
 class Watch:
@@ -48,6 +46,7 @@ class Watch:
         self.pending: Suspect | None = None
         self.loss_sites: set[Any] = set()
         self._overflows = Overflows()
+        self.scrutiny = Scrutiny(self.session, self.tape, self.suspect)
         self._scaling: tuple[Any, Tensor] | None = None
         self._unchecked_weights: list[Tensor] = []
         self._known_bad_buffers: set[tuple[int, str]] = set()
@@ -84,7 +83,7 @@ class Watch:
         scaling, self._scaling = self._scaling, None
         if not all(isinstance(root, Tensor) and measure.floats_of(root) is not None for root in roots):
             return None
-        if scaling is not None and scaling[1].numel() == 1 and scaling[1].grad_fn is not None:
+        if scaling is not None and scaling[1].numel() == 1 and internals.node_of(scaling[1]) is not None:
             roots, seeds = [scaling[1]], [None]
         return Step(self.tape, self.optimizers, roots, seeds), scaling and scaling[0]
 
@@ -105,24 +104,41 @@ class Watch:
         if not math.isfinite((loss or 0) + gradient_norm) and scale is None:
             self.optimizers.measure_all()  # L-BFGS moves the weights between the calls of its closure
         weight_norm, spoiled_weights = self._weigh(step)
+        if number < _STEPS_MARKED:
+            self._describe_run(step)
         session.add_step(Reading(number, loss, gradient_norm, weight_norm, self.optimizers.learning_rate()))
 
         if spoiled_weights:
             self._weights_spoiled_by_hand(spoiled_weights[0], step.where, number - 1)
         if loss is not None and not math.isfinite(loss):
             suspect = self.suspect(step.program(self.tape), "forward", f"the loss was {loss}", step.where, number)
-            self.report(suspect, loss=loss)
+            self.report(suspect, loss=loss, can_recover=math.isfinite(gradient_norm))
         elif not math.isfinite(gradient_norm):
             self._bad_gradients(step, number, loss, scale is not None and loss_scale)
         else:
             self._gradients_sound()
             self.loss_sites.update(step.loss_sites())
+            if session.finding is None and session.experiments_allowed:
+                self.scrutiny.after_sound_step(step, number, loss, gradient_norm)
         for buffer, norm in zip(buffers, norms[len(gradients) :]):
             if not math.isfinite(norm):
                 self._bad_buffer(buffer, number)
         if not keeps_graph and (self.pending is None or self.pending.sighting.step != number):
             step.forget()
         self.tape.end_step()
+        session.end_step()
+
+    def _describe_run(self, step: Step) -> None:
+        session = self.session
+        session.random_marks.append(ambient.random_mark())
+        if not session.steps:
+            used = {*ambient.accelerators_met(), *(tensor.device for tensor in (*step.leaves, *step.losses))}
+            dtypes = [
+                *(leaf.dtype for leaf in step.leaves),
+                *(dtype for call in step.calls for _, dtype in call.autocast),
+            ]
+            narrowest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+            session.environment.update(devices.describe_stack(used), dtype=dtype_name(narrowest))
 
     def _weigh(self, step: Step) -> tuple[float, list[Tensor]]:
         """Optimizers' weights are checked as they are updated. Others are checked a step late, or on saving."""
@@ -158,7 +174,7 @@ class Watch:
             self.report(suspect)
             return
         due = self._overflows.is_worth_testing(number, under_scaler=bool(loss_scale))
-        if due and suspect.lab.fails_at_any_loss_scale():
+        if due and self.session.experiments_allowed and suspect.lab.fails_at_any_loss_scale():
             self.report(suspect if loss_scale else self.pending or suspect)
         elif loss_scale:
             self.session.skipped_steps += 1
@@ -168,7 +184,6 @@ class Watch:
     def _gradients_sound(self) -> None:
         self._overflows.end_streak()
         if self.pending is not None:
-            self.session.skipped_steps += 1
             self.session.note(
                 "discarded",
                 f"Gradients were not finite at step {self.pending.sighting.step}, "
@@ -187,7 +202,9 @@ class Watch:
             self.report(suspect)
             return
         name = suspect.lab.name_of(buffer.module, buffer.name)
-        self._spoiled_buffers[name] = self.session.examine(suspect.lab, suspect.sighting)
+        bench = self.session.examine(suspect.lab, suspect.sighting)
+        plan.try_fixes(bench)
+        self._spoiled_buffers[name] = bench.facts
         self.session.note(name, f"The buffer {name} got a NaN at step {number}.")
         self.tape.on_inference = self._inference_with_spoiled_buffers
 
@@ -202,7 +219,7 @@ class Watch:
 
     def loss_inspected(self, value: Any) -> None:
         """A script that looks at its loss first may never call backward on a bad one."""
-        if not isinstance(value, Tensor) or value.grad_fn is None or value.dim():
+        if not isinstance(value, Tensor) or internals.node_of(value) is None or value.dim():
             return
         link = self.tape.link_to(value)
         call = link.call if link else None
@@ -240,14 +257,22 @@ class Watch:
 
     def after_update(self, optimizer: Optimizer, had_state: bool, state_was_bad: bool) -> None:
         session = self.session
+        before = self.optimizers.weight_norm()
         bad = self.optimizers.measure(optimizer)
+        if not bad and session.finding is None and session.experiments_allowed and session.steps:
+            self.scrutiny.after_sound_update(optimizer, before, self.optimizers.weight_norm(), had_state)
         if bad and session.finding is None and session.steps:
             weight, where = bad[0], internals.LOCATOR.locate(internals.frame_of_caller())
             if weight.grad is None or measure.is_finite(weight.grad):
                 program = None
                 if weight.grad is not None:
                     program = update.of_optimizer(self.tape, optimizer, weight, where, had_state, state_was_bad)
-                what = "the update left a weight that is not finite"
+                rate = self.optimizers.learning_rate() or 0.0
+                what = (
+                    "the update left a weight that is not finite"
+                    if math.isfinite(rate)
+                    else f"the learning rate was {rate}"
+                )
             else:
                 program = update.of_last_write(self.tape, weight.grad)
                 what = "a gradient was not finite when the update took it"

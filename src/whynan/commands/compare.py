@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from whynan.commands.run import DEFAULT_OUT, AsJson, Out
+from whynan.errors import UsageError
+from whynan.probe.core.settings import FOUND_EXIT_STATUS
+
+_MOST_STEPS = 100_000
+
+
+def compare(
+    command: Annotated[list[str], typer.Argument(metavar="SCRIPT.py ARGS | -m MODULE ARGS | -- COMMAND | DIR DIR")],
+    steps: Annotated[int, typer.Option(metavar="N", min=1, max=_MOST_STEPS, help="End each run after N steps.")] = 200,
+    out: Out = DEFAULT_OUT,
+    as_json: AsJson = False,
+) -> None:
+    """Run a script on the accelerator and on the CPU, and compare the two. Or compare two saved runs.
+
+    Exits with 86 if either run has a bad step, or if the losses part.
+    """
+    import json
+
+    from whynan.comparison import compare_runs
+    from whynan.launch.command import resolve
+    from whynan.launch.twice import run_on_both
+    from whynan.render import compared, console
+    from whynan.store import load_report
+
+    saved = [Path(word) for word in command if Path(word).is_dir() or word.endswith(".json")]
+    if saved and str(saved[0]) == str(Path(command[0])):
+        if "--json" in command:  # options after a script are the script's, but a folder takes none
+            command.remove("--json")
+            as_json = True
+        if len(command) != 2:
+            raise UsageError("Give two output folders, or one script.")
+        reports = [(word, load_report(Path(word))) for word in command]
+    else:
+        reports = run_on_both(resolve(command), out, steps)
+    comparison = compare_runs(reports)
+    if as_json:
+        typer.echo(json.dumps(comparison, indent=1))
+    else:
+        console.show(compared.comparison(comparison), stderr=False)
+    differ = comparison["parted_at"] is not None or not all(run["finite"] for run in comparison["runs"])
+    raise typer.Exit(FOUND_EXIT_STATUS if differ else 0)

@@ -1,0 +1,65 @@
+"""Run experiments under a time budget, and write down what they show."""
+
+from __future__ import annotations
+
+import time
+from typing import Callable, TypeVar
+
+from .breakage import explain
+from .facts import FINITE, NONFINITE, NOT_RUN, Experiment, Facts
+from .lab import Change, Lab, NotRun, OnCpu, Outcome
+from .origin import find_origin
+
+T = TypeVar("T")
+
+
+class Bench:
+    """`announce` is told of each experiment before it starts, so what is known can be saved: one may crash."""
+
+    def __init__(self, lab: Lab, facts: Facts, budget_seconds: float) -> None:
+        self.lab = lab
+        self.facts = facts
+        self.announce: Callable[[str], None] = lambda activity: None
+        self._outcomes: dict[Change, Outcome] = {}
+        lab.deadline = time.monotonic() + budget_seconds
+
+    @property
+    def seconds_left(self) -> float:
+        return self.lab.deadline - time.monotonic()
+
+    def do(self, activity: str, action: Callable[[], T]) -> T:
+        if self.seconds_left <= 0:
+            raise NotRun("the time budget ran out")
+        self.announce(activity)
+        return action()
+
+    def attempt(self, activity: str, change: Change) -> Outcome:
+        if change not in self._outcomes:
+            self._outcomes[change] = self.do(activity, lambda: self.lab.attempt(change))
+        return self._outcomes[change]
+
+    def experiment(self, name: str, activity: str, change: Change, lead: str = "") -> Outcome | None:
+        try:
+            outcome = self.attempt(activity, change)
+        except NotRun as reason:
+            self.record(name, NOT_RUN, str(reason))
+            return None
+        self.record(name, FINITE if outcome.finite else NONFINITE, "; ".join(filter(None, (lead, outcome.detail))))
+        return outcome
+
+    def record(self, name: str, outcome: str, detail: str) -> None:
+        self.facts.experiments.append(Experiment(name, outcome, detail))
+
+    def forget(self, *names: str) -> None:
+        self.facts.experiments = [done for done in self.facts.experiments if done.name not in names]
+
+    def trace(self, on_cpu: OnCpu | None = None) -> None:
+        try:
+            trace = self.do("tracing the step op by op", lambda: self.lab.trace(on_cpu))
+        except NotRun as reason:
+            self.record("trace", NOT_RUN, str(reason))
+            return
+        self.facts.origin = origin = find_origin(trace.symptom) if trace.symptom else None
+        self.facts.breakage = explain(origin) if origin else None
+        conditioned = [op for op in trace.ops if op.condition is not None]
+        self.facts.worst_conditioned = max(conditioned, key=lambda op: op.condition or 0, default=None)

@@ -1,0 +1,43 @@
+"""Work that the host needs a framework for. A job returns its result, or {"error": message} for the user."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from typing import Any
+
+from .core import capsule
+from .core.lab import NotRun
+
+
+def perform(job: str, request: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return {"replay": _replay}[job](request)
+    except NotRun as reason:
+        return {"error": str(reason)}
+
+
+def _replay(request: dict[str, Any]) -> dict[str, Any]:
+    try:
+        manifest, arrays = capsule.read(request["capsule"])
+        adapter = _load(manifest["framework"], "capsule_replay", request["imports"])
+        return dict(adapter.replay(manifest, arrays, request["device"]))
+    except capsule.CapsuleError as error:
+        raise NotRun(f"The capsule {error}.") from None
+
+
+def _load(framework: str, part: str, plugins: list[str]) -> Any:
+    _import(framework)
+    if plugins:
+        sys.path.append(os.getcwd())
+    for plugin in plugins:
+        _import(plugin)
+    return _import(f"{__package__}.{framework}.{part}")
+
+
+def _import(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except Exception as error:
+        raise NotRun(f"{sys.executable} cannot import {module} ({type(error).__name__}: {error}).") from None

@@ -1,0 +1,118 @@
+"""Check each op of a replay: against the CPU, or against a second run of itself."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.lab import NotRun
+from ..core.trace import Op
+from . import devices, intercept, internals, measure
+from .specimen import Specimen, on_cpu
+
+# Beyond this, the step has blown up, and what a kernel makes of such values says little about it.
+_WELL_SCALED = 1e8
+
+
+class Found(BaseException):
+    """Ends the replay at the first op that is at fault."""
+
+    def __init__(self, op: Op, specimen: Specimen) -> None:
+        self.op, self.specimen = op, specimen
+
+
+def signature_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    leaves = internals.tree_leaves((args, kwargs))
+    return func, *((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves)
+
+
+class Auditor:
+    """Checks every op for `seconds`, and after that only those whose shapes it has not yet met."""
+
+    def __init__(self, seconds: float, only: str | None = None) -> None:
+        self.checked = 0
+        self.unchecked: dict[str, None] = {}
+        self._thorough_until = time.monotonic() + seconds / 2
+        self._until = time.monotonic() + seconds
+        self._only = only
+        self._met: set[Any] = set()
+
+    def __call__(self, op: Op, specimen: Specimen, outputs: list[Tensor | None], run: intercept.Run) -> None:
+        if not devices.is_accelerator(specimen.device) or self._only not in (None, op.name):
+            return
+        signature = signature_of(specimen.func, specimen.args, specimen.kwargs)
+        is_new, now = signature not in self._met, time.monotonic()
+        self._met.add(signature)
+        if now > self._until and is_new:
+            self.unchecked["the rest, for lack of time"] = None
+        if now > self._until or (now > self._thorough_until and not is_new):
+            return
+        try:
+            sizes = [_largest_size(tensor) for tensor in specimen.inputs]
+            if all(size == size for size in sizes):
+                self._check(op, specimen, outputs)
+            if is_new and not all(size <= _WELL_SCALED for size in sizes):
+                scaled = specimen.mapped(_WellScaled())
+                self._check(op, scaled, scaled.outputs_in(run(scaled.func, *_copied(scaled))))
+            self.checked += 1
+        except (NotRun, RuntimeError):
+            self.unchecked[op.name] = None
+
+    def _check(self, op: Op, specimen: Specimen, outputs: list[Tensor | None]) -> None:
+        if not _same_as_cpu(specimen, outputs) and specimen.reference().objection_to(outputs):
+            specimen.seen = outputs
+            raise Found(op, specimen)
+
+
+def run_twice(op: Op, specimen: Specimen, outputs: list[Tensor | None], run: intercept.Run) -> None:
+    again = specimen.run()
+    if all(map(_nearly_equal, outputs, again)):
+        return
+    # Atomic additions make sums differ from run to run, so one of the two must be wrong and not just different.
+    try:
+        reference = specimen.reference()
+        broken = [each for each in (outputs, again) if reference.objection_to(each)]
+    except NotRun:
+        broken = [each for each in (outputs, again) if not all(out is None or measure.is_finite(out) for out in each)]
+    if len(broken) == 1:
+        specimen.seen = broken[0]
+        raise Found(op, specimen)
+
+
+def _copied(specimen: Specimen) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    copy = specimen.copy()
+    return copy.args, copy.kwargs
+
+
+def _same_as_cpu(specimen: Specimen, outputs: list[Tensor | None]) -> bool:
+    """Most ops pass this, and never need the slower reference."""
+    try:
+        return all(map(_nearly_equal, outputs, specimen.mapped(on_cpu).run()))
+    except (RuntimeError, NotImplementedError):
+        return False
+
+
+def _nearly_equal(one: Tensor | None, other: Tensor | None) -> bool:
+    if one is None or other is None or one.shape != other.shape or one.dtype != other.dtype:
+        return True
+    one, other = one.detach().cpu(), other.detach().cpu()
+    return torch.equal(one, other) or torch.allclose(one, other, 4 * torch.finfo(one.dtype).eps, 0, equal_nan=True)
+
+
+def _largest_size(tensor: Tensor) -> float:
+    return float(tensor.abs().max()) if tensor.is_floating_point() and tensor.numel() else 0.0
+
+
+class _WellScaled:
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __call__(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.is_floating_point():
+            return value
+        # Between 0 and 1, inside the domain of nearly every op.
+        drawn = 0.1 + 0.8 * torch.rand(value.shape, generator=self._generator, device=devices.CPU)
+        return torch.empty_like(value).copy_(drawn)

@@ -1,0 +1,211 @@
+"""A wrong kernel, a failing card, or the script's own fault."""
+
+import pytest
+from harness import DEVICE_TRAINING, assert_blames, assert_untouched, machine, on_faulty_device
+
+
+def run(job, fault, guilty="", *flags, source=DEVICE_TRAINING):
+    return on_faulty_device(job, fault, guilty, source).whynan("run", *flags, "train.py")
+
+
+def test_kernel_that_fails_on_large_inputs(job):
+    ran = run(job, "if name == 'gelu': outputs[0][inputs[0] > 2.9] = math.nan", "F.gelu(h)")
+    assert_blames(ran, "backend", "gelu", confidence="proven", device="npu:0")
+    assert (ran.outcomes["op_on_device"], ran.outcomes["op_on_cpu"], ran.outcomes["cpu"]) == (
+        "nonfinite",
+        "finite",
+        "finite",
+    )
+    assert "on the CPU" in ran.working_fixes[0]
+
+
+def test_finite_garbage_is_caught_in_its_own_step(job):
+    ran = run(job, "if name == 'native_layer_norm_backward': outputs[1][3] = 1e18", "self.norm(h)")
+    assert_blames(ran, "backend", "native_layer_norm_backward", step=0, phase="backward", weights_hit=False)
+
+
+def test_finite_garbage_that_overflows_steps_later_is_not_divergence(job):
+    source = DEVICE_TRAINING.replace(
+        "F.cross_entropy(model(x.to(device)), y.to(device))", "model(x.to(device)).square().mean()"
+    )
+    ran = run(job, "if name == 'gelu_backward': outputs[0] *= -300", "F.gelu(h)", source=source)
+    assert_blames(ran, "backend", "gelu_backward", fix=False)
+    assert ran.finding["step"] > 1
+
+
+def test_finite_garbage_that_overflows_in_the_next_op(job):
+    ran = run(job, "if name == 'addmm' and outputs[0].shape[1] == 24: outputs[0][2, :4] = 3e38", "self.embed(x)")
+    assert_blames(ran, "backend", "addmm")
+
+
+def test_wrong_kernel_in_the_optimizer(job):
+    source = DEVICE_TRAINING.replace("torch.optim.SGD(model.parameters(), 0.2)", "torch.optim.Adam(model.parameters())")
+    ran = run(job, "if name.startswith('addcdiv') and outputs[0].dim() == 2: outputs[0][0] = 1e12", source=source)
+    assert (ran.finding["cause"], ran.finding["op"], ran.finding["phase"]) == ("backend", "addcdiv", "update")
+
+
+@pytest.mark.parametrize("period", [3, 17, 401])
+def test_fault_that_comes_and_goes(job, period):
+    fault = f"if name == 'native_layer_norm' and calls % {period} == 11 % {period}: outputs[0][1, 1] = math.inf"
+    ran = run(job, fault, "self.norm(h)")
+    assert_blames(ran, "hardware", "native_layer_norm", fix=False, confidence="likely")
+    assert ran.outcomes["poisoned_memory"] == "finite"
+
+
+def test_flipped_bit_in_a_gradient_is_caught_in_its_own_step(job):
+    fault = "if name == 'gelu_backward' and calls % 50 == 21: outputs[0].view(torch.int32)[0, 5] ^= 1 << 30"
+    assert_blames(run(job, fault, "F.gelu(h)"), "hardware", "gelu_backward", step=20, weights_hit=False)
+
+
+def test_one_broken_gradient_that_never_recurs(job):
+    fault = "if name == 'native_layer_norm_backward' and calls == 9: outputs[1][0] = 1e30"
+    ran = run(job, fault, "self.norm(h)", "--budget", "6")
+    assert_blames(ran, "hardware", "native_layer_norm_backward", step=8, confidence="possible")
+
+
+def test_fault_that_never_recurs_is_unknown_and_not_hardware(job):
+    ran = run(job, "if name == 'gelu' and calls == 9: outputs[0][0] = math.nan", "", "--budget", "6")
+    assert (ran.finding["cause"], ran.outcomes["repeat"], ran.outcomes["audit"]) == ("unknown", "finite", "finite")
+
+
+def test_leap_that_never_recurs_is_not_later_called_divergence(job):
+    source = DEVICE_TRAINING.replace(
+        "F.cross_entropy(model(x.to(device)), y.to(device))", "model(x.to(device)).square().mean()"
+    )
+    ran = run(job, "if name == 'gelu' and calls == 9: outputs[0][0] = 1e8", "", "--budget", "6", source=source)
+    assert ran.finding["cause"] == "unknown"
+    assert "at step 8" in ran.finding["summary"]
+
+
+def test_kernel_that_reads_freed_memory_is_not_hardware(job):
+    fault = """
+        if name == "full" and outputs:
+            counts["poison"] = int(outputs[0].isnan().any())
+        if name == "fill_" and outputs:
+            counts["poison"] = int(outputs[0].isnan().any())
+        if name == "gelu" and (counts.pop("poison", None) or (calls % 20 == 7 and not counts["poisoning"])):
+            outputs[0][0] = math.nan
+        counts["poisoning"] += name == "fill_" and bool(outputs) and bool(outputs[0].isnan().any())
+    """
+    ran = run(job, fault, "F.gelu(h)")
+    assert_blames(ran, "backend", "gelu")
+    assert ran.outcomes["poisoned_memory"] == "nonfinite"
+
+
+@pytest.mark.parametrize("fault", ["pass", "if name == 'gelu' and calls == 7: outputs[0][0] = math.nan"])
+def test_scripts_own_fault_stays_its_own(job, fault):
+    source = DEVICE_TRAINING.replace(
+        "model(x.to(device)), y", "(model(x.to(device)).sigmoid() - int(step == 5)).log(), y"
+    )
+    ran = run(job, fault, "y.to(device))", source=source)
+    assert_blames(ran, "math", "log", step=5)
+    assert ran.outcomes["cpu"] == "nonfinite"
+
+
+def test_real_divergence_on_a_device_that_rounds_differently(job):
+    source = DEVICE_TRAINING.replace(
+        "F.cross_entropy(model(x.to(device)), y.to(device))", "model(x.to(device)).square().sum()"
+    )
+    job.write(machine(rounding=True), "machine.py", prelude="")
+    ran = job.run(source)
+    assert (ran.finding["cause"], ran.outcomes["audit"]) == ("divergence", "finite")
+
+
+def test_several_bad_steps_are_compared(job):
+    ran = job.run(
+        """
+        model = mlp()
+        def loss_of(step, x, y):
+            return F.smooth_l1_loss(model(x), torch.log(x[:, :3].abs() * (torch.arange(8) + step % 3 > 0)[:, None]))
+        train(model, loss_of)
+        """,
+        "--no-stop",
+    )
+    assert [each["step"] for each in ran.finding["recurrence"]["examined"]] == [0, 3, 6, 9]
+    assert all(part in ran.own_lines[-1] for part in ("the op log", "places [0]", "every 3 steps"))
+    assert "can be normal again" in ran.finding["remarks"][0]
+
+
+def test_condition_number_of_an_inverse(job):
+    ran = job.run("""
+        model = mlp(2)
+        def loss_of(step, x, y):
+            gram = torch.diag(torch.tensor([1, 1e-30 if step == 2 else 1])) * model(x).square().mean().detach().sign()
+            return (model(x) @ torch.linalg.inv(gram)).square().mean()
+        train(model, loss_of)
+    """)
+    assert ran.finding["condition"]["number"] == pytest.approx(1e30, rel=1e-3)
+    assert "condition number 1e+30" in ran.stderr
+
+
+def test_real_attention_kernel_is_switched(job):
+    ran = job.run("""
+        model = nn.Linear(8, 96)
+        def loss_of(step, x, y):
+            q, k, v = model(3e5 * (1 + 0.3 * X[:132].view(4, 33, 8))).view(4, 1, 33, 96).chunk(3, -1)
+            return F.layer_norm(F.scaled_dot_product_attention(q, k, v), [32])[..., 0].mean()  # guilty
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "backend", "scaled_dot_product_attention_backward")
+    assert "SDPBackend.MATH" in ran.working_fixes[0]
+
+
+def test_wrong_compiler_is_backend(job):
+    ran = job.run("""
+        def careless(graph, examples):
+            for node in graph.graph.nodes:
+                if node.target is F.softplus:
+                    node.target = naive_softplus
+            return graph.recompile() and graph
+        def naive_softplus(x):
+            return x.exp().log1p()
+        activation = torch.compile(lambda x: F.softplus(x), backend=careless)
+        model = mlp()
+        train(model, lambda step, x, y: activation(model(x) + 25 * step).mean())  # guilty
+    """)
+    assert_blames(ran, "backend", step=4)
+    assert "uncompiled" in ran.working_fixes[0]
+
+
+MODELS = {
+    "cnn": """nn.Sequential(nn.Unflatten(1, (2, 2, 2)), nn.Upsample(scale_factor=4), nn.Conv2d(2, 16, 3),
+        nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 8, 3), nn.GroupNorm(2, 8), nn.Flatten(),
+        nn.Linear(8, 3))""",
+    "rnn": "nn.Sequential(nn.Unflatten(1, (4, 2)), Last(nn.LSTM(2, 16)), Last(nn.GRU(16, 4)), nn.Flatten(), nn.Linear(16, 3))",
+    "transformer": """nn.Sequential(nn.Linear(8, 128), nn.Unflatten(1, (4, 32)),
+        nn.TransformerEncoderLayer(32, 4, 64, activation="gelu", batch_first=True), nn.Flatten(), nn.Linear(128, 3))""",
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_audit_clears_a_sound_device(job, kind, dtype):
+    job.write(machine(rounding=True), "machine.py", prelude="")
+    ran = job.run(
+        f"""
+        from machine import device
+        class Last(nn.Module):
+            def __init__(self, layer):
+                super().__init__()
+                self.layer = layer
+            def forward(self, x):
+                return self.layer(x)[0]
+        model = {MODELS[kind]}.to(device, torch.{dtype})
+        F.cross_entropy(model(X[:32].to(device, torch.{dtype})), Y[:32].to(device)).backward()
+        """,
+        "--audit",
+    )
+    assert (ran.status, ran.report["status"]) == (0, "healthy"), ran.stderr
+    (note,) = ran.report["notes"]
+    assert int(note.split()[1]) > 10
+    assert "not checked" not in note
+
+
+def test_audit_finds_a_kernel_that_is_slightly_wrong_in_a_finite_run(job):
+    ran = run(job, "if name == 'gelu': outputs[0] *= 1.01", "F.gelu(h)", "--audit")
+    assert_blames(ran, "backend", "gelu", step=0)
+
+
+def test_healthy_run_on_a_device_is_untouched(job):
+    job.write(machine(), "machine.py", prelude="")
+    assert_untouched(job, DEVICE_TRAINING, steps=40)
