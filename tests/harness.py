@@ -8,12 +8,14 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+TESTS = Path(__file__).parent
+INHERITED_PATH = [os.path.abspath(part) for part in os.environ.get("PYTHONPATH", "").split(os.pathsep) if part]
 WHYNAN = [sys.executable, "-m", "whynan"]
 ENVIRONMENT = {
     **os.environ,
     "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": str(Path(__file__).parent),  # for the stand-in device
+    "PYTHONPATH": os.pathsep.join([str(TESTS), *INHERITED_PATH]),  # the stand-in device lives beside the tests
 }
 
 PRELUDE = """\

@@ -104,7 +104,9 @@ def round_differently(op, args, kwargs, outputs):
         return x.to(ONE_STEP_WIDER.get(x.dtype, x.dtype), copy=True) if torch.is_tensor(x) else x
 
     wide_args, wide_kwargs = pytree.tree_map(wider, (args, kwargs))
-    exact = [x for x in pytree.tree_leaves(op(*wide_args, **wide_kwargs)) if torch.is_tensor(x)]
+    exact = [
+        x for x in pytree.tree_leaves(op(*wide_args, **wide_kwargs)) if torch.is_tensor(x) and x.is_floating_point()
+    ]
     for output, better in zip(outputs, exact, strict=True):
         output.copy_(better)
 

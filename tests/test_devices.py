@@ -156,7 +156,8 @@ def test_wrong_compiler_is_backend(job):
             for node in graph.graph.nodes:
                 if node.target is F.softplus:
                     node.target = naive_softplus
-            return graph.recompile() and graph
+            graph.recompile()
+            return graph
         def naive_softplus(x):
             return x.exp().log1p()
         activation = torch.compile(lambda x: F.softplus(x), backend=careless)
@@ -171,7 +172,8 @@ MODELS = {
     "cnn": """nn.Sequential(nn.Unflatten(1, (2, 2, 2)), nn.Upsample(scale_factor=4), nn.Conv2d(2, 16, 3),
         nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 8, 3), nn.GroupNorm(2, 8), nn.Flatten(),
         nn.Linear(8, 3))""",
-    "rnn": "nn.Sequential(nn.Unflatten(1, (4, 2)), Last(nn.LSTM(2, 16)), Last(nn.GRU(16, 4)), nn.Flatten(), nn.Linear(16, 3))",
+    "rnn": """nn.Sequential(nn.Unflatten(1, (4, 2)), Last(nn.LSTM(2, 16)), Last(nn.GRU(16, 4)), nn.Flatten(),
+        nn.Linear(16, 3))""",
     "transformer": """nn.Sequential(nn.Linear(8, 128), nn.Unflatten(1, (4, 32)),
         nn.TransformerEncoderLayer(32, 4, 64, activation="gelu", batch_first=True), nn.Flatten(), nn.Linear(128, 3))""",
 }

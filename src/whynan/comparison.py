@@ -1,6 +1,7 @@
 """Where two runs' losses part by more than rounding and differing random numbers explain."""
 
 import math
+from itertools import pairwise
 from statistics import fmean, median
 
 from whynan import stacks
@@ -70,7 +71,7 @@ def find_parting(first: list[float], second: list[float], rounding: float | None
 
 
 def _scatter(losses: list[float]) -> float:
-    moves = [abs(later - earlier) for earlier, later in zip(losses, losses[1:], strict=False)]
+    moves = [abs(later - earlier) for earlier, later in pairwise(losses)]
     return median(list(filter(math.isfinite, moves)) or [0.0])
 
 

@@ -115,6 +115,7 @@ def _try_uncompiled(bench: Bench) -> None:
                 return
         bench.record("compiled", NONFINITE, f"{_COMPILED_REPEATS} more times, with other random numbers")
         bench.facts.miscompiled, bench.facts.compiled_site = True, bench.lab.compiled_site()
+        bench.facts.cured_loss = outcome.loss
         bench.facts.miscompiled_op = bench.do("compiling the suspect ops one by one", bench.lab.miscompiled_op)
     except NotRun as reason:
         bench.record("compiled_ops" if bench.facts.miscompiled else "compiled", NOT_RUN, str(reason))
@@ -128,5 +129,5 @@ def try_other_kernels(bench: Bench) -> None:
     for kernel in bench.lab.other_kernels(op):
         outcome = bench.experiment(kernel.name, f"replaying with {kernel.name}", kernel)
         if outcome is not None and outcome.finite:
-            facts.curing_kernel = kernel
+            facts.curing_kernel, facts.cured_loss = kernel, outcome.loss
             return

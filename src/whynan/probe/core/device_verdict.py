@@ -13,11 +13,12 @@ def blame_device(facts: Facts, diverged: bool) -> Verdict | None:
         return _of_flaky_op(facts, trial) if trial.comes_and_goes else _of_wrong_op(facts, trial)
     if facts.lone_gradient is not None:
         summary = (
-            f"{facts.lone_gradient.name} gave a broken gradient once on {facts.device}. Replays give the same loss and "
-            "the same other gradients, so its inputs were the same, and there it is sound. It did not happen again."
+            f"{facts.lone_gradient.name} gave a broken gradient once on {facts.device}. Replays repeat the loss and "
+            "every other gradient, so its inputs were the same, and in them it is sound. It did not happen again."
         )
         return Verdict("hardware", POSSIBLE, summary)
-    if diverged:  # at such magnitudes, any change of kernel can help by luck
+    has_ordinary_loss = facts.cured_loss is not None and abs(facts.cured_loss) <= 10 * abs(facts.growth.loss.before)
+    if diverged and not has_ordinary_loss:  # at such magnitudes, any change of kernel can help by luck
         return None
     if facts.miscompiled:
         culprit = f"compiled {facts.miscompiled_op.name}" if facts.miscompiled_op else "compiled code"

@@ -68,6 +68,8 @@ class Facts:
     side_fault: Trial | None = None
     lone_gradient: Op | None = None
     curing_kernel: OtherKernel | None = None
+    # The loss with that kernel, or uncompiled.
+    cured_loss: float | None = None
     miscompiled: bool = False
     miscompiled_op: Op | None = None
     compiled_site: Site | None = None

@@ -143,7 +143,10 @@ class TorchLab:
         runs_python = any(op.phase == "backward" and op.forward is None and op.site for op in tracer.trace.ops)
         if len(differing) != 1 or len(pairs) < 2 or runs_python or not result.finite:
             return None
-        return tracer.gradient_makers[differing[0]]
+        maker = tracer.gradient_makers[differing[0]]
+        while maker is not None and maker.name in ("copy", "clone") and maker.inputs:  # autograd storing the gradient
+            maker = maker.inputs[0].producer
+        return maker
 
     def miscompiled_op(self) -> Op | None:
         suspects = Suspects()
