@@ -1,0 +1,35 @@
+from typing import Annotated
+
+import typer
+
+from whynan.commands.run import AsJson
+from whynan.probe.core.settings import FOUND_EXIT_STATUS
+
+_EXIT_STATUSES = {"healthy": 0, "warning": FOUND_EXIT_STATUS, "nonfinite": FOUND_EXIT_STATUS, "unreadable": 2}
+
+
+def log(
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE",
+            help="A trainer's output, CSV, JSON Lines, trainer_state.json or a TensorBoard event file. - reads stdin.",
+        ),
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Diagnose a run from its log: the first bad step, the pattern, and the likeliest causes.
+
+    Exits with 86 if the log shows a fault, and with 2 if it holds no loss.
+    """
+    import json
+
+    from whynan.logs.files import diagnose_file
+    from whynan.render import console, logged
+
+    result = diagnose_file(file)
+    if as_json:
+        typer.echo(json.dumps(result, indent=1))
+    else:
+        console.show(logged.diagnosis(result), stderr=False)
+    raise typer.Exit(_EXIT_STATUSES[result["status"]])

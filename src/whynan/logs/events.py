@@ -1,0 +1,72 @@
+"""TensorBoard event files, turned into the lines that a trainer might have printed."""
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from whynan.errors import UsageError
+from whynan.logs.fields import role_of
+
+HEAD_BYTES = 64
+_HEADER = struct.Struct("<QI")  # a record is its length, a checksum, the event and another checksum
+_CHECKSUM_BYTES = 4
+_LARGEST_EVENT = 1 << 30
+_LARGEST_SCALAR_EVENT = 1 << 20
+_PACKED = {1: "<f", 2: "<d", 19: "<e"}  # TensorFlow's DT_FLOAT, DT_DOUBLE and DT_HALF
+_NOT_IN_A_NAME = re.compile(r"[^\w/]+")
+_MOST_TAGS_A_LINE = 100
+
+
+def is_event_file(head: bytes) -> bool:
+    return b"brain.Event:" in head and b"\0" in head[:8]
+
+
+def event_lines(stream: BinaryIO, name: str) -> Iterator[str]:
+    step, values = 0, dict[str, float]()
+    for event in _events(stream, name):
+        for value in event.summary.value:
+            tag, scalar = _NOT_IN_A_NAME.sub("_", value.tag.lower())[-60:], _scalar(value)
+            if scalar is None or role_of(tag) is None:
+                continue
+            if values and (event.step != step or tag in values or len(values) >= _MOST_TAGS_A_LINE):
+                yield _line(step, values)
+                values = {}
+            step, values[tag] = event.step, scalar
+    if values:
+        yield _line(step, values)
+
+
+def _line(step: int, values: dict[str, float]) -> str:
+    return f"step {step}  " + "  ".join(f"{tag}: {value:.7g}" for tag, value in values.items()) + "\n"
+
+
+def _events(stream: BinaryIO, name: str) -> Iterator[Any]:
+    from google.protobuf.message import DecodeError
+    from tensorboardX.proto.event_pb2 import Event
+
+    while len(header := stream.read(_HEADER.size)) == _HEADER.size:
+        length = _HEADER.unpack(header)[0]
+        if length > _LARGEST_EVENT:
+            raise UsageError(f"{name} is a damaged TensorBoard event file: a record claims {length:,} bytes.")
+        if length > _LARGEST_SCALAR_EVENT:  # an image or a graph
+            for start in range(0, length, _LARGEST_SCALAR_EVENT):
+                stream.read(min(_LARGEST_SCALAR_EVENT, length - start))
+        elif len(content := stream.read(length)) == length:  # a running job may be half-way through the last one
+            try:
+                yield Event.FromString(content)
+            except DecodeError:
+                raise UsageError(f"{name} is a damaged TensorBoard event file.") from None
+        stream.read(_CHECKSUM_BYTES)
+
+
+def _scalar(value: Any) -> float | None:
+    if value.HasField("simple_value"):
+        return float(value.simple_value)
+    tensor = value.tensor
+    if len(numbers := [*tensor.float_val, *tensor.double_val]) == 1:
+        return float(numbers[0])
+    layout = _PACKED.get(tensor.dtype)
+    if layout and len(tensor.tensor_content) == struct.calcsize(layout):
+        return float(struct.unpack(layout, tensor.tensor_content)[0])
+    return None

@@ -1,0 +1,48 @@
+"""Reads a log from a file or from standard input."""
+
+import io
+import sys
+from typing import BinaryIO, cast
+
+from whynan.errors import UsageError
+from whynan.logs import events
+from whynan.logs.reader import LogReader
+from whynan.store import Json
+from whynan.text import decode_stream
+
+_SNIFFED_CHARACTERS = 4096
+
+
+def diagnose_file(path: str) -> Json:
+    name = "Standard input" if path == "-" else path
+    try:
+        if path == "-":
+            return _diagnose(cast(io.BufferedReader, sys.stdin.buffer), name)
+        with open(path, "rb") as file:
+            return _diagnose(file, name)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _diagnose(stream: io.BufferedReader, name: str) -> Json:
+    reader = LogReader()
+    if events.is_event_file(stream.peek(events.HEAD_BYTES)[: events.HEAD_BYTES]):
+        for line in events.event_lines(stream, name):
+            reader.feed(line)
+    else:
+        _feed_text(reader, stream, name)
+    return reader.diagnosis()
+
+
+def _feed_text(reader: LogReader, stream: BinaryIO, name: str) -> None:
+    is_empty = True
+    for text in decode_stream(stream):
+        if is_empty and "\0" in text[:_SNIFFED_CHARACTERS]:
+            raise UsageError(
+                f"{name} is neither text nor a TensorBoard event file. "
+                "Unpack it if it is compressed, and save it as UTF-8 if it is text."
+            )
+        is_empty = is_empty and not text.strip()
+        reader.feed(text)
+    if is_empty:
+        raise UsageError(f"{name} is empty.")

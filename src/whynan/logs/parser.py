@@ -1,0 +1,188 @@
+"""Lines to readings: which lines count, and which step each belongs to."""
+
+import math
+import re
+
+from whynan.logs import signs
+from whynan.logs.darknet import Darknet
+from whynan.logs.fields import Line, Reading, pairs, read_fields
+from whynan.logs.history import History
+from whynan.logs.tables import Table
+
+LONGEST_LINE = 16_000
+_MOST_JSON_MEMBERS = 200
+_JSON_MEMBER = re.compile(r'"[^"]{1,100}": ?[^{\[:]{0,200}$')
+_COUNTER = re.compile(
+    r"(?<![\d/.])(\d{1,12}) ?/ ?(\d{1,12}|unknown|\?)(?: ?\[[\d=.>]| ?[━─]| - \d|\]| ?\(\d+%\)|:? loss| +[\d.]+(?:it/s|s/it))"
+    r"|(?<![\d.])(\d{1,12})(?:it|batch) \[|^\[\d{1,6}, {0,9}(\d{1,12})\]"
+)
+_BRACKETED_EPOCH = re.compile(r"\[(\d{1,6})(?:/\d+)?\] ?\[ *\d|^\[(\d{1,6}), *\d+\]")
+_HELD_OUT_LINE = re.compile(
+    r"\| valid\w* \||valid on|test net output|epoch\((?:val|test)\)|\bvalidation loss at"
+    r"|(?:^|\] |\| |- )(?:test|val|valid|validation|validating|eval|evaluating|testing)(?: set| results?| epoch| dataloader \d)?:"
+)
+_SETTINGS = re.compile(r"namespace\(|hyperparameters|\bargs?:|^\$ |^python3? |\bdict\(| --[a-z]")
+_PERSONAL = re.compile(
+    r"\b(?:i(?:'m|'ve| am| [a-z]{3,})|my|we|you|your|but|why|how|please|anyone|when|because)\b(?![:=_])"
+)
+_FILLER = re.compile(r"\b(?:the|a|is|to|and|after|with|then|always|becomes?|goes|gets?|getting)\b(?![:=])")
+
+
+class Parser:
+    def __init__(self) -> None:
+        self.history = History()
+        self.darknet = Darknet()
+        self.signs = signs.Signs()
+        self.placeholder: Line | None = None  # a NaN that Lightning 1.x may show for a loss that it was never given
+        self._table = Table()
+        self._members: list[Line] = []
+        self._announced_step: int | None = None  # by a progress bar or a line of its own
+        self._epoch: float | None = None
+
+    def read(self, number: int, text: str) -> None:
+        text = text[:LONGEST_LINE].strip(" \b\a\0\ufeff").lstrip("> ")
+        if text.startswith('"') and _JSON_MEMBER.match(text) and len(self._members) < _MOST_JSON_MEMBERS:
+            self._members.append(Line(number, text))
+            return
+        if self._members:
+            self._read_members()
+        if text and not text.isspace():
+            self._read_line(Line(number, text))
+
+    def finish(self) -> None:
+        if self._members:
+            self._read_members()
+        if reading := self.darknet.unfinished():
+            self.history.add(reading)
+
+    def skip(self) -> None:
+        """Lines are left out here, so a record that is under way will not be completed."""
+        self._members, self._announced_step = [], None
+
+    def phase(self) -> tuple[object, ...]:
+        """Changes when a familiar kind of line could come to mean something new."""
+        troubles = self.history.troubles()
+        states = [(bool(each.first), bool(each.recovery), bool(each.recovery) or each.run > 8) for each in troubles]
+        return *states, self.signs.scaler.collapsed
+
+    def _read_members(self) -> None:
+        """An indented JSON object, as in trainer_state.json, is one record."""
+        members, self._members = self._members, []
+        self._read_line(Line(members[0].number, " ".join(member.text for member in members)))
+
+    def _read_line(self, line: Line) -> None:
+        lowered = line.text.lower()
+        if "avg" in lowered:
+            if self.darknet.read_head(line, lowered):
+                return
+            if reading := self.darknet.read_iteration(line, lowered):
+                self.history.add(reading)
+                return
+        if self.darknet.iterations and (lowered.startswith("loaded:") or "hours left=" in lowered):
+            return
+        reading = self._table.read_ultralytics_row(line, lowered) if "/" in lowered else None
+        reading = reading or self._table.read_row(line, lowered)
+        if reading:
+            self._place(reading, {}, lowered)
+            self.history.add(reading)
+        elif not self._read_named_numbers(line, lowered):
+            self._table.read_header(lowered)
+            if not _PERSONAL.search(lowered):
+                self.signs.read(line, lowered, self._announced_step)
+
+    def _read_named_numbers(self, line: Line, lowered: str) -> bool:
+        """Whether the line was a record of training."""
+        reading, counters = read_fields(line, pairs(lowered))
+        is_abort = signs.is_abort(lowered)
+        if "number of nan iterations" in lowered or "consumed samples" in lowered:
+            reading.lost_its_loss = not reading.losses and not reading.held_out and "elapsed time" in lowered
+            reading.fault = line if counters.get("nan_count") else None
+        has_values = reading.losses or reading.held_out or reading.gradient is not None or reading.lost_its_loss
+        if not has_values and not is_abort:
+            self._note_progress(reading, counters, lowered)
+            return False
+        if self._is_talk(reading, lowered, is_abort):
+            return False
+        self._place(reading, counters, lowered)
+        if reading.losses and _HELD_OUT_LINE.search(lowered):
+            reading.held_out, reading.losses = {**reading.held_out, **reading.losses}, {}
+        if "v_num" in lowered:
+            self._drop_placeholder(reading)
+        reading.hides_nan = ("'loss':" in lowered or '"loss":' in lowered) and "learning_rate" in lowered
+        if is_abort and not reading.broken_losses():
+            self.history.abort = self.history.abort or self.history.onset(reading)
+        else:
+            self.history.add(reading)
+        return not signs.is_overflow(lowered)
+
+    def _is_talk(self, reading: Reading, lowered: str, is_abort: bool) -> bool:
+        """Settings, and the sentences that people write around a pasted log."""
+        if is_abort:
+            return bool(re.match(r"i |i'|my |we |when |why |how ", lowered))
+        if reading.step is None and _SETTINGS.search(lowered):
+            return True
+        if len(reading.losses) > 1 or "|" in lowered or "{" in lowered:
+            return False
+        fillers = len(_FILLER.findall(lowered))
+        is_numbered = reading.step is not None or reading.epoch is not None
+        if _PERSONAL.search(lowered) and (fillers or not is_numbered):
+            return True
+        if not reading.broken_losses() or re.search(r"[:=]", lowered):
+            return fillers > 2 and not is_numbered
+        # `loss is nan` is a print only in a log that prints finite losses too, or that numbers it.
+        return fillers > 1 + is_numbered or not (
+            self.history.steps or re.search(r"^\W*(?:\d|ep|step|it|batch)", lowered)
+        )
+
+    def _note_progress(self, reading: Reading, counters: dict[str, float], lowered: str) -> None:
+        counter = _COUNTER.search(lowered) if "/" in lowered else None
+        if counter and counter[1]:
+            is_over = counter[1] == counter[2] and not self.history.steps
+            self._announced_step = None if is_over else int(counter[1])
+        elif len(lowered) < 120 and not _PERSONAL.search(lowered) and not _FILLER.search(lowered):
+            if reading.step is not None:
+                self._announced_step = reading.step
+                self.history.rate = self.history.rate if reading.rate is None else reading.rate
+        if reading.epoch is not None and lowered.lstrip("-=*[ ").startswith("epoch"):
+            self._epoch = reading.epoch
+
+    def _place(self, reading: Reading, counters: dict[str, float], lowered: str) -> None:
+        """Give the reading its step: its own counter, else one announced before, else its epoch."""
+        last = self.history.last
+        if "[" in lowered and (epoch := _BRACKETED_EPOCH.search(lowered)):
+            reading.epoch = int(epoch[1] or epoch[2])
+        has_own_epoch = reading.epoch is not None
+        if not has_own_epoch:
+            reading.epoch = self._epoch
+        reading.redrawn = "it/s" in lowered or "s/it" in lowered
+        if reading.step is None and (found := list(_COUNTER.finditer(lowered))):
+            counter = found[-1]
+            reading.step = int(counter[1] or counter[3] or counter[4])
+            is_complete = bool(counter[1]) and counter[1] == counter[2]
+            is_epoch = counter[0].endswith("]") and reading.step == reading.epoch and "batch" in counters
+            if is_epoch:
+                reading.step = None
+            elif reading.epoch is not None and reading.epoch % 1 == 0 and is_complete:
+                if last is None or last.epoch != reading.epoch or last.counts_epochs:
+                    reading.step, reading.counts_epochs = int(reading.epoch), True
+            elif counter[0].endswith("]") and has_own_epoch and re.search(rf"epoch:? ?\[?{counter[1]} ?/", lowered):
+                reading.counts_epochs = len(found) == 1
+        if reading.step is None and "batch" in counters:
+            reading.step = int(counters["batch"])
+        if reading.step is None:
+            reading.step = self._announced_step
+        if reading.step is None and last and "net output" in lowered:
+            reading.step = last.step
+        is_whole_epoch = reading.epoch is not None and reading.epoch % 1 == 0 and "learning_rate'" not in lowered
+        is_first_of_epoch = last is None or last.epoch != reading.epoch
+        if reading.step is None and is_whole_epoch and is_first_of_epoch:
+            reading.step, reading.counts_epochs = int(reading.epoch or 0), True
+        self._announced_step = None
+
+    def _drop_placeholder(self, reading: Reading) -> None:
+        if not math.isnan(reading.losses.get("loss", 0)) or (self.history.name == "loss" and self.history.recent):
+            return
+        if reading.step == 0 or (len(reading.losses) > 1 and reading.broken_losses() == ["loss"]):
+            del reading.losses["loss"]
+        else:
+            self.placeholder = reading.line

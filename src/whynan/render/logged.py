@@ -1,0 +1,65 @@
+"""The diagnosis of a log, for the terminal."""
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from whynan.render.console import count, plain
+from whynan.render.log_curve import curve
+from whynan.render.terminal import indented, table
+from whynan.store import Json
+
+_STYLES = {"healthy": "bold green", "warning": "bold yellow", "nonfinite": "bold red", "unreadable": "bold yellow"}
+_PATTERNS = {
+    "from_start": "bad from the first step logged",
+    "sudden_permanent": "sudden, and bad to the end of the log",
+    "growth_then_permanent": "the loss grew, then was bad to the end of the log",
+    "intermittent": "intermittent: sound steps follow bad ones",
+}
+
+
+def diagnosis(result: Json) -> RenderableType:
+    parts: list[RenderableType] = [plain(result["summary"], _STYLES[result["status"]]), indented(_facts(result))]
+    if len(result["curve"]) > 1:
+        parts += ["", *curve(result["curve"])]
+    quoted: set[tuple[int, str]] = set()
+    for title, causes in (("Suspects, likeliest first", result["suspects"]), ("Ruled out", result["ruled_out"])):
+        if causes:
+            parts += _section(title, _causes(causes, quoted))
+    if result["problems"]:
+        from whynan.render.stack import problems
+
+        parts += _section("The stack, from the log's banner", problems(result["problems"]))
+    if result["notes"]:
+        parts += _section("Notes", Group(*map(plain, result["notes"])))
+    if result["next"]:
+        parts += _section("Next", table([(plain(result["next"]["command"], "cyan"), plain(result["next"]["why"]))]))
+    return Group(*parts)
+
+
+def _section(title: str, content: RenderableType) -> list[RenderableType]:
+    return ["", Text(title, "bold"), indented(content)]
+
+
+def _facts(result: Json) -> RenderableType:
+    rows = [("Read", count(result["steps_read"], "logged step"))]
+    if result["first_bad_step"] is not None:
+        epoch = "" if result["epoch"] is None else f", in epoch {result['epoch']:g}"
+        rows.append(("First bad step", f"{result['first_bad_step']}{epoch}"))
+    if result["pattern"] in _PATTERNS:
+        rows.append(("Pattern", _PATTERNS[result["pattern"]]))
+    if result["line"]:
+        rows.append((f"Line {result['line']['number']}", result["line"]["text"]))
+    return table((Text(label, "dim"), plain(value)) for label, value in rows)
+
+
+def _causes(causes: list[Json], quoted: set[tuple[int, str]]) -> RenderableType:
+    """A line is quoted once, and referred to by number afterwards."""
+    rows = []
+    for cause in causes:
+        lines = [(line["number"], line["text"]) for line in cause["lines"]]
+        repeated = ", ".join(str(number) for number, text in lines if (number, text) in quoted)
+        reference = f" (line{'s' * (',' in repeated)} {repeated})" if repeated else ""
+        rows.append((plain(cause["cause"], "bold"), plain(cause["because"]) + Text(reference, "dim")))
+        rows += [(Text(), plain(f"line {line[0]}: {line[1]}", "dim")) for line in lines if line not in quoted]
+        quoted.update(lines)
+    return table(rows)
