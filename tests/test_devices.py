@@ -57,6 +57,18 @@ def test_flipped_bit_in_a_gradient_is_caught_in_its_own_step(job):
     assert_blames(run(job, fault, "F.gelu(h)"), "hardware", "gelu_backward", step=20, weights_hit=False)
 
 
+@pytest.mark.parametrize(
+    ("when", "guilty", "cause"),
+    [
+        ("outputs[0].numel() == 192", "Net().to(device)", "backend"),
+        ("outputs[0].shape == (8, 8) and calls % 29 == 0", "y.to(device))", "hardware"),
+    ],
+)
+def test_damage_on_the_way_to_the_device_is_neither_state_nor_data(job, when, guilty, cause):
+    ran = run(job, f"if name == 'transfer' and {when}: outputs[0][1, 1] = math.nan", guilty)
+    assert_blames(ran, cause, "to_copy", fix=False)
+
+
 def test_one_broken_gradient_that_never_recurs(job):
     fault = "if name == 'native_layer_norm_backward' and calls == 9: outputs[1][0] = 1e30"
     ran = run(job, fault, "self.norm(h)", "--budget", "6")

@@ -34,8 +34,44 @@ def build_report(folder: RunFolder, command: list[str], exit_status: int | None)
         "exit_status": exit_status,
         "environment": main.get("environment"),
         "random_marks": main.get("random_marks"),
+        "log": None,
+        "problems": [],
         "history": main.get("history"),
     }
+
+
+def with_stack_problems(report: Json) -> Json:
+    """Add what is wrong with this machine, where it bears on the finding."""
+    finding = report["finding"]
+    if finding is None:
+        return report
+    from whynan.stack import audit
+
+    return {
+        **report,
+        "problems": audit.bearing_on(audit.audit_run(report["environment"]), finding["cause"], finding["op"]),
+    }
+
+
+def with_log(report: Json, log: Json) -> Json:
+    """For a command that the probe did not watch: what its output showed."""
+    if log["status"] == "unreadable":
+        return {**report, "unwatched_because": f"{report['unwatched_because']}, and its output showed no loss"}
+    report = {**report, "status": "healthy", "steps_watched": log["steps_read"], "unwatched_because": None, "log": log}
+    if log["status"] != "nonfinite":
+        return report
+    suspect = next(iter(log["suspects"]), {"cause": "unknown", "because": "The log does not say why."})
+    finding = {
+        **dict.fromkeys(("phase", "op", "module", "file", "line", "rank", "samples", "recurrence", "capsule")),
+        # A log allows no experiment.
+        "cause": suspect["cause"],
+        "confidence": "possible",
+        "summary": suspect["because"],
+        "step": log["first_bad_step"],
+        "experiments": [],
+        "fixes": [],
+    }
+    return with_stack_problems({**report, "status": "nonfinite", "finding": finding})
 
 
 def _why_unwatched(marks: set[str], failure: Json | None, exit_status: int | None) -> str:
@@ -48,4 +84,4 @@ def _why_unwatched(marks: set[str], failure: Json | None, exit_status: int | Non
         return "the script never imported PyTorch"
     if "old-python" in marks:
         return "its Python is older than 3.8"
-    return "no Python process loaded the probe; -I, -E, -S, a cleared PYTHONPATH or a container keeps it out"
+    return "no Python process loaded the probe (-I, -E, -S, a cleared PYTHONPATH or a container keeps it out)"

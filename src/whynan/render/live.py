@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from rich.console import Group
 from rich.status import Status
+from rich.text import Text
 
 from whynan.render import terminal
 from whynan.render.console import console, plain, say, show
@@ -41,7 +43,16 @@ class LiveView:
     def show_finding(self, report: Json) -> None:
         self._stop_spinner()
         self.has_shown_finding = True
-        show(terminal.verdict(report))
+        if report["log"]:
+            from whynan.render import logged
+
+            show(Group(Text(), logged.diagnosis(report["log"]), Text()))
+        else:
+            show(terminal.verdict(report))
+        if report["problems"]:
+            from whynan.render import stack
+
+            show(Group(Text("On this machine", "bold"), terminal.indented(stack.problems(report["problems"])), Text()))
 
     def finish(self, report: Json, saved: Path | OSError) -> None:
         self._show_failure(report)

@@ -138,7 +138,9 @@ def indented(content: RenderableType) -> Padding:
 def closing_line(report: Json, saved: Path | OSError) -> str:
     steps = count(report["steps_watched"], "step")
     sentences = []
-    if report["status"] == "unwatched":
+    if report["log"]:
+        sentences.append(_of_log(report, steps))
+    elif report["status"] == "unwatched":
         seen = f"only {steps} watched" if report["steps_watched"] else "no training step was seen"
         sentences.append(f"{seen}: {report['unwatched_because']}.")
     elif report["status"] == "healthy":
@@ -160,3 +162,10 @@ def closing_line(report: Json, saved: Path | OSError) -> str:
     elif report["finding"] or report["probe_failure"]:
         sentences.append(f"Report: {saved}")
     return " ".join(sentences)
+
+
+def _of_log(report: Json, steps: str) -> str:
+    if report["finding"]:
+        return f"{'stopped the run' if report['stopped'] else 'the run has ended'}. Only its output could be watched."
+    warning = " It looks unwell all the same: give it to `whynan log`." * (report["log"]["status"] == "warning")
+    return f"only the command's output could be watched. Its loss was finite in {steps}.{warning}"

@@ -6,7 +6,7 @@ from .bench import Bench
 from .breakage import Kind
 from .facts import AUDIT, CPU, FINITE, NONFINITE, NOT_RUN, OP_ON_CPU, OP_ON_DEVICE, REPEAT, REPLAY, UNCOMPILED
 from .lab import AsItWas, NotRun, OnCpu, Trial, Uncompiled
-from .trace import Op
+from .trace import Op, Value
 
 # Shares of the time that is left. A fault that comes and goes is rare on a CPU, so there the search is short.
 _AUDIT_SHARE = 0.3
@@ -24,7 +24,12 @@ def examine_device(bench: Bench) -> None:
     _try_origin(bench)
     if facts.device and (facts.origin or facts.outcome(REPLAY) == NONFINITE):
         bench.experiment(CPU, "replaying on the CPU", OnCpu())
-        if facts.trial and facts.trial.comes_and_goes and facts.outcome(CPU) == NONFINITE:
+        if (
+            facts.trial
+            and facts.trial.comes_and_goes
+            and not facts.trial.op.is_transfer
+            and facts.outcome(CPU) == NONFINITE
+        ):
             # The device did slip in our trace, but the step fails without it. That is the fault to explain.
             facts.side_fault, facts.trial = facts.trial, None
             bench.trace(OnCpu())
@@ -41,6 +46,22 @@ def _try_origin(bench: Bench) -> None:
     origin, breakage = bench.facts.origin, bench.facts.breakage
     if origin and origin.op and breakage and breakage.kind not in (Kind.UNINITIALISED, Kind.WRITTEN):
         _try_op(bench, origin.op)
+    elif origin and origin.given and origin.value.on_accelerator:
+        _try_upload(bench, origin.value)
+
+
+def _try_upload(bench: Bench, value: Value) -> None:
+    """A bad weight or input on a device may have been sound when it left the host."""
+    try:
+        trial = bench.do("copying known values to the device", lambda: bench.lab.try_upload(value))
+    except NotRun as reason:
+        bench.record("upload", NOT_RUN, str(reason))
+        return
+    if trial.is_faulty:
+        bench.facts.trial = trial
+        _record_trial(bench, trial)
+    else:
+        bench.record("upload", FINITE, f"known values arrived whole {trial.runs} times")
 
 
 def _try_op(bench: Bench, op: Op) -> None:

@@ -38,10 +38,14 @@ def bears_on_symptom(facts: Facts, trial: Trial, diverged: bool) -> bool:
     origin, breakage = facts.origin, facts.breakage
     if facts.outcome(CPU) != NONFINITE or origin is None or origin.op is trial.op:
         return True
+    if trial.op.is_transfer and origin.given is not None:
+        return True
     return diverged or (breakage is not None and breakage.uses_weights and breakage.kind is Kind.OVERFLOW)
 
 
 def _of_wrong_op(facts: Facts, trial: Trial) -> Verdict:
+    if trial.op.is_transfer:
+        return Verdict("backend", LIKELY, f"A copy to {trial.op.device} arrives damaged every time ({trial.detail}).")
     summary = f"{trial.op.name} is wrong on {facts.device} every time ({trial.detail}), and right on the CPU."
     if facts.outcome(CPU) == NONFINITE:
         return Verdict("backend", LIKELY, f"{summary} The step fails on the CPU too: its weights may be ruined by now.")

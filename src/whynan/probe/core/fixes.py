@@ -37,7 +37,7 @@ def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
     guilty = facts.guilty_op(cause)
     if cause == "backend" and facts.miscompiled:
         yield [Uncompiled()]
-    elif cause == "backend":
+    elif cause == "backend" and not (guilty and guilty.is_transfer):
         if facts.curing_kernel is not None:
             yield [facts.curing_kernel]
         yield [OnCpu(guilty), OnCpu(guilty, every_shape=True), OnCpu()]
@@ -119,7 +119,7 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
             advice.append("Resume from weights that were saved before the fault.")
         advice.append("Try another version of the framework or the driver, and send its makers the saved script.")
     elif cause == "hardware":
-        advice.append("Run `whynan replay` on the capsule with another card. If it is sound there, replace this one.")
+        advice.append("Test the card with `whynan burn`, or run `whynan replay` on the capsule with another card.")
         advice.append("Set the card to stock clocks, and check its cooling and power.")
     elif cause == "unknown":
         advice.append("Run again with the same seeds. The same bad step points to the script, another to the machine.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, Union
 
 from .sites import Site
-from .trace import Op, Trace
+from .trace import Op, Trace, Value
 
 
 class NotRun(Exception):
@@ -197,6 +197,9 @@ class Lab(Protocol):
         """The device that the step runs on, unless that is the CPU."""
 
     def try_op(self, op: Op) -> Trial: ...
+
+    def try_upload(self, like: Value) -> Trial:
+        """Copy known values of this shape and dtype from the host to the device."""
 
     def audit(self, seconds: float) -> Audit: ...
 

@@ -46,6 +46,7 @@ class Value:
     high: float = 0.0
     producer: Op | None = None
     given: Given | None = None
+    on_accelerator: bool = False
     uses_weights: bool = False
     uses_batch: bool = False
 
@@ -91,6 +92,8 @@ class Op:
     # Of an inverse, solve or decomposition: the largest condition number among its matrices.
     condition: float | None = None
     is_builtin: bool = True
+    # It copies from one device to another.
+    is_transfer: bool = False
     # Filled in where an op makes a new kind of bad value: an elementwise op's operands and result at the first
     # broken element, and the indices along the first axis that are broken.
     broken_element: list[float] = field(default_factory=list)

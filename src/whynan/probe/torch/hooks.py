@@ -43,6 +43,7 @@ def install(session: Session) -> None:
         ambient.seed_all(session.settings.seed)
     if session.settings.cpu_only:
         cpu_only.install()
+    probe.tape.on = True  # last, so that hooks of a half-done installation stay idle
     probe.tape.start_on_this_thread()
 
 

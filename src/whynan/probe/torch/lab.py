@@ -15,7 +15,7 @@ from ..core import lab
 from ..core.lab import Advice, Audit, Batch, Change, NotRun, OnCpu, OtherKernel, Outcome, Sighting, Trial
 from ..core.origin import Origin, find_origin
 from ..core.sites import Site, Where
-from ..core.trace import Given, Op, Role, Trace
+from ..core.trace import Given, Op, Role, Trace, Value
 from . import advice, devices, guards, internals, kernels, measure, saving
 from .audit import Auditor, Found, run_twice
 from .draws import Draws
@@ -34,6 +34,7 @@ from .update import Update
 
 # Small enough that no loss scale overflows, while 0 times Inf is still NaN.
 _TINY_SEED = 2.0**-10
+_UPLOADS_TRIED = 200
 
 
 class TorchLab:
@@ -116,6 +117,17 @@ class TorchLab:
         if op not in self._specimens:
             raise NotRun(f"{op.name} draws random numbers, or its inputs were too large to keep")
         return self._specimens[op].trial(op, self.deadline)
+
+    def try_upload(self, like: Value) -> Trial:
+        device = torch.device(self.accelerator() or "cpu")
+        known = torch.linspace(1, 2, like.size, device=devices.CPU).to(getattr(torch, like.dtype)).view(like.shape)
+        specimen = Specimen(torch.ops.aten._to_copy.default, (known,), {"device": device})
+        specimen.seen = specimen.run()
+        site = like.given.site if like.given else None
+        op = Op(0, "to_copy", "input", [], str(specimen.func), site=site, inner_site=site, device=str(device))
+        op.is_transfer = True
+        self._specimens[op] = specimen
+        return specimen.trial(op, self.deadline, keep_trying=_UPLOADS_TRIED)
 
     def audit(self, seconds: float) -> Audit:
         auditor = Auditor(seconds)

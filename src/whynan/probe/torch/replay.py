@@ -234,6 +234,9 @@ class Run:
             repeated = self._results.get(maker.order, {}).get(slot)
             if repeated is not None and (held.is_stale or _same(repeated, held.tensor)):
                 return
+            # The same call on the same inputs gave something else the first time, so the device is a suspect.
+            if repeated is not None and not repeated.is_cpu and not program.descends_from_model(held):
+                return
         if repeated is not None or program.descends_from_model(held):
             self.replay.untraced.add(held)
         program.made_by.pop(held, None)

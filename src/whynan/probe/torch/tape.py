@@ -59,7 +59,7 @@ class _ThreadState(threading.local):
 class Tape(TorchFunctionMode):
     def __init__(self, on_failure: Callable[[BaseException], None]) -> None:
         super().__init__()
-        self.on = True
+        self.on = False
         self.thread = _ThreadState()
         self.ring = Ring()
         # The watch listens for a scalar of the graph being looked at, and for a module run without gradients.

@@ -126,6 +126,7 @@ class Tracer(Intervention):
         outputs = list({id(tensor): tensor for tensor in (*intercept.tensors_of(result), *written)}.values())
         op.outputs = [self._write(op, tensor) for tensor in outputs]
         op.device = str(outputs[0].device) if outputs else op.device
+        op.is_transfer = op.name in ("to_copy", "copy") and len({t.device for t in (*live.inputs, *outputs)}) > 1
         self.trace.ops.append(op)
         if _makes_new_harm(op):
             _locate_breakage(op, specimen, outputs)
@@ -254,6 +255,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def summarise(tensor: Tensor) -> Value:
     value = Value(() if tensor.is_nested else tuple(tensor.shape), dtype_name(tensor.dtype))
+    value.on_accelerator = not tensor.is_cpu
     numbers = measure.floats_of(tensor)
     if numbers is None:
         if tensor.dtype in (torch.int64, torch.int32, torch.bool) and internals.storage_of(tensor) and tensor.numel():
