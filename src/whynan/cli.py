@@ -6,8 +6,12 @@ from typing import Annotated
 import typer
 
 from whynan import __version__
+from whynan.commands.burn import burn
 from whynan.commands.compare import compare
+from whynan.commands.dataset import dataset
 from whynan.commands.demo import demo
+from whynan.commands.env import env
+from whynan.commands.log import log
 from whynan.commands.replay import replay
 from whynan.commands.run import run
 from whynan.errors import UsageError
@@ -19,6 +23,10 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command(context_settings=_PASS_THROUGH)(run)
 app.command()(demo)
 app.command()(replay)
+app.command()(log)
+app.command()(env)
+app.command()(burn)
+app.command()(dataset)
 app.command(context_settings=_PASS_THROUGH)(compare)
 
 

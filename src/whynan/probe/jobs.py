@@ -1,21 +1,18 @@
-"""Work that the host needs a framework for. A job returns its result, or {"error": message} for the user."""
+"""Work that the host needs a framework for. A job returns its result, or raises NotRun for the user."""
 
 from __future__ import annotations
 
 import importlib
 import os
 import sys
-from typing import Any
+from typing import Any, Callable
 
 from .core import capsule
 from .core.lab import NotRun
 
 
-def perform(job: str, request: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return {"replay": _replay}[job](request)
-    except NotRun as reason:
-        return {"error": str(reason)}
+def perform(job: str, request: dict[str, Any], publish: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+    return _burn(request, publish) if job == "burn" else _replay(request)
 
 
 def _replay(request: dict[str, Any]) -> dict[str, Any]:
@@ -25,6 +22,10 @@ def _replay(request: dict[str, Any]) -> dict[str, Any]:
         return dict(adapter.replay(manifest, arrays, request["device"]))
     except capsule.CapsuleError as error:
         raise NotRun(f"The capsule {error}.") from None
+
+
+def _burn(request: dict[str, Any], publish: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+    return dict(_load("torch", "burn", request["imports"]).burn(request["devices"], request["seconds"], publish))
 
 
 def _load(framework: str, part: str, plugins: list[str]) -> Any:

@@ -1,7 +1,6 @@
-"""Runs one of the probe's jobs in an interpreter that has no whynan: `python run_job.py JOB REQUEST RESULT`."""
+"""Runs one of the probe's jobs in an interpreter that has no whynan: `python run_job.py JOB REQUEST FOLDER`."""
 
 import importlib
-import json
 import os
 import sys
 
@@ -10,7 +9,5 @@ if __name__ == "__main__":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != boot_folder]
     package = sys.modules["_whynan_probe"] = type(sys)("_whynan_probe")
     package.__path__ = [os.path.dirname(boot_folder)]
-    job, request, result_path = sys.argv[1:]
-    result = importlib.import_module("_whynan_probe.jobs").perform(job, json.loads(request))
-    with open(result_path, "w", encoding="utf-8") as file:
-        json.dump(result, file)
+    serve = importlib.import_module("_whynan_probe.core.serving").serve
+    serve(importlib.import_module("_whynan_probe.jobs").perform, sys.argv[1:])

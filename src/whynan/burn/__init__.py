@@ -1,0 +1,1 @@
+"""`whynan burn`: test the devices, and the links between them."""

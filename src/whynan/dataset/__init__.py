@@ -1,0 +1,1 @@
+"""`whynan dataset`: lint for Darknet and YOLO labels, images and cfg files."""

@@ -1,0 +1,51 @@
+"""What the lint has found so far."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from whynan.errors import UsageError
+from whynan.store import Json
+from whynan.text import read_text
+
+_MOST_FILE_BYTES = 256 << 20
+_MOST_LISTED_OF_A_RULE = 1000
+
+
+class Problems:
+    def __init__(self) -> None:
+        self.listed: list[Json] = []
+        self.by_rule: Counter[str] = Counter()
+        self.by_severity: Counter[str] = Counter()
+        self.checked: Counter[str] = Counter()
+        self.not_checked: list[str] = []
+
+    def add(self, severity: str, rule: str, file: Path, line: int | None, summary: str, fix: str) -> None:
+        self.by_rule[rule] += 1
+        self.by_severity[severity] += 1
+        if self.by_rule[rule] <= _MOST_LISTED_OF_A_RULE:
+            place = {"file": str(file), "line": line}
+            self.listed.append({"severity": severity, "rule": rule, **place, "summary": summary, "fix": fix})
+
+    def lines_of(self, file: Path) -> Iterator[tuple[int, str]]:
+        """For a file that another names: if it cannot be read, that is one problem among others."""
+        try:
+            yield from numbered_lines(file)
+        except UsageError as error:
+            self.add("error", "unreadable", file, None, str(error), "Restore the file.")
+
+
+def numbered_lines(file: Path) -> Iterator[tuple[int, str]]:
+    lines = enumerate(map(str.strip, read_text(file, _MOST_FILE_BYTES).split("\n")), 1)
+    return ((number, line) for number, line in lines if line)
+
+
+def exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:  # such as a line of prose that is too long for a name
+        return False
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= 120 else f"{text[:120]}..."

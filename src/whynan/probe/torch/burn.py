@@ -1,0 +1,63 @@
+"""The PyTorch engine of `whynan burn`: which devices, and which checks on them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Callable
+
+import torch
+
+from ..core.burn import Burn, Check
+from ..core.lab import NotRun
+from . import burn_compute, burn_memory, devices
+
+_DTYPES = ("float32", "float16", "bfloat16", "float64")
+
+
+def burn(asked: list[str], seconds: float, publish: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+    places = list(dict.fromkeys(map(_device_named, asked or _all_devices())))
+    checks = [check for device in places for check in _checks_on(device)]
+    for pair in itertools.permutations(places, 2):
+        checks.append(Check("link", "copy", tuple(map(str, pair)), partial(burn_memory.copy, *pair)))
+    environment = devices.describe_stack(places)
+    for device in environment["devices"]:
+        device["is_cpu"] = False
+    if devices.CPU in places:
+        environment["devices"].append({"device": "cpu", "name": "CPU", "uuid": None, "is_cpu": True})
+    return Burn(checks, environment, publish).run(seconds)
+
+
+def _checks_on(device: torch.device) -> Iterator[Check]:
+    here = (str(device),)
+    for pinned in (False, True) if device.type == "cuda" else (False,):
+        host = "pinned host memory" if pinned else "the host"
+        yield Check("link", f"copy from {host}", here, partial(burn_memory.copy, devices.CPU, device, pinned))
+        yield Check("link", f"copy to {host}", here, partial(burn_memory.copy, device, devices.CPU, pinned))
+    yield Check("memory", "memory patterns", here, partial(burn_memory.patterns, device))
+    for name, dtype in itertools.product(burn_compute.PROBLEMS, _DTYPES):
+        yield Check("compute", name, here, partial(burn_compute.known_answer, name, device, dtype), dtype)
+    # The ordinary cores, and the tensor cores.
+    for dtype in _DTYPES[:2]:
+        yield Check("load", "sustained matmul", here, partial(burn_compute.load, device, dtype), dtype)
+
+
+def _all_devices() -> list[str]:
+    # An old PyTorch has no torch.accelerator, and a new one names its build's even when none is plugged in.
+    current = torch.accelerator.current_accelerator() if hasattr(torch, "accelerator") else None
+    for kind in (*([current.type] if current else []), "cuda", "xpu"):
+        backend = getattr(torch, kind, None)
+        if backend is not None and backend.is_available():
+            return [f"{kind}:{index}" for index in range(backend.device_count())]
+    return ["mps"] if hasattr(torch.backends, "mps") and torch.backends.mps.is_available() else ["cpu"]
+
+
+def _device_named(name: str) -> torch.device:
+    try:
+        device = torch.zeros(1).to(name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise NotRun(f"There is no device {name} here ({str(error).splitlines()[0][:200]}).") from None
+    if device.type == "meta":
+        raise NotRun("The meta device holds no values.")
+    return device
