@@ -98,7 +98,10 @@ FORMATS = {
         "I0514 10:02:11.122  412 sgd_solver.cpp:105] Iteration {n}, lr = 0.01",
     ),
     "paddleocr": ("", "[2023/05/14 10:02:11] ppocr INFO: epoch: [1/50], global_step: {n}, lr: 0.001, loss: {x:x<6f}"),
-    "paddledetection": ("", "[05/14 10:02:11] ppdet.engine INFO: Epoch: [0] [ {n}/900] learning_rate: 0.001 loss: {x:f}"),
+    "paddledetection": (
+        "",
+        "[05/14 10:02:11] ppdet.engine INFO: Epoch: [0] [ {n}/900] learning_rate: 0.001 loss: {x:f}",
+    ),
     "paddleclas": ("", "ppcls INFO: [Train][Epoch 1/20][Iter: {n}/900]lr(Cosine): 0.01, CELoss: {x:f}, loss: {x:f}"),
     "estimator": ("", "INFO:tensorflow:loss = {x}, step = {n} (0.31 sec)"),
     "object detection": ("", "INFO:tensorflow:Step {n} per-step time 0.3s\nINFO:tensorflow:{{'Loss/total_loss': {x},"),

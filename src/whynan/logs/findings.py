@@ -53,9 +53,8 @@ def _nonfinite(parser: Parser) -> Iterator[Finding]:
         yield Finding("zero", "nonfinite", summary, onset, _pattern(history, onset))
     if loss.first:
         onset = history.gradient_lead or loss.first
-        summary = "The gradients, then the loss, went NaN or infinite." if history.gradient_lead else None
-        pattern = _pattern(history, onset, loss)
-        yield Finding("loss", "nonfinite", summary or "The loss went NaN or infinite.", onset, pattern, loss.recovery)
+        summary = f"{'The gradients, then the loss,' if history.gradient_lead else 'The loss'} went NaN or infinite."
+        yield Finding("loss", "nonfinite", summary, onset, _pattern(history, onset, loss), loss.recovery)
     if vanished.current and _has_stopped_scaling(vanished):
         summary = "The loss field is missing from the iteration lines: Megatron leaves it out when it is NaN."
         yield Finding("vanished", "nonfinite", summary, vanished.current, _pattern(history, vanished.current))

@@ -13,13 +13,15 @@ LONGEST_LINE = 16_000
 _MOST_JSON_MEMBERS = 200
 _JSON_MEMBER = re.compile(r'"[^"]{1,100}": ?[^{\[:]{0,200}$')
 _COUNTER = re.compile(
-    r"(?<![\d/.])(\d{1,12}) ?/ ?(\d{1,12}|unknown|\?)(?: ?\[[\d=.>]| ?[━─]| - \d|\]| ?\(\d+%\)|:? loss| +[\d.]+(?:it/s|s/it))"
+    r"(?<![\d/.])(\d{1,12}) ?/ ?(\d{1,12}|unknown|\?)"
+    r"(?: ?\[[\d=.>]| ?[━─]| - \d|\]| ?\(\d+%\)|:? loss| +[\d.]+(?:it/s|s/it))"
     r"|(?<![\d.])(\d{1,12})(?:it|batch) \[|^\[\d{1,6}, {0,9}(\d{1,12})\]"
 )
 _BRACKETED_EPOCH = re.compile(r"\[(\d{1,6})(?:/\d+)?\] ?\[ *\d|^\[(\d{1,6}), *\d+\]")
 _HELD_OUT_LINE = re.compile(
     r"\| valid\w* \||valid on|test net output|epoch\((?:val|test)\)|\bvalidation loss at"
-    r"|(?:^|\] |\| |- )(?:test|val|valid|validation|validating|eval|evaluating|testing)(?: set| results?| epoch| dataloader \d)?:"
+    r"|(?:^|\] |\| |- )(?:test|val|valid|validation|validating|eval|evaluating|testing)"
+    r"(?: set| results?| epoch| dataloader \d)?:"
 )
 _SETTINGS = re.compile(r"namespace\(|hyperparameters|\bargs?:|^\$ |^python3? |\bdict\(| --[a-z]")
 _PERSONAL = re.compile(
@@ -139,10 +141,9 @@ class Parser:
         if counter and counter[1]:
             is_over = counter[1] == counter[2] and not self.history.steps
             self._announced_step = None if is_over else int(counter[1])
-        elif len(lowered) < 120 and not _PERSONAL.search(lowered) and not _FILLER.search(lowered):
-            if reading.step is not None:
-                self._announced_step = reading.step
-                self.history.rate = self.history.rate if reading.rate is None else reading.rate
+        elif reading.step is not None and len(lowered) < 120 and not _is_prose(lowered):
+            self._announced_step = reading.step
+            self.history.rate = self.history.rate if reading.rate is None else reading.rate
         if reading.epoch is not None and lowered.lstrip("-=*[ ").startswith("epoch"):
             self._epoch = reading.epoch
 
@@ -186,3 +187,7 @@ class Parser:
             del reading.losses["loss"]
         else:
             self.placeholder = reading.line
+
+
+def _is_prose(lowered: str) -> bool:
+    return bool(_PERSONAL.search(lowered) or _FILLER.search(lowered))

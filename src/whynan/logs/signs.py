@@ -23,7 +23,8 @@ _SIGN = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _SIGNS
 _ABORT = re.compile(
     r"loss became infinite or nan|losstensor is inf or nan|model diverged with loss = nan|nanlossduringtraining"
     r"|(?:nan|non-finite|infinite) loss(?: detected)?, (?:ending|stopping|exiting)|invalid loss, terminating"
-    r"|loss is (?:nan|-?inf), stop|loss become infinite or nan|(?:found|unexpected result) (?:nan|inf).{0,60}(?:loss|grad)"
+    r"|loss is (?:nan|-?inf), stop|loss become infinite or nan"
+    r"|(?:found|unexpected result) (?:nan|inf).{0,60}(?:loss|grad)"
     r"|returned nan values in its|tensor had (?:nan|inf)|gradients are nan/inf|nan in summary histogram"
     r"|(?:error|exception|warning)\W.{0,60}(?:\bloss (?:is|was|became) (?:nan|inf|not finite)\b|\bnan loss\b"
     r"|\bnan (?:or inf )?(?:detected|encountered|found) in (?:the )?loss)|^(?:nan|inf) loss (?:detected|encountered)"
