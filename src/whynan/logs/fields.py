@@ -10,12 +10,14 @@ NUMBER = (
     r"[-+]?(?:(?:nan(?:x+|\(\w{1,4}\))?|inf(?:inity|x+)?|1\.#(?:qnan|ind|inf)0*)(?![a-z_])"
     r"|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)"
 )
+_GROUPED = r"\d{1,3}(?:,\d{3}){1,5}(?:\.\d+)?(?!\d)"
 _QUALIFIER = r"val|valid|validation|test|testing|eval|dev|grad|gradient|learning|loss|global|best|min|max|lowest|nan"
 _PAIR = re.compile(
-    rf"(?<![\w/.@])((?:(?:{_QUALIFIER})\.? (?:(?:avg|average|mean|total) )?)?[a-z_][\w/.@-]{{0,60}})(?![\w/.@])"
+    rf"(?<![a-z\d_/.@])((?:(?:{_QUALIFIER})\.? (?:(?:avg|average|mean|total) )?(?!(?:nan|inf)\b))?"
+    r"[a-z_][\w/.@-]{0,60})(?![\w/.@])"
     r"(?: ?\([a-z_ ]{1,12}\)| value| (?:on|at|for|after) [a-z ]{1,20}?(?:\d{1,12} ?)?(?=[:=]| is ))?"
-    r"""['"\]]?(?:\s{0,4}(?:[:=]|-+>)|\s(?:is|was|of):?(?=\s)|(?=[\s\[(#]))\s{0,24}"""
-    rf"""(?:(?:tf\.tensor|tensor|array|np\.float\d\d)?[\[('"#]\s{{0,12}}){{0,3}}({NUMBER})"""
+    r"""['"\]]?(?:\s{0,4}(?:[:=\uff1a]|-+>)|\s(?:is|was|of):?(?=\s)|(?=[\s\[(#]))\s{0,24}"""
+    rf"""(?:(?:tf\.tensor|tensor|array|np\.float\d\d)?[\[('"#]\s{{0,12}}){{0,3}}({_GROUPED}|{NUMBER})"""
 )
 _WORD = re.compile(r"[a-z]+")
 _NOT_A_MEASUREMENT = frozenset(
@@ -77,7 +79,7 @@ _ROLES = {
         "rate": "lr learning_rate learning_rate/lr lr/pg0 x/lr0 train/learning_rate train/lr lr-adam lr-adamw lr-sgd",
         "scale": "loss_scale lossscale",
         "nan_count": "nan_iterations",
-        "loss": "cost avg_cost train_cost nll mse train_mse xent cross_entropy",
+        "loss": "cost avg_cost train_cost nll mse train_mse xent cross_entropy cross-entropy l_pix l_total",
     }.items()
     for name in names.split()
 }
@@ -106,6 +108,7 @@ class Reading:
     redrawn: bool = False  # a progress bar, which shows one step several times
     hides_nan: bool = False  # Hugging Face's Trainer, which prints 0.0 for it
     lost_its_loss: bool = False  # Megatron, which leaves the field out
+    is_blank: bool = False  # empty cells or null, as pandas writes a NaN
     fault: Line | None = None  # shows a NaN that is in none of the losses
 
     def broken_losses(self) -> list[str]:
@@ -117,7 +120,7 @@ class Reading:
 
 def number(text: str) -> float:
     try:
-        return float(text)
+        return float(text.replace(",", ""))
     except ValueError:
         return math.inf if "inf" in text else math.nan
 

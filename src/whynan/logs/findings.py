@@ -89,6 +89,10 @@ def _warnings(parser: Parser) -> Iterator[Finding]:
     if history.vanished.current and history.vanished.run >= 3 and history.recent:
         summary = "The loss field has gone from the iteration lines, and the steps are being skipped."
         yield Finding("vanished", "warning", summary, history.vanished.current)
+    # Loggers that write each metric on a row of its own leave shorter gaps all along.
+    if (blank := history.blank).current and history.recent and blank.run >= 2 * blank.longest_ended_run + 2:
+        summary = "The loss is empty or null from here on, which is how pandas and many JSON writers save a NaN."
+        yield Finding("blank", "warning", summary, blank.current, _pattern(history, blank.current))
     if held_out.first:
         summary = "The validation loss is not finite" + (", while the training loss is." if history.recent else ".")
         pattern = "intermittent" if held_out.recovery else "sudden_permanent" if held_out.sound_before else None

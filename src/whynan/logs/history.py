@@ -104,6 +104,7 @@ class History:
         self.steps = 0
         self.loss, self.gradient, self.held_out = Trouble(), Trouble(), Trouble()
         self.zero, self.vanished, self.exploded, self.clamped = Trouble(), Trouble(), Trouble(), Trouble()
+        self.blank = Trouble()
         self.gradient_lead: Onset | None = None  # the gradients were already bad when the loss broke
         self.abort: Onset | None = None
         self.curve = Curve()
@@ -129,6 +130,8 @@ class History:
             self.rate = reading.rate
         if reading.scale not in (None, 1):
             self.scaled = self.scaled or reading.line
+        if reading.is_blank or reading.losses:
+            self._note(self.blank, reading, reading.is_blank)
         if reading.held_out:
             self._note(self.held_out, reading, not all(map(math.isfinite, reading.held_out.values())))
         if reading.losses or reading.fault or reading.lost_its_loss:

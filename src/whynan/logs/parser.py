@@ -5,7 +5,7 @@ import re
 
 from whynan.logs import signs
 from whynan.logs.darknet import Darknet
-from whynan.logs.fields import Line, Reading, pairs, read_fields
+from whynan.logs.fields import NUMBER, Line, Reading, pairs, read_fields
 from whynan.logs.history import History
 from whynan.logs.tables import Table
 
@@ -17,6 +17,13 @@ _COUNTER = re.compile(
     r"(?: ?\[[\d=.>]| ?[━─]| - \d|\]| ?\(\d+%\)|:? loss| +[\d.]+(?:it/s|s/it))"
     r"|(?<![\d.])(\d{1,12})(?:it|batch) \[|^\[\d{1,6}, {0,9}(\d{1,12})\]"
 )
+_UNNAMED_STEP = re.compile(
+    r"^\[?(\d{1,9})(?:/\d+)?\]?[\s:,|-]+[\w/-]*loss|loss (?:at|on|for|after) (?:step|iter\w*|batch) (\d{1,12})"
+    r"|^after (\d{1,12}) training step|(?<![\d.])(\d{1,12})(?:/ *\d+ batches|/\d+ \( *\d+%\)\]|batch:)"
+)
+_BOXED_PAIR = re.compile(r"\| +([a-z][\w/]*) +\| +([^\s|]+) +\|")
+_EPOCH_HEADING = re.compile(r"^[-=*\[ ]*epoch|[:\]|-] epoch \d+(?:/\d+)?$")
+_NULL_LOSS = re.compile(r'"(?:train[_/])?loss": ?null')
 _BRACKETED_EPOCH = re.compile(r"\[(\d{1,6})(?:/\d+)?\] ?\[ *\d|^\[(\d{1,6}), *\d+\]")
 _HELD_OUT_LINE = re.compile(
     r"\| valid\w* \||valid on|test net output|epoch\((?:val|test)\)|\bvalidation loss at"
@@ -82,6 +89,8 @@ class Parser:
                 return
         if self.darknet.iterations and (lowered.startswith("loaded:") or "hours left=" in lowered):
             return
+        if boxed := _BOXED_PAIR.fullmatch(lowered):  # one name and value a row, as in Stable-Baselines3
+            lowered = f"{boxed[1]}: {boxed[2]}" if re.fullmatch(NUMBER, boxed[2]) else lowered
         reading = self._table.read_ultralytics_row(line, lowered) if "/" in lowered else None
         reading = reading or self._table.read_row(line, lowered)
         if reading:
@@ -100,9 +109,12 @@ class Parser:
             reading.lost_its_loss = not reading.losses and not reading.held_out and "elapsed time" in lowered
             reading.fault = line if counters.get("nan_count") else None
         has_values = reading.losses or reading.held_out or reading.gradient is not None or reading.lost_its_loss
-        if not has_values and not is_abort:
+        reading.is_blank = not has_values and "null" in lowered and bool(_NULL_LOSS.search(lowered))
+        if not has_values and not is_abort and not reading.is_blank:
             self._note_progress(reading, counters, lowered)
             return False
+        if reading.step is None and (unnamed := _UNNAMED_STEP.search(lowered)):
+            reading.step = int(unnamed[unnamed.lastindex or 0])
         if self._is_talk(reading, lowered, is_abort):
             return False
         self._place(reading, counters, lowered)
@@ -133,7 +145,7 @@ class Parser:
             return fillers > 2 and not is_numbered
         # `loss is nan` is a print only in a log that prints finite losses too, or that numbers it.
         return fillers > 1 + is_numbered or not (
-            self.history.steps or re.search(r"^\W*(?:\d|ep|step|it|batch)", lowered)
+            self.history.steps or re.search(r"^\W*(?:\d|ep|step|it|batch|after \d+ training)", lowered)
         )
 
     def _note_progress(self, reading: Reading, counters: dict[str, float], lowered: str) -> None:
@@ -141,10 +153,12 @@ class Parser:
         if counter and counter[1]:
             is_over = counter[1] == counter[2] and not self.history.steps
             self._announced_step = None if is_over else int(counter[1])
+        elif list(counters) == ["batch"] and lowered.startswith("iterations:"):
+            self._announced_step = int(counters["batch"])
         elif reading.step is not None and len(lowered) < 120 and not _is_prose(lowered):
             self._announced_step = reading.step
             self.history.rate = self.history.rate if reading.rate is None else reading.rate
-        if reading.epoch is not None and lowered.lstrip("-=*[ ").startswith("epoch"):
+        if reading.epoch is not None and _EPOCH_HEADING.search(lowered):
             self._epoch = reading.epoch
 
     def _place(self, reading: Reading, counters: dict[str, float], lowered: str) -> None:

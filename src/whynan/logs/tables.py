@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from whynan.logs.fields import NUMBER, Line, Reading, number, read_fields, role_of
 
 _CELL = re.compile(rf"({NUMBER})(?:/\d+)?")
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}([,.'\s])\d{3}(?:\1\d{3})*(?!\1)([.,]\d+)?")
+_DECIMAL_COMMA = re.compile(r"-?(?:0,\d+|[\d.]+,(?:\d{1,2}|\d{4,}))(?:e[-+]?\d+)?")
 _TWO_WORD_NAME = re.compile(r"\b(train|training|val|valid|validation|test|eval|learning|grad) (?=loss|rate|norm)")
 _ULTRALYTICS_ROW = re.compile(
     rf"(?<![\w/.:-])(\d{{1,6}})/\d+\s+(?:[\d.]+g|(\d{{1,9}})/\d+)((?:\s+{NUMBER}(?![\d.])){{3,16}})"
@@ -46,8 +48,8 @@ class Table:
         cells = _cells(lowered.replace("no log", "-"), self.separator)
         if len(cells) != len(self.names) and (self.separator is None or len(cells) < 2):
             return None
-        if self.separator != ",":
-            cells = [cell.replace(",", ".") for cell in cells]
+        has_decimal_comma = self.separator == ";" or any(map(_DECIMAL_COMMA.fullmatch, cells))
+        cells = [_plain(cell, name, has_decimal_comma) for name, cell in zip(self.names, cells, strict=False)]
         named = [
             (name, found[1]) for name, cell in zip(self.names, cells, strict=False) if (found := _CELL.fullmatch(cell))
         ]
@@ -56,6 +58,8 @@ class Table:
         reading, counters = read_fields(line, named)
         if reading.step is None and "batch" in counters:
             reading.step = int(counters["batch"])
+        is_whole_row = len(cells) == len(self.names) and (reading.step is not None or reading.epoch is not None)
+        reading.is_blank = bool(self.separator) and is_whole_row and not reading.losses and not reading.held_out
         return reading
 
     def read_ultralytics_row(self, line: Line, lowered: str) -> Reading | None:
@@ -79,3 +83,13 @@ def _cells(text: str, separator: str | None) -> list[str]:
     if '"' in text:
         return [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True))]
     return [cell.strip() for cell in text.split(separator)]
+
+
+def _plain(cell: str, name: str, has_decimal_comma: bool) -> str:
+    """A number as a spreadsheet saves it. 1,500 and 1.500 are thousands only where a fraction makes no sense."""
+    if grouped := _GROUPED.fullmatch(cell):
+        mark, fraction = grouped.groups()
+        is_count = role_of(name) in ("global_step", "step", "batch") and (mark == "," or has_decimal_comma)
+        if fraction or is_count or mark not in ",." or cell.count(mark) > 1:
+            cell = cell.replace(mark, "")
+    return cell.replace(",", ".")
