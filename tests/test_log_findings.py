@@ -135,3 +135,8 @@ def test_a_nan_saved_as_an_empty_cell_or_null(header, row, blank):
 def test_rows_that_hold_only_another_metric_are_healthy():
     log = "step,lr,loss\n" + "".join(f"{n},0.01,{'' if n % 4 else 2.1}\n" for n in range(1, 16))
     assert diagnosed(log)["status"] == "healthy"
+
+
+def test_an_abort_gives_its_step():
+    result = diagnosed("FloatingPointError: Loss became infinite or NaN at iteration=41!\n")
+    assert (result["status"], result["first_bad_step"]) == ("nonfinite", 41)

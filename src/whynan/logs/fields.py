@@ -13,7 +13,7 @@ NUMBER = (
 _GROUPED = r"\d{1,3}(?:,\d{3}){1,5}(?:\.\d+)?(?!\d)"
 _QUALIFIER = r"val|valid|validation|test|testing|eval|dev|grad|gradient|learning|loss|global|best|min|max|lowest|nan"
 _PAIR = re.compile(
-    rf"(?<![a-z\d_/.@])((?:(?:{_QUALIFIER})\.? (?:(?:avg|average|mean|total) )?(?!(?:nan|inf)\b))?"
+    rf"(?<![a-z\d_/.@])((?:(?:{_QUALIFIER})\.? (?:(?:avg|average|mean|total) )?)?(?!(?:nan|inf)\b)"
     r"[a-z_][\w/.@-]{0,60})(?![\w/.@])"
     r"(?: ?\([a-z_ ]{1,12}\)| value| (?:on|at|for|after) [a-z ]{1,20}?(?:\d{1,12} ?)?(?=[:=]| is ))?"
     r"""['"\]]?(?:\s{0,4}(?:[:=\uff1a]|-+>)|\s(?:is|was|of):?(?=\s)|(?=[\s\[(#]))\s{0,24}"""

@@ -113,7 +113,7 @@ class Parser:
         if not has_values and not is_abort and not reading.is_blank:
             self._note_progress(reading, counters, lowered)
             return False
-        if reading.step is None and (unnamed := _UNNAMED_STEP.search(lowered)):
+        if reading.step is None and not _is_progress_bar(lowered) and (unnamed := _UNNAMED_STEP.search(lowered)):
             reading.step = int(unnamed[unnamed.lastindex or 0])
         if self._is_talk(reading, lowered, is_abort):
             return False
@@ -169,7 +169,7 @@ class Parser:
         has_own_epoch = reading.epoch is not None
         if not has_own_epoch:
             reading.epoch = self._epoch
-        reading.redrawn = "it/s" in lowered or "s/it" in lowered
+        reading.redrawn = _is_progress_bar(lowered)
         if reading.step is None and (found := list(_COUNTER.finditer(lowered))):
             counter = found[-1]
             reading.step = int(counter[1] or counter[3] or counter[4])
@@ -205,3 +205,7 @@ class Parser:
 
 def _is_prose(lowered: str) -> bool:
     return bool(_PERSONAL.search(lowered) or _FILLER.search(lowered))
+
+
+def _is_progress_bar(lowered: str) -> bool:
+    return "it/s" in lowered or "s/it" in lowered
