@@ -137,6 +137,7 @@ def test_rows_that_hold_only_another_metric_are_healthy():
     assert diagnosed(log)["status"] == "healthy"
 
 
-def test_an_abort_gives_its_step():
-    result = diagnosed("FloatingPointError: Loss became infinite or NaN at iteration=41!\n")
+@pytest.mark.parametrize("losses", ["", "loss_dict = {'loss_cls': nan, 'loss_mask': 0.4}\n"])
+def test_an_abort_gives_its_step(losses):
+    result = diagnosed(f"FloatingPointError: Loss became infinite or NaN at iteration=41!\n{losses}")
     assert (result["status"], result["first_bad_step"]) == ("nonfinite", 41)

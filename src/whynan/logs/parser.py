@@ -125,6 +125,7 @@ class Parser:
         reading.hides_nan = ("'loss':" in lowered or '"loss":' in lowered) and "learning_rate" in lowered
         if is_abort and not reading.broken_losses():
             self.history.abort = self.history.abort or self.history.onset(reading)
+            self._announced_step = reading.step  # the losses may follow on the next line
         else:
             self.history.add(reading)
         return not signs.is_overflow(lowered)
