@@ -36,7 +36,8 @@ _GPU_LINES = [
     )
 ]
 _GPU_IN_PROSE = re.compile(
-    r"\b(?:(?:Quadro |GTX )?(?:[RG]TX|Tesla|Quadro|TITAN|NVIDIA)[ -]?(?:PRO )?(?:[A-Z]?\d{1,4}M?|RTX|Xp?|V)(?: ?Ti| Ada)?"
+    r"\b(?:(?:Quadro |GTX )?(?:[RG]TX|Tesla|Quadro|TITAN|NVIDIA)[ -]?(?:PRO )?"
+    r"(?:[A-Z]?\d{1,4}M?|RTX|Xp?|V)(?: ?Ti| Ada)?"
     r"|[AVH]100|G?[HB]200|MI2[015]0X?|RX ?7\d00)\b",
     re.IGNORECASE,
 )

@@ -15,7 +15,9 @@ _LISTING_START = re.compile(rf"GPU ({_BUS})$", re.I)
 _FLAGS = {"yes": 1, "active": 1, "disabled": 1, "no": 0, "not active": 0, "enabled": 0}
 # A pattern for "heading/key" of the listing, or for a CSV column.
 _SIGNS = {
-    "ecc_uncorrected": r"volatile/[sd]ram uncorrectable.*|volatile double bit/total|ecc.errors.uncorrected.volatile.total",
+    "ecc_uncorrected": (
+        r"volatile/[sd]ram uncorrectable.*|volatile double bit/total|ecc.errors.uncorrected.volatile.total"
+    ),
     "ecc_corrected": r"volatile/[sd]ram correctable|volatile single bit/total|ecc.errors.corrected.volatile.total",
     "ecc_uncorrected_ever": (
         r"aggregate/[sd]ram uncorrectable.*|aggregate double bit/total|ecc.errors.uncorrected.aggregate.total"

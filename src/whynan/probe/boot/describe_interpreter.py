@@ -4,8 +4,8 @@ It runs on Python 2.7 and later. Each fact is written as soon as it is known, si
 """
 
 # Annotations and newer syntax would not parse there.
-# mypy: allow-untyped-defs
-# ruff: noqa: UP
+# mypy: allow-untyped-defs, disable-error-code=var-annotated
+# ruff: noqa: UP028, UP031, UP036
 
 import ctypes
 import importlib
@@ -64,7 +64,7 @@ def tensorflow_facts(tensorflow):
     yield "cudnn", str(build.get("cudnn_version", "")).replace("64_", "")
     devices = getattr(getattr(tensorflow, "config", None), "experimental", None)
     # Listing the cards loads the CUDA libraries, and takes none of their memory.
-    if hasattr(devices, "list_physical_devices") and devices.list_physical_devices("GPU"):
+    if devices and hasattr(devices, "list_physical_devices") and devices.list_physical_devices("GPU"):
         yield "cuda_works", "yes"
 
 

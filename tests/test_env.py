@@ -1,0 +1,107 @@
+"""The audit of pasted text and of this machine."""
+
+import json
+import shutil
+
+import pytest
+
+from whynan.stack import audit, nvml
+from whynan.stack.rulebook import rules
+
+SMI = """| NVIDIA-SMI {0}   Driver Version: {0}   CUDA Version: {1}     |
+|   0  {2}  On   | 00000000:07:00.0 Off |                    {3} |
+"""
+COLLECT = "PyTorch version: {}\nCUDA used to build PyTorch: {}\nGPU 0: {}\nNvidia driver version: {}\n"
+DARKNET = " CUDA-version: {} (11020), cuDNN: {}, GPU count: 1\n 0 : compute_capability = 860, cudnn_half = 0\n"
+A100 = SMI.format("470.57.02", "11.4", "NVIDIA A100-SXM...", 0)
+TENSORFLOW = "Successfully opened dynamic library libcudart.so.10.1\nname: GeForce RTX 3070 computeCapability: 8.6\n"
+PASTES = [
+    (A100, set()),
+    (A100 + "Cuda compilation tools, release 11.4, V11.4.120", set()),
+    (COLLECT.format("1.12.1", "11.3", "NVIDIA GeForce RTX 4090", "535.54.03"), set()),
+    (DARKNET.format(11010, "8.0.5"), set()),
+    (DARKNET.format(11010, "7.6.5"), {"card-newer-than-cudnn"}),
+    (TENSORFLOW, {"card-newer-than-cuda"}),
+    (A100 + "torch    2.3.0+cu121", {"driver-under-floor"}),
+    (A100 + "cudatoolkit    10.1.243    h6bb024c_0", {"card-newer-than-cuda"}),
+    ("tensorflow==2.10.0\nCuda compilation tools, release 12.1, V12.1.66", {"tensorflow-other-cuda-major"}),
+    (COLLECT.format("2.5.0", "12.4", "NVIDIA H100", "550.54.15"), {"cudnn-attention-default-hopper"}),
+    (SMI.format("470.57.02", "11.4", "Tesla T4", 3), {"ecc-uncorrected"}),
+    ("GPU 00000000:07:00.0\n  Remapped Rows\n    Pending    : Yes\n", {"remap-pending"}),
+    ("NVRM: Xid (PCI:0000:05:00): 79, pid=1, GPU has fallen off the bus.", {"xid-off-the-bus"}),
+    ("NVRM: Xid (PCI:0000:05:00): 31, pid=1", set()),
+]
+FAKE_NVML = """
+#include <string.h>
+int nvmlInitWithFlags(int flags) { return 0; }
+int nvmlShutdown(void) { return 0; }
+int nvmlSystemGetDriverVersion(char *text, int size) { strcpy(text, "550.54.15"); return 0; }
+int nvmlDeviceGetCount_v2(int *count) { *count = 2; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(int index, void **card) { *card = card; return index ? 15 : 0; }
+int nvmlDeviceGetName(void *card, char *text, int size) { strcpy(text, "NVIDIA A100"); return 0; }
+int nvmlDeviceGetTotalEccErrors(void *card, int kind, int period, long long *n) { *n = kind && !period; return 0; }
+int nvmlDeviceGetRemappedRows(void *card, int *a, int *b, int *pending, int *failed) { *pending = 1; return 0; }
+int nvmlDeviceGetGpcClkVfOffset(void *card, int *offset) { *offset = 150; return 0; }
+"""
+
+
+def flagged(problems):
+    return {problem["rule"] for problem in problems if problem["severity"] != "hint"}
+
+
+@pytest.mark.parametrize(("text", "expected"), PASTES)
+def test_pastes(text, expected):
+    assert flagged(audit.audit_text(text)) == expected
+    assert flagged(audit.audit_text(text.replace("\n", "\x1b[0m\r\n"))) == expected
+
+
+def test_every_rule_has_a_fix_and_a_source():
+    assert all(rule.fix and rule.source.startswith("https://") for rule in rules().values())
+
+
+@pytest.mark.parametrize("name", ["overclock", "driver-under-bundled", "card-newer-than-megengine"])
+def test_unconfirmed_facts_are_hints(name):
+    assert rules()[name].severity == "hint"
+
+
+def test_a_kernel_bug_bears_only_on_its_operator():
+    problems = audit.audit_text(COLLECT.format("2.5.0", "12.4", "NVIDIA H100", "550.54.15"))
+    assert audit.bearing_on(problems, "backend", "scaled_dot_product_attention")
+    assert audit.bearing_on(problems, "backend", None)
+    assert not audit.bearing_on(problems, "backend", "log")
+    assert not audit.bearing_on(problems, "divergence", None)
+
+
+def test_utf16(job):
+    (job.folder / "paste").write_text(TENSORFLOW, encoding="utf-16")
+    ran = job.whynan("env", "--json", "paste")
+    assert (ran.status, flagged(json.loads(ran.stdout)["problems"])) == (86, {"card-newer-than-cuda"})
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"", "nothing"), (b"\0\1", "not a text"), (None, "Cannot read")])
+def test_bad_files(job, content, message):
+    if content is not None:
+        (job.folder / "paste").write_bytes(content)
+    ran = job.whynan("env", "paste")
+    assert ran.status == 2 and message in ran.stderr
+
+
+@pytest.mark.skipif(nvml.read_driver() != nvml.Driver(), reason="there is a driver")
+def test_no_gpu_is_no_problem(job):
+    ran = job.whynan("env")
+    assert ran.status == 0 and "no NVIDIA driver" in ran.stdout
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="no gcc")
+def test_faults_through_nvml(job):
+    job.execute("gcc", "-shared", "-fPIC", "-xc", "-", "-o", "libnvidia-ml.so.1", stdin=FAKE_NVML)
+    ran = job.whynan("env", "--json", environment={"LD_LIBRARY_PATH": str(job.folder)})
+    found = {problem["rule"] for problem in json.loads(ran.stdout)["problems"]}
+    assert found >= {"ecc-uncorrected", "remap-pending", "overclock", "card-lost"}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="no NVIDIA driver")
+def test_real_nvml_agrees_with_nvidia_smi(job):
+    listed = job.execute("nvidia-smi", "--query-gpu=name", "--format=csv,noheader").stdout
+    assert [card.name for card in nvml.read_cards()] == listed.splitlines()
