@@ -106,7 +106,7 @@ class Tap:
 
     def _passed_on(self, target: int) -> Iterator[bytes]:
         read_end = self._channels[target][0]
-        # A terminal ends with EIO. If our own reader has gone, closing tells the command so, as it would have been told.
+        # A terminal ends with EIO. If our own reader has gone, closing tells the command so.
         with contextlib.suppress(OSError):
             while chunk := os.read(read_end, 1 << 16):
                 self._writing.add(target)
