@@ -28,6 +28,8 @@ PASTES = [
     (COLLECT.format("2.5.0", "12.4", "NVIDIA H100", "550.54.15"), {"cudnn-attention-default-hopper"}),
     (SMI.format("470.57.02", "11.4", "Tesla T4", 3), {"ecc-uncorrected"}),
     ("GPU 00000000:07:00.0\n  Remapped Rows\n    Pending    : Yes\n", {"remap-pending"}),
+    ("name, driver_version\nTesla T4, 470.57.02\ntorch==2.3.0+cu121", {"driver-under-floor"}),
+    ('"Name";"ecc.errors.uncorrected.volatile.total"\n"Tesla T4";"3"', {"ecc-uncorrected"}),
     ("NVRM: Xid (PCI:0000:05:00): 79, pid=1, GPU has fallen off the bus.", {"xid-off-the-bus"}),
     ("NVRM: Xid (PCI:0000:05:00): 31, pid=1", set()),
 ]

@@ -84,12 +84,12 @@ def _listing(lines: list[str]) -> Iterator[Gpu]:
 def _csv(lines: list[str]) -> Iterator[Gpu]:
     columns: list[str] = []
     for line in lines:
-        cells = [cell.strip() for cell in line.split(",")]
+        cells = [cell.strip(' "') for cell in re.split("[,;]", line)]
         if len(cells) > 1 and any(
             re.match(r"(driver_version|compute_cap|pci\.bus_id|memory\.total|ecc\.|remapped_rows\.)", cell)
-            for cell in cells
+            for cell in map(str.lower, cells)
         ):
-            columns = cells
+            columns = [cell.lower() for cell in cells]
         elif len(cells) == len(columns):
             row = dict(zip(columns, cells, strict=True))
             name, place = (
@@ -99,7 +99,8 @@ def _csv(lines: list[str]) -> Iterator[Gpu]:
             gpu = Gpu(name, capability[0] if capability else None, place)
             for column, value in row.items():
                 _note_sign(gpu, column[:80], value)
-            yield gpu
+            if any(cells):
+                yield gpu
         else:
             columns = []
 
