@@ -1,7 +1,35 @@
+import contextlib
+import functools
+import subprocess
+import sys
+import tempfile
+
 import pytest
-from harness import Job
+from harness import ENVIRONMENT, TESTS, Job
+
+
+@pytest.fixture(scope="session")
+def warm_python():
+    with contextlib.ExitStack() as cleanup:
+
+        @functools.cache
+        def command():
+            address = f"{cleanup.enter_context(tempfile.TemporaryDirectory())}/socket"
+            script = [sys.executable, str(TESTS / "warm.py")]
+            server = subprocess.Popen([*script, "serve", address], env=ENVIRONMENT, stdout=subprocess.PIPE)
+            cleanup.enter_context(server)
+            cleanup.callback(server.kill)
+            assert server.stdout.readline() == b"ready\n"
+            return [*script, address]
+
+        yield command if sys.platform == "linux" else None
 
 
 @pytest.fixture
-def job(tmp_path):
+def job(tmp_path, warm_python):
+    return Job(tmp_path, warm_python)
+
+
+@pytest.fixture
+def cold_job(tmp_path):
     return Job(tmp_path)

@@ -12,7 +12,7 @@ TESTS = Path(__file__).parent
 INHERITED_PATH = [os.path.abspath(part) for part in os.environ.get("PYTHONPATH", "").split(os.pathsep) if part]
 WHYNAN = [sys.executable, "-m", "whynan"]
 ENVIRONMENT = {
-    **os.environ,
+    **{name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"},
     "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     "OMP_NUM_THREADS": "1",
     "PYTHONPATH": os.pathsep.join([str(TESTS), *INHERITED_PATH]),  # the stand-in device lives beside the tests
@@ -79,8 +79,16 @@ class Ran:
 
 
 class Job:
-    def __init__(self, folder):
+    def __init__(self, folder, warm_python=None):
+        """`warm_python` returns the command that runs a script without the cost of importing PyTorch."""
         self.folder = folder
+        self._warm_python = warm_python
+
+    @property
+    def python(self):
+        # What the compiler makes of the probe depends on which of them was loaded first.
+        is_cold = self._warm_python is None or "compile" in (self.folder / "train.py").read_text(encoding="utf-8")
+        return [sys.executable] if is_cold else self._warm_python()
 
     def write(self, source, name="train.py", prelude=PRELUDE):
         (self.folder / name).write_text(prelude + textwrap.dedent(source), encoding="utf-8")
@@ -106,10 +114,13 @@ class Job:
         return self.execute(*WHYNAN, *words, **options)
 
     def run(self, source, *flags, **options):
-        return self.write(source).whynan("run", *flags, "train.py", **options)
+        return self.write(source).watched(*flags, **options)
+
+    def watched(self, *flags, **options):
+        return self.whynan("run", *flags, "--", *self.python, "train.py", **options)
 
     def unwatched(self, *arguments, **options):
-        return self.execute(sys.executable, "train.py", *arguments, **options)
+        return self.execute(*self.python, "train.py", *arguments, **options)
 
     def start(self, *words, **options):
         return subprocess.Popen([*WHYNAN, *words], cwd=self.folder, env=ENVIRONMENT, text=True, **options)

@@ -19,7 +19,7 @@ FAULT = "if name == 'gelu': outputs[0][-1, :2] = math.inf"
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    ran = on_faulty_device(Job(tmp_path_factory.mktemp("origin")), FAULT).whynan("run", "train.py")
+    ran = on_faulty_device(Job(tmp_path_factory.mktemp("origin")), FAULT).watched()
     return Path(ran.finding["capsule"]["path"]).parent
 
 

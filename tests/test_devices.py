@@ -5,7 +5,7 @@ from harness import DEVICE_TRAINING, assert_blames, assert_untouched, machine, o
 
 
 def run(job, fault, guilty="", *flags, source=DEVICE_TRAINING):
-    return on_faulty_device(job, fault, guilty, source).whynan("run", *flags, "train.py")
+    return on_faulty_device(job, fault, guilty, source).watched(*flags)
 
 
 def test_kernel_that_fails_on_large_inputs(job):

@@ -231,8 +231,8 @@ def test_no_stop_reports_once_counts_the_rest_and_changes_nothing(job):
     assert "3 of 12 steps were bad" in ran.own_lines[-1]
 
 
-def test_memory_stays_flat_and_deleted_models_are_freed(job):
-    ran = job.run(
+def test_memory_stays_flat_and_deleted_models_are_freed(cold_job):
+    ran = cold_job.run(
         """
         import gc, resource, weakref
         def peak():

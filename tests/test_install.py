@@ -1,6 +1,7 @@
 """Installed as a user would, outside the checkout and in another environment than PyTorch's."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -13,9 +14,10 @@ CHECKOUT = Path(__file__).parents[1]
 
 
 def install(folder, source):
-    venv.create(folder, with_pip=True)
+    venv.create(folder)
     programs = folder / ("Scripts" if os.name == "nt" else "bin")
-    subprocess.run([programs / "python", "-m", "pip", "install", "-q", source], check=True, capture_output=True)
+    pip = [sys.executable, "-m", "pip", "--python", shutil.which("python", path=programs)]
+    subprocess.run([*pip, "install", "-q", "--no-compile", source], check=True, capture_output=True)
     return programs
 
 

@@ -139,8 +139,8 @@ def test_child_is_followed_and_the_shell_around_it_is_stopped(job):
 
 
 @pytest.mark.parametrize("method", ["spawn", pytest.param("fork", marks=posix_only)])
-def test_multiprocessing_child_is_watched_and_loader_workers_are_left_alone(job, method):
-    ran = job.run(f"""
+def test_multiprocessing_child_is_watched_and_loader_workers_are_left_alone(cold_job, method):
+    ran = cold_job.run(f"""
         class Modes(torch.utils.data.Dataset):
             def __len__(self):
                 return 1

@@ -16,7 +16,8 @@ _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,512}(?:\x07
 
 def decode(chunks: Iterable[bytes]) -> Iterator[str]:
     """UTF-8, or what a byte order mark says, as in PowerShell's UTF-16."""
-    return iter(webencodings.iter_decode(chunks, "utf-8", errors="replace")[0])
+    text: Iterator[str] = webencodings.iter_decode(chunks, "utf-8", errors="replace")[0]
+    return text
 
 
 def decode_stream(stream: BinaryIO) -> Iterator[str]:

@@ -108,16 +108,16 @@ def audit(bench: Bench) -> None:
 def _hunt(bench: Bench) -> None:
     seconds, most = bench.seconds_left * _HUNT_SHARE, _MOST_HUNTS["accelerator" if bench.facts.device else "cpu"]
     try:
-        op, replays = bench.do("repeating the step, with each op run twice", lambda: bench.lab.hunt(seconds, most))
+        op, replays = bench.do("repeating each op of the step", lambda: bench.lab.hunt(seconds, most))
     except NotRun as reason:
         bench.record(REPEAT, NOT_RUN, str(reason))
         return
     if op is None:
-        bench.record(REPEAT, FINITE, f"every op gave the same result twice, in {replays} replays")
+        bench.record(REPEAT, FINITE, f"every op gave the same result {replays} more times")
         if bench.facts.device and bench.facts.same_loss:
             bench.facts.lone_gradient = bench.lab.lone_gradient()
     else:
-        bench.record(REPEAT, NONFINITE, f"{op.name} gave two different results, in replay {replays}")
+        bench.record(REPEAT, NONFINITE, f"{op.name} gave two different results, within {replays} repeats")
         _try_op(bench, op)
 
 

@@ -204,7 +204,7 @@ class Lab(Protocol):
     def audit(self, seconds: float) -> Audit: ...
 
     def hunt(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
-        """Replay until some op gives two different results on the same inputs. Also returns the count of replays."""
+        """Replay until some op gives two different results on the same inputs. Also returns the count of repeats."""
 
     def lone_gradient(self) -> Op | None:
         """The op behind the one gradient that a replay does not repeat, if it repeats all the others."""

@@ -67,9 +67,10 @@ class Auditor:
             raise Found(op, specimen)
 
 
-def run_twice(op: Op, specimen: Specimen, outputs: list[Tensor | None], run: intercept.Run) -> None:
-    again = specimen.run()
-    if all(map(_nearly_equal, outputs, again)):
+def run_again(times: int, op: Op, specimen: Specimen, outputs: list[Tensor | None], run: intercept.Run) -> None:
+    results = (specimen.run() for _ in range(times))
+    again = next((each for each in results if not all(map(_nearly_equal, outputs, each))), None)
+    if again is None:
         return
     # Atomic additions make sums differ from run to run, so one of the two must be wrong and not just different.
     try:

@@ -73,9 +73,10 @@ def patterns(device: torch.device) -> Setup:
     if not blocks:
         raise NotRun("out of memory")
     fills = [torch.tensor([word - (word >> 31 << 32)], dtype=torch.int32).to(device) for word in MEMORY_PATTERNS]
-    contents: list[Callable[[int], Tensor]] = [*map(_same_in_each_block, fills), noise.bitwise_xor]
+    contents: list[Callable[[int], Tensor]] = [*map(_same_in_each_block, fills)]
     # Noise that differs from block to block shows a write that lands at another address.
-    contents.append(lambda number: noise.bitwise_xor(~number))
+    contents.append(lambda number: noise.bitwise_xor(noise.new_full((1,), number)))
+    contents.append(lambda number: noise.bitwise_xor(noise.new_full((1,), ~number)))
 
     def attempt() -> Mismatch | None:
         for content_of in contents:

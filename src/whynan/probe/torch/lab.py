@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ..core.origin import Origin, find_origin
 from ..core.sites import Site, Where
 from ..core.trace import Given, Op, Role, Trace, Value
 from . import advice, devices, guards, internals, kernels, measure, saving
-from .audit import Auditor, Found, run_twice
+from .audit import Auditor, Found, run_again
 from .draws import Draws
 from .miscompile import Suspects
 from .optimizers import Optimizers
@@ -35,6 +35,7 @@ from .update import Update
 # Small enough that no loss scale overflows, while 0 times Inf is still NaN.
 _TINY_SEED = 2.0**-10
 _UPLOADS_TRIED = 200
+_MOST_REPEATS_IN_A_REPLAY = 16
 
 
 class TorchLab:
@@ -137,8 +138,10 @@ class TorchLab:
     def hunt(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
         until, op, replays = time.monotonic() + seconds, None, 0
         while op is None and replays < most_replays and (not replays or time.monotonic() < until):
-            replays += 1
-            op, _ = self._inspect(run_twice)
+            # Tracing costs more than a small kernel does, so later replays run each op more often.
+            times = min(max(replays, 1), _MOST_REPEATS_IN_A_REPLAY)
+            replays += times
+            op, _ = self._inspect(partial(run_again, times))
         return op, replays
 
     def lone_gradient(self) -> Op | None:
