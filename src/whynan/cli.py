@@ -13,6 +13,7 @@ from whynan.commands.demo import demo
 from whynan.commands.env import env
 from whynan.commands.log import log
 from whynan.commands.replay import replay
+from whynan.commands.report import report
 from whynan.commands.run import run
 from whynan.errors import UsageError
 
@@ -23,6 +24,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command(context_settings=_PASS_THROUGH)(run)
 app.command()(demo)
 app.command()(replay)
+app.command()(report)
 app.command()(log)
 app.command()(env)
 app.command()(burn)

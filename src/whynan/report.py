@@ -1,33 +1,36 @@
 """Merge the evidence of a run's processes into report.json."""
 
 from whynan import __version__
-from whynan.store import REPORT_FORMAT, Json, RunFolder
+from whynan.store import REPORT_FORMAT, Json
 
 
-def build_report(folder: RunFolder, command: list[str], exit_status: int | None) -> Json:
+def build_report(processes: list[Json], marks: set[str], command: list[str], exit_status: int | None) -> Json:
     """`exit_status` is None while the command runs."""
-    processes = folder.processes()
-    guilty = min((p for p in processes if p["finding"]), key=lambda p: p["found_at"], default=None)
+    guilty = min((p for p in processes if p["finding"]), key=lambda p: (p["hearsay"], p["found_at"]), default=None)
     main = guilty or max(processes, key=lambda p: p["steps"], default={})
     failure = next((p["failure"] for p in processes if p["failure"]), None)
-    steps = sum(p["steps"] for p in processes)
+    steps = _count(processes, "steps")
     status = "nonfinite" if guilty else "healthy" if steps and not failure else "unwatched"
     return {
         "format": REPORT_FORMAT,
         "whynan": __version__,
         "status": status,
         "steps_watched": steps,
-        "updates": sum(p["updates"] for p in processes),
-        "skipped_steps": sum(p["skipped_steps"] for p in processes),
+        "updates": _count(processes, "updates"),
+        "skipped_steps": _count(processes, "skipped_steps"),
         "bad_steps": main.get("bad_steps", []),
         "bad_step_count": main.get("bad_step_count", 0),
         "finding": main.get("finding"),
         "heal": None,
         "stopped": False,
         "activity": main.get("activity"),
-        "unwatched_because": _why_unwatched(folder.marks(), failure, exit_status) if status == "unwatched" else None,
+        "unwatched_because": _why_unwatched(marks, failure, exit_status) if status == "unwatched" else None,
         # A process that was killed has steps beyond those that it last wrote down.
-        "complete": all(p["finished"] or p["finding"] for p in processes),
+        "complete": all(p["finished"] or p["finding"] for p in processes) and not main.get("activity"),
+        "world_size": main["rank"]["size"] if main.get("rank") else None,
+        "ranks": _ranks(processes, main),
+        # Another machine's rank made the finding, and its launcher shows it in full.
+        "hearsay": main.get("hearsay", False),
         "probe_failure": failure,
         "notes": list(dict.fromkeys(note for p in processes for note in p["notes"])),
         "command": command,
@@ -40,10 +43,38 @@ def build_report(folder: RunFolder, command: list[str], exit_status: int | None)
     }
 
 
+def _count(processes: list[Json], field: str) -> int:
+    """The ranks of a job take each step together. Other processes take their own."""
+    jobs: dict[str | None, int] = {}
+    for process in filter(_is_rank, processes):
+        jobs[process["rank"]["job"]] = max(jobs.get(process["rank"]["job"], 0), process[field])
+    return sum(jobs.values()) + sum(int(process[field]) for process in processes if not _is_rank(process))
+
+
+def _is_rank(process: Json) -> bool:
+    return process["rank"] is not None
+
+
+def _ranks(processes: list[Json], main: Json) -> list[Json]:
+    job = (main.get("rank") or {}).get("job")
+    rows = [
+        {
+            "rank": process["rank"]["rank"],
+            "host": process["host"],
+            "devices": process["environment"].get("devices", []),
+            "steps": process["steps"],
+            **(process["rank"]["own"] or {"loss": None, "gradient_norm": None}),
+        }
+        for process in filter(_is_rank, processes)
+        if process["rank"]["job"] == job
+    ]
+    return sorted(rows, key=lambda row: row["rank"])
+
+
 def with_stack_problems(report: Json) -> Json:
     """Add what is wrong with this machine, where it bears on the finding."""
     finding = report["finding"]
-    if finding is None:
+    if finding is None or report["hearsay"]:
         return report
     from whynan.stack import audit
 

@@ -13,7 +13,7 @@ from whynan.probe.core import evidence
 Json = dict[str, Any]
 REPORT_NAME = "report.json"
 REPORT_FORMAT = 1
-_MOST_REPORT_BYTES = 256 << 20
+_MOST_FILE_BYTES = 256 << 20
 
 
 class RunFolder:
@@ -65,16 +65,23 @@ class RunFolder:
 def load_report(place: Path) -> Json:
     """From an output folder, a run's folder, or the file itself."""
     path = place / REPORT_NAME if place.is_dir() else place
+    report = load_json(path, "report", REPORT_FORMAT)
+    if "status" not in report:
+        raise UsageError(f"{path} is no report of whynan's.")
+    return report
+
+
+def load_json(path: Path, kind: str, newest_format: int) -> Json:
     try:
-        if path.stat().st_size > _MOST_REPORT_BYTES:
-            raise UsageError(f"{path} is larger than {_MOST_REPORT_BYTES >> 20} MB, so it is no report of whynan's.")
-        report = json.loads(path.read_bytes())
+        if path.stat().st_size > _MOST_FILE_BYTES:
+            raise UsageError(f"{path} is larger than {_MOST_FILE_BYTES >> 20} MB, so it is no {kind} of whynan's.")
+        content = json.loads(path.read_bytes())
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError):
         raise UsageError(f"{path} is not valid JSON.") from None
-    if not isinstance(report, dict) or type(report.get("format")) is not int or "status" not in report:
-        raise UsageError(f"{path} is no report of whynan's.")
-    if report["format"] > REPORT_FORMAT:
-        raise UsageError(f"{path} has format {report['format']}, from a newer whynan. Upgrade to open it.")
-    return report
+    if not isinstance(content, dict) or type(content.get("format")) is not int:
+        raise UsageError(f"{path} is no {kind} of whynan's.")
+    if content["format"] > newest_format:
+        raise UsageError(f"{path} has format {content['format']}, from a newer whynan. Upgrade to open it.")
+    return content

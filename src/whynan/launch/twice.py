@@ -46,7 +46,7 @@ def _run(command: list[str], out: Path, steps: int, cpu_only: bool) -> Json:
     if relay.was_signalled:
         signals.exit_as(child.returncode or 1)
     folder.refresh()
-    report = build_report(folder, command, child.returncode)
+    report = build_report(folder.processes(), folder.marks(), command, child.returncode)
     folder.publish(report)
     if report["status"] == "unwatched" or not report["steps_watched"]:
         raise UsageError(f"That run cannot be compared: {report['unwatched_because'] or 'it took no step'}. See {log}")

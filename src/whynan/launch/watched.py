@@ -12,6 +12,8 @@ from whynan.report import build_report, with_log, with_stack_problems
 from whynan.store import RunFolder
 
 _LOOK_EVERY_SECONDS = 0.05
+# Longer than the ranks wait for each other to save their evidence.
+_RANKS_GRACE_SECONDS = 7
 
 
 def run_watched(
@@ -45,7 +47,7 @@ def run_watched(
                 output.follow_window_size()
         log = output.finish() if output else None
         folder.refresh()
-        report = build_report(folder, command, child.returncode)
+        report = build_report(folder.processes(), folder.marks(), command, child.returncode)
         report["stopped"] = stopped_by_log or (stop and report["finding"] is not None)
         report = with_log(report, log) if log and not folder.processes() else with_stack_problems(report)
         view.finish(report, folder.publish(report))
@@ -55,12 +57,16 @@ def run_watched(
 def _follow_evidence(
     folder: RunFolder, command: list[str], child: "subprocess.Popen[bytes]", view: LiveView, stop: bool
 ) -> None:
-    report = build_report(folder, command, exit_status=None)
+    report = build_report(folder.processes(), set(), command, exit_status=None)
     view.update(report)
     if report["finding"] and not report["activity"] and not view.has_shown_finding:
-        report = with_stack_problems(report)
-        folder.publish(report)
-        view.show_finding(report)
-        # The guilty process ends itself. A shell or a launcher around it might carry on.
-        if stop and not signals.has_ended(child, 1):
-            signals.end_tree(child)
+        if stop:
+            folder.publish(report)
+            # The guilty process ends itself. A shell or a launcher around it might carry on, or restart it.
+            # What a launcher prints on its way out is left to come first, so that the verdict stays on the screen.
+            if not signals.has_ended(child, _RANKS_GRACE_SECONDS if report["ranks"] else 1):
+                signals.end_tree(child)
+        else:
+            report = with_stack_problems(report)
+            folder.publish(report)
+            view.show_finding(report)

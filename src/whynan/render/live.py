@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from rich.console import Group
 from rich.status import Status
-from rich.text import Text
 
 from whynan.render import terminal
 from whynan.render.console import console, plain, say, show
@@ -28,11 +26,12 @@ class LiveView:
     def update(self, report: Json) -> None:
         self._show_failure(report)
         activity, finding = report["activity"], report["finding"]
-        if not activity or activity == self._activity or self.has_shown_finding:
+        if not activity or activity == self._activity or self.has_shown_finding or report["hearsay"]:
             return
         if self._activity is None:
             self._leave_progress_bar()
-            say(f"at step {finding['step']}, {finding['symptom']}. Experimenting for up to {self._budget_seconds:g} s.")
+            where = f"at step {finding['step']}" + f" on rank {finding['rank']}" * (finding["rank"] is not None)
+            say(f"{where}, {finding['symptom']}. Experimenting for up to {self._budget_seconds:g} s.")
         self._activity = activity
         if console().is_terminal:
             self._spinner.update(plain(activity))
@@ -43,16 +42,8 @@ class LiveView:
     def show_finding(self, report: Json) -> None:
         self._stop_spinner()
         self.has_shown_finding = True
-        if report["log"]:
-            from whynan.render import logged
-
-            show(Group(Text(), logged.diagnosis(report["log"]), Text()))
-        else:
-            show(terminal.verdict(report))
-        if report["problems"]:
-            from whynan.render import stack
-
-            show(Group(Text("On this machine", "bold"), terminal.indented(stack.problems(report["problems"])), Text()))
+        if not report["hearsay"]:
+            show(terminal.finding_in_full(report))
 
     def finish(self, report: Json, saved: Path | OSError) -> None:
         self._show_failure(report)

@@ -16,6 +16,21 @@ from whynan.store import Json
 _OUTCOMES = {"finite": ("sound", "green"), "nonfinite": ("broken", "red"), "not_run": ("not run", "yellow")}
 _MOST_OPERANDS = 5
 _MOST_SAMPLES = 12
+_MOST_RANKS = 8
+
+
+def saved_run(report: Json) -> RenderableType:
+    closing = plain(f"whynan: {closing_line(report, None)}")
+    return Group(finding_in_full(report), closing) if report["finding"] else closing
+
+
+def finding_in_full(report: Json) -> RenderableType:
+    from whynan.render import logged, stack
+
+    parts = [Group(Text(), logged.diagnosis(report["log"]), Text()) if report["log"] else verdict(report)]
+    if report["problems"]:
+        parts += [Text("On this machine", "bold"), indented(stack.problems(report["problems"])), Text()]
+    return Group(*parts)
 
 
 def verdict(report: Json) -> RenderableType:
@@ -32,12 +47,13 @@ def verdict(report: Json) -> RenderableType:
         (plain(done["name"]), Text(*_OUTCOMES[done["outcome"]]), plain(done["detail"]))
         for done in finding["experiments"]
     ]
-    if report["activity"] and report["exit_status"] is not None:
+    if report["activity"]:
         experiments.append(
             (Text("the rest"), Text(*_OUTCOMES["not_run"]), plain(f"it ended while {report['activity']}"))
         )
     sections: dict[str, Sequence[tuple[Text, ...]]] = {
         "Experiments": experiments,
+        "Ranks, before their gradients were merged": list(_ranks(report)),
         "Fixes": list(_fixes(finding)),
         "Capsule (it holds weights and training data)": list(_capsule(finding["capsule"])),
     }
@@ -54,6 +70,7 @@ def _facts(finding: Json) -> Iterator[tuple[Text, ...]]:
     op = finding["op"] and finding["op"] + (f" on {finding['device']}" if finding["device"] else "")
     facts = {
         "step": [f"{step}: {finding['symptom']}"],
+        "replica" if finding["replica"] is not None and not finding["host"] else "rank": [whose(finding)],
         "update": _place(finding if finding["surfaced"] else {}),
         "op": [op],
         "module": [finding["module"]],
@@ -71,6 +88,30 @@ def _facts(finding: Json) -> Iterator[tuple[Text, ...]]:
         for number, line in enumerate(filter(None, lines)):
             is_code = number and label in ("line", "update", "inside")
             yield Text("" if number else label, "dim"), plain(line, "cyan" if is_code else "")
+
+
+def whose(finding: Json) -> str | None:
+    if finding["rank"] is None:
+        return None
+    places = ", ".join(filter(None, (finding["host"], finding["device"], finding["device_uuid"])))
+    return f"{finding['rank']}" + f" on {places}" * bool(places)
+
+
+def _ranks(report: Json) -> Iterator[tuple[Text, ...]]:
+    def shown(number: float | str | None) -> str:
+        return "not known" if number is None else f"{float(number):.4g}"
+
+    def is_bad(row: Json) -> bool:
+        return isinstance(row["loss"], str) or isinstance(row["gradient_norm"], str)
+
+    rows = sorted(report["ranks"], key=lambda row: (row["rank"] != report["finding"]["rank"], not is_bad(row)))
+    for row in sorted(rows[:_MOST_RANKS], key=lambda row: row["rank"]):
+        numbers = f"loss {shown(row['loss'])}, gradient norm {shown(row['gradient_norm'])}"
+        yield plain(row["rank"]), plain(row["host"]), plain(numbers, "red" if is_bad(row) else "")
+    left = (report["world_size"] or 0) - len(rows[:_MOST_RANKS])
+    if left > 0:
+        elsewhere = "; `whynan report` merges the folders of all machines" * (len(rows) < report["world_size"])
+        yield Text("..."), Text(), Text(f"{left:,} more{elsewhere}")
 
 
 def _place(place: Json) -> list[str]:
@@ -135,7 +176,7 @@ def indented(content: RenderableType) -> Padding:
     return Padding(content, (0, 0, 0, 2), expand=False)
 
 
-def closing_line(report: Json, saved: Path | OSError) -> str:
+def closing_line(report: Json, saved: Path | OSError | None) -> str:
     steps = count(report["steps_watched"], "step")
     sentences = []
     if report["log"]:
@@ -145,23 +186,36 @@ def closing_line(report: Json, saved: Path | OSError) -> str:
         sentences.append(f"{seen}: {report['unwatched_because']}.")
     elif report["status"] == "healthy":
         skipped = f" (the loss scaler overflowed in {report['skipped_steps']:,})" * bool(report["skipped_steps"])
-        sentences.append(f"no harmful NaN or Inf in {'' if report['complete'] else 'the first '}{steps}{skipped}.")
+        steps = f"{'' if report['complete'] else 'the first '}{steps}{_on_ranks(report)}"
+        sentences.append(f"no harmful NaN or Inf in {steps}{skipped}.")
         if report["exit_status"]:
             sentences.append("The command did not succeed, for a reason that whynan did not see.")
         sentences += report["notes"]
-    elif report["stopped"]:
+    elif report["stopped"] or report["activity"]:
         sentences.append(f"the run ended at step {report['finding']['step']}.")
         if report["finding"]["cause"] in ("unknown", "hardware") and not report["finding"]["weights_hit"]:
             sentences.append("With --no-stop, whynan compares several bad steps.")
     else:
         sentences.append(f"{report['bad_step_count']:,} of {steps} were bad, from step {report['finding']['step']}.")
+    if report["hearsay"] and saved is not None:
+        finding = report["finding"]
+        where = f" on rank {whose(finding)}" * (finding["rank"] is not None)
+        sentences.append(f"Another rank's output has the full verdict{where}: {finding['cause']}. {finding['summary']}")
+    if report["activity"]:
+        partial = [note for note in report["notes"] if "partial" in note]
+        sentences += partial[:1] or ["The diagnosis was cut short, so this report is partial."]
     if report["finding"] and report["finding"]["recurrence"]:
         sentences.append(report["finding"]["recurrence"]["shared"])
     if isinstance(saved, OSError):
         sentences.append(f"The report could not be written: {saved.strerror}.")
-    elif report["finding"] or report["probe_failure"]:
+    elif saved and (report["finding"] or report["probe_failure"]):
         sentences.append(f"Report: {saved}")
     return " ".join(sentences)
+
+
+def _on_ranks(report: Json) -> str:
+    seen, size = len(report["ranks"]), report["world_size"]
+    return "" if size is None else f" on {size:,} ranks" if seen == size else f" on {seen:,} of {size:,} ranks"
 
 
 def _of_log(report: Json, steps: str) -> str:

@@ -9,6 +9,7 @@ from .breakage import explain
 from .facts import FINITE, NONFINITE, NOT_RUN, Experiment, Facts
 from .lab import Change, Lab, NotRun, OnCpu, Outcome
 from .origin import find_origin
+from .trace import Op
 
 T = TypeVar("T")
 
@@ -20,6 +21,7 @@ class Bench:
         self.lab = lab
         self.facts = facts
         self.announce: Callable[[str], None] = lambda activity: None
+        self.ops: list[Op] = []
         self._outcomes: dict[Change, Outcome] = {}
         lab.deadline = time.monotonic() + budget_seconds
 
@@ -59,6 +61,7 @@ class Bench:
         except NotRun as reason:
             self.record("trace", NOT_RUN, str(reason))
             return
+        self.ops = trace.ops
         self.facts.origin = origin = find_origin(trace.symptom) if trace.symptom else None
         self.facts.breakage = explain(origin) if origin else None
         conditioned = [op for op in trace.ops if op.condition is not None]

@@ -55,6 +55,8 @@ class Check:
     set_up: Callable[[], Setup]
     dtype: str | None = None
     optional: bool = False
+    # Other ranks run it too, so it runs exactly this often, once, whatever it shows.
+    runs_in_step: int = 0
 
 
 @dataclass
@@ -105,7 +107,7 @@ class Burn:
             check, tally = self._checks[number], self._tallies[number]
             if rounds >= FEWEST_ROUNDS and (self._elapsed >= seconds or not any(t.runs for t in self._tallies)):
                 break
-            if rounds >= FEWEST_ROUNDS and not tally.runs:
+            if (rounds >= FEWEST_ROUNDS and not tally.runs) or (rounds and check.runs_in_step):
                 continue
             self._publish(self._state(number))
             self._take_turn(check, tally, load_seconds if check.kind == "load" else 0.0)
@@ -128,7 +130,7 @@ class Burn:
                 mismatch = setup.attempt()
                 tally.record(mismatch, self._elapsed)
                 # After a wrong result the inputs may be damaged too, so they are not used again.
-                if mismatch or self._elapsed >= until:
+                if tally.runs >= check.runs_in_step if check.runs_in_step else mismatch or self._elapsed >= until:
                     return
         except NotRun as reason:
             tally.not_run = str(reason)

@@ -8,6 +8,7 @@ from .breakage import Breakage
 from .history import Growth
 from .lab import Batch, OtherKernel, Sighting, Trial
 from .origin import Origin
+from .ruling import Ruling
 from .sites import Site
 from .trace import Op
 
@@ -21,6 +22,8 @@ CPU, OP_ON_DEVICE, OP_ON_CPU, AUDIT, REPEAT, UNCOMPILED = (
     "repeat",
     "uncompiled",
 )
+COLLECTIVE, COMM_HOOK, OWN_GRADIENTS, ONE_DEVICE = "collective", "comm_hook", "own_gradients", "one_device"
+MACHINE_CAUSES = ("backend", "hardware", "distributed")
 PROVEN, LIKELY, POSSIBLE = "proven", "likely", "possible"
 
 
@@ -75,12 +78,20 @@ class Facts:
     compiled_site: Site | None = None
     # An earlier leap of the gradients or the weights that no replay repeated.
     unexplained_leap: str | None = None
+    # In a job of several ranks: what they agreed on, and the collective that merges their gradients.
+    ruling: Ruling | None = None
+    reduction: str = ""
+    # In a process with several devices: a copy that arrives damaged, and a replica with its count of samples.
+    bad_link: Trial | None = None
+    thin_shard: tuple[int, int] | None = None
 
     @property
     def has_faulty_op(self) -> bool:
         return self.trial is not None and self.trial.is_faulty
 
     def guilty_op(self, cause: str) -> Op | None:
+        if cause == "distributed":
+            return self.bad_link.op if self.bad_link else None
         if cause in ("backend", "hardware") or (cause == "unknown" and self.has_faulty_op):
             found = self.trial.op if self.trial and self.has_faulty_op else self.lone_gradient or self.miscompiled_op
             if found is not None:

@@ -7,8 +7,10 @@ from typing import Any, Callable, Dict
 
 from . import source
 from .evidence import number
-from .facts import CPU, REPLAY, Facts
+from .facts import CPU, MACHINE_CAUSES, REPLAY, Facts
+from .link_verdict import remarks_on_ranks
 from .origin import Origin
+from .ruling import OWN, REDUCTION
 from .sites import Site
 from .trace import Op, Role
 from .verdict import decide
@@ -40,12 +42,12 @@ def to_json(facts: Facts) -> dict[str, Any]:
         "path": [],
         **_place(facts.compiled_site or sighting.site),
         **(_origin_fields(origin) if origin else {}),
-        **(_op_fields(guilty, by_own_name=verdict.cause in ("backend", "hardware")) if guilty else {}),
+        **(_op_fields(guilty, by_own_name=verdict.cause in MACHINE_CAUSES) if guilty else {}),
         "condition": _condition(facts.worst_conditioned),
         "remarks": _remarks(facts, verdict.cause),
         "capsule": None,
         "recurrence": None,
-        "rank": None,
+        **_whose(facts, guilty or (origin.op if origin else None), verdict.cause),
         "samples": facts.samples,
         "batch_size": facts.batch.size or None,
         "weights_hit": sighting.weights_hit or bool(origin and origin.given and origin.given.role is Role.WEIGHT),
@@ -59,6 +61,17 @@ def to_json(facts: Facts) -> dict[str, Any]:
         finding["surfaced"] = {field: finding[field] for field in _place(None)}
         finding.update(_place(sighting.update_site))
     return finding
+
+
+def _whose(facts: Facts, op: Op | None, cause: str) -> dict[str, Any]:
+    ruling = facts.ruling
+    replica = op.replica if op is not None and cause != "distributed" else None
+    fields: dict[str, Any] = {"rank": replica, "replica": replica, "host": None, "device_uuid": None}
+    if ruling is not None:
+        fields["rank"] = ruling.speaker if ruling.kind == OWN else next(iter(ruling.guilty), None)
+        if ruling.kind == REDUCTION:
+            fields["op"] = facts.reduction
+    return fields
 
 
 def _origin_fields(origin: Origin) -> dict[str, Any]:
@@ -104,8 +117,8 @@ def _condition(op: Op | None) -> dict[str, Any] | None:
 
 
 def _remarks(facts: Facts, cause: str) -> list[str]:
-    remarks = []
-    aside = facts.side_fault or (facts.trial if facts.has_faulty_op and cause not in ("backend", "hardware") else None)
+    remarks = remarks_on_ranks(facts)
+    aside = facts.side_fault or (facts.trial if facts.has_faulty_op and cause not in MACHINE_CAUSES else None)
     if aside is not None and aside.op is not facts.guilty_op(cause):
         remarks.append(
             f"Apart from this, {aside.op.name} was broken on {facts.device} in {aside.broken} of {aside.runs} runs."

@@ -15,6 +15,7 @@ from .lab import (
     GuardOp,
     LowerRate,
     OnCpu,
+    OneDevice,
     OptimizerEpsilon,
     ResetState,
     SwapDtype,
@@ -22,6 +23,7 @@ from .lab import (
     Widen,
     WithoutSamples,
 )
+from .link_verdict import link_fixes
 from .trace import SIXTEEN_BIT, Op
 
 _LOGS_OF = {
@@ -35,6 +37,8 @@ def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
     """Each ladder is one idea at growing reach. Its first rung that works is the fix."""
     op = facts.origin.op if facts.origin else None
     guilty = facts.guilty_op(cause)
+    if facts.bad_link or facts.thin_shard:
+        yield [OneDevice()]
     if cause == "backend" and facts.miscompiled:
         yield [Uncompiled()]
     elif cause == "backend" and not (guilty and guilty.is_transfer):
@@ -98,7 +102,11 @@ def _widenings(op: Op, dtype: str) -> list[Change]:
 def untried(cause: str, facts: Facts) -> list[Fix]:
     """Sound advice that one step's replay cannot test."""
     op = facts.origin.op if facts.origin else None
+    if cause == "distributed":
+        return link_fixes(facts)
     advice = []
+    if facts.thin_shard:
+        advice.append("Drop the last, short batch of each epoch, so that every replica gets several samples.")
     if cause == "divergence":
         if not facts.growth.weights_grew:
             advice.append("The weights barely grew. Bound what does: a state carried between steps, or the inputs.")

@@ -34,6 +34,11 @@ class OnCpu:
 
 
 @dataclass(frozen=True)
+class OneDevice:
+    """Keep every replica and every layer on the first device."""
+
+
+@dataclass(frozen=True)
 class OtherKernel:
     """A switch of the framework that gives this op another kernel on the same device."""
 
@@ -101,6 +106,7 @@ Change = Union[
     AsItWas,
     Uncompiled,
     OnCpu,
+    OneDevice,
     OtherKernel,
     Widen,
     SwapDtype,
@@ -184,6 +190,8 @@ class Sighting:
     update_site: Site | None = None
     # The loss alone was bad, so the next step can be fine again.
     can_recover: bool = False
+    # The symptom is a gradient that other ranks had a share in.
+    is_reduced: bool = False
 
 
 class Lab(Protocol):
@@ -200,6 +208,9 @@ class Lab(Protocol):
 
     def try_upload(self, like: Value) -> Trial:
         """Copy known values of this shape and dtype from the host to the device."""
+
+    def try_links(self, devices: list[str], like: Op) -> Trial:
+        """Copy known values, as many as this op does, each way between every two devices."""
 
     def audit(self, seconds: float) -> Audit: ...
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from . import device_plan, fixes
+from . import device_plan, fixes, replica_plan
 from .bench import Bench
 from .breakage import Kind
-from .facts import NOT_RUN, REPLAY, RESET_STATE, WITHOUT_SAMPLES, Fix
+from .facts import MACHINE_CAUSES, NOT_RUN, REPLAY, RESET_STATE, WITHOUT_SAMPLES, Fix
 from .lab import AsItWas, Batch, Change, NotRun, ResetState, Widen, WithoutSamples
 from .origin import Origin
 from .trace import SIXTEEN_BIT, Role
@@ -20,7 +20,7 @@ _MOST_SAMPLES_TESTED_ALONE = 64
 def investigate(bench: Bench) -> None:
     examine_device(bench)
     origin = bench.facts.origin
-    if origin is not None and decide(bench.facts).cause not in ("backend", "hardware"):
+    if origin is not None and decide(bench.facts).cause not in MACHINE_CAUSES:
         _test_state(bench, origin)
         _widen(bench, origin)
         _find_samples(bench, origin)
@@ -31,6 +31,7 @@ def examine_device(bench: Bench) -> None:
     bench.trace()
     _replay(bench)
     device_plan.examine_device(bench)
+    replica_plan.examine_replicas(bench)
 
 
 def audit(bench: Bench) -> None:

@@ -36,6 +36,8 @@ def at_exit(callback: Callable[[], None]) -> None:
         multiprocessing.util.Finalize(None, callback, exitpriority=0)
 
     atexit.register(callback)
+    if multiprocessing.parent_process() is not None:
+        in_child(None)
     multiprocessing.util.register_after_fork(sys.modules[__name__], in_child)
 
 
@@ -74,3 +76,9 @@ def hide_probe_in_warnings() -> None:
 
 def _is_probe(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(PROBE_FOLDER)
+
+
+def fatal_error() -> BaseException | None:
+    """What the script died of, for an exit handler. In a child process it is still on its way up."""
+    error = getattr(sys, "last_value", None) or sys.exc_info()[1]
+    return error.__context__ if isinstance(error, SystemExit) else error

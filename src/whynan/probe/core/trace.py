@@ -84,6 +84,8 @@ class Op:
     inner_site: Site | None = None
     module: str | None = None
     device: str = "cpu"
+    # Which of a process's replicas ran it, where it has several.
+    replica: int | None = None
     # For a backward op, the forward op whose derivative it computes.
     forward: Op | None = None
     # It ran while the batch was being prepared, before any gradient was recorded.

@@ -21,13 +21,14 @@ from .facts import (
     Verdict,
 )
 from .history import Change
+from .link_verdict import blame_link
 from .origin import Origin
 from .trace import SIXTEEN_BIT, Given, Role
 
 
 def decide(facts: Facts) -> Verdict:
     origin = facts.origin
-    verdict = blame_device(facts, _diverged(facts, facts.breakage))
+    verdict = blame_link(facts) or blame_device(facts, _diverged(facts, facts.breakage))
     if verdict is not None:
         return verdict
     if facts.outcome(CPU) == FINITE and facts.outcome(REPLAY) == NONFINITE and not _is_marginal(facts):

@@ -39,6 +39,8 @@ def advise(change: Change, origin: Origin | None, device_type: str, is_update: b
         return Advice("Give the optimizer an epsilon that its dtype can hold.", f"eps={change.value:g}")
     if isinstance(change, lab.AsItWas):
         return Advice("Retry the step. That gets past this fault, but the device's finite results are in doubt too.")
+    if isinstance(change, lab.OneDevice):
+        return Advice("Train on one device.")
     if isinstance(change, lab.LowerRate):
         return Advice(f"Divide the learning rate by {change.divisor:g}, and start again from sound weights.")
     return None

@@ -11,14 +11,24 @@ import torch
 
 from ..core.burn import Burn, Check
 from ..core.lab import NotRun
-from . import burn_compute, burn_memory, devices
+from . import burn_compute, burn_memory, burn_ranks, devices
 
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
 def burn(asked: list[str], seconds: float, publish: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
-    places = list(dict.fromkeys(map(_device_named, asked or _all_devices())))
-    checks = [check for device in places for check in _checks_on(device)]
+    names, rank = asked or _all_devices(), burn_ranks.local_rank()
+    if rank is None:
+        return _burn(list(dict.fromkeys(map(_device_named, names))), [], seconds, publish)
+    own = _device_named(names[rank % len(names)])
+    with burn_ranks.checks_with_other_ranks(own) as checks:
+        return _burn([own], checks, seconds, publish)
+
+
+def _burn(
+    places: list[torch.device], first: list[Check], seconds: float, publish: Callable[[dict[str, Any]], None]
+) -> dict[str, Any]:
+    checks = [*first, *(check for device in places for check in _checks_on(device))]
     for pair in itertools.permutations(places, 2):
         checks.append(Check("link", "copy", tuple(map(str, pair)), partial(burn_memory.copy, *pair)))
     environment = devices.describe_stack(places)

@@ -52,7 +52,7 @@ class Link(Placeholder):
 class Held(Placeholder):
     """A tensor from outside the autograd graph, or one of its leaves."""
 
-    __slots__ = ("identity", "is_copy", "tensor", "untraced", "version")
+    __slots__ = ("identity", "is_copy", "received", "tensor", "untraced", "version")
 
     def __init__(self, tensor: Tensor, untraced: bool = False) -> None:
         self.tensor = tensor
@@ -61,6 +61,8 @@ class Held(Placeholder):
         self.is_copy = False
         # It belongs to the graph, but no recorded call made it.
         self.untraced = untraced
+        # A collective wrote it, so it holds other ranks' values.
+        self.received = False
 
     def copy_if_within(self, byte_limit: int) -> int:
         """Returns the bytes spent."""

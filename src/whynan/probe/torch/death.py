@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import linecache
 import re
-import sys
 import traceback
 from collections.abc import Iterator
 from types import FrameType
 
 from torch import Tensor
 
+from ..core import process
 from . import internals, measure
 from .arguments import tensors_in
 from .calls import Call, Link, with_ancestors
@@ -28,7 +28,7 @@ _SPEAKS_OF_NAN = re.compile(
 def examine(watch: Watch) -> None:
     if watch.session.finding is not None:
         return
-    error = getattr(sys, "last_value", None)
+    error = process.fatal_error()
     blames_nan = error is not None and _blames_nan(error)
     if watch.pending is not None:
         if blames_nan:

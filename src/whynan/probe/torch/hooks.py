@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from ..core import process
 from ..core.lab import NotRun
 from ..core.session import Session
-from . import ambient, cpu_only, death, internals, replay
+from . import ambient, cpu_only, death, internals, parallel_internals, replay
 from .calls import COMPILED
 from .tape import Tape
 from .watch import Watch
@@ -34,6 +34,8 @@ def install(session: Session) -> None:
     internals.scripts_as(torch.overrides.has_torch_function, "aten::has_torch_function")
     apply = vars(torch.autograd.Function)["apply"].__func__
     torch.autograd.Function.apply = classmethod(_wrapped(apply, probe.function_apply))  # type: ignore[assignment]
+    if torch.distributed.is_available():
+        parallel_internals.on_receipt(probe.tape.note_received)
     process.at_exit(probe.finish)
     process.hide_probe_in_tracebacks(trampoline="handle_torch_function")
     process.hide_probe_in_warnings()
@@ -63,7 +65,7 @@ class _Probe:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.tape = Tape(self._fail)
-        self.watch = Watch(session, self.tape)
+        self.watch = Watch(session, self.tape, self.guarded)
         self._updating: set[int] = set()
 
     def _fail(self, error: BaseException) -> None:

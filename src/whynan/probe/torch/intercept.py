@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -70,7 +71,10 @@ class Interceptor(internals.DispatchMode):
         self._undo = undo
         self._own: set[Any] = set()
         self._postponed: BaseException | None = None
+        self._thread = threading.get_ident()
         self.written: list[Tensor] = []
+        self.ops_begun = 0
+        self.met_collective = False
 
     def adopt(self, tensor: Tensor) -> None:
         self._own.add(internals.storage_of(tensor))
@@ -79,7 +83,9 @@ class Interceptor(internals.DispatchMode):
         kwargs = kwargs or {}
         if not isinstance(func, internals.Op) or func.namespace == "profiler":
             return func(*args, **kwargs)
+        self.ops_begun += 1
         if "c10d" in func.namespace:
+            self.met_collective = True
             raise NotRun("the step communicates with other processes")
         with internals.no_function_modes():
             for tensor in written_by(func, args, kwargs):
@@ -101,13 +107,14 @@ class Interceptor(internals.DispatchMode):
                 return self._run(func, args, kwargs)
         except BaseException as error:
             # An exception that unwinds an out-of-tree device's autograd thread can abort the process.
-            if not internals.in_backward():
+            # One that ends a replica's thread is lost.
+            if not internals.in_backward() and threading.get_ident() == self._thread:
                 raise
             self._postponed = error
         return func(*args, **kwargs)
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        postponed, self._postponed = self._postponed, None
-        if postponed is not None:
+        if self._postponed is not None and threading.get_ident() == self._thread:
+            postponed, self._postponed = self._postponed, None
             raise postponed

@@ -153,7 +153,9 @@ def dense_part(tensor: Tensor) -> Tensor | None:
         return tensor._values()
     if tensor.layout is not torch.strided or tensor.is_nested:
         return tensor.values() if not tensor.is_mkldnn else None
-    return None if tensor.is_meta or tensor.is_quantized else tensor
+    # Sharding engines free the memory under a live tensor, and reading it then crashes the process.
+    is_freed = type(tensor) in (Tensor, nn.Parameter) and not tensor.untyped_storage().nbytes()
+    return None if tensor.is_meta or tensor.is_quantized or is_freed else tensor
 
 
 def storage_of(tensor: Tensor) -> StorageWeakRef | None:

@@ -16,7 +16,7 @@ from ..core.lab import Advice, Audit, Batch, Change, NotRun, OnCpu, OtherKernel,
 from ..core.origin import Origin, find_origin
 from ..core.sites import Site, Where
 from ..core.trace import Given, Op, Role, Trace, Value
-from . import advice, devices, guards, internals, kernels, measure, saving
+from . import advice, devices, guards, internals, kernels, measure, replicas, saving
 from .audit import Auditor, Found, run_again
 from .draws import Draws
 from .miscompile import Suspects
@@ -49,6 +49,7 @@ class TorchLab:
         self._step, self._updates = step, updates
         self._draws = Draws()
         self._origin: Origin | None = None
+        self._devices_traced: list[str] = []
         self._specimens: dict[Op, Specimen] = {}
         # An op whose result is wrong, though it may be finite. A fix has to put that right too.
         self._wrong_op: Op | None = None
@@ -78,6 +79,22 @@ class TorchLab:
         self._replay.deadline = self.deadline
         return self._replay.run(intervention)
 
+    def modules(self) -> list[nn.Module]:
+        """Those of the step, in an order that all ranks share."""
+        calls = self._program.calls if self._program else []
+        return list({id(m): m for call in calls if call.modules for m in call.modules.modules()}.values())
+
+    def use_whole_weights(self, whole: dict[int, Tensor]) -> None:
+        self._replay.world.whole_weights = whole
+
+    @property
+    def communicates(self) -> bool:
+        return "_replay" in vars(self) and self._replay.world.communicates
+
+    @property
+    def had_finite_loss(self) -> bool:
+        return all(map(measure.is_finite, self.program.losses)) and self.program.seeds is not None
+
     def trace(self, on_cpu: OnCpu | None = None) -> Trace:
         self._draws = Draws()
         tracer = Tracer(self._describe_state)
@@ -87,6 +104,7 @@ class TorchLab:
             *(kernels.PinnedToCpu(on_cpu).op_hooks if on_cpu else ()),
         ]
         self.run(tracer)
+        self._devices_traced = sorted({op.device for op in tracer.trace.ops})
         self._origin = find_origin(tracer.trace.symptom) if tracer.trace.symptom else None
         self._specimens.update(
             (op, kept) for op, kept in tracer.specimens.items() if self._origin and op is self._origin.op
@@ -112,7 +130,8 @@ class TorchLab:
     def accelerator(self) -> str | None:
         program = self.program
         tensors = (*program.leaves, *(held.tensor for call in program.calls for held in call.held), *program.losses)
-        return next((str(tensor.device) for tensor in tensors if devices.is_accelerator(tensor.device)), None)
+        used = (*(tensor.device for tensor in tensors), *map(torch.device, self._devices_traced))
+        return next(map(str, filter(devices.is_accelerator, used)), None)
 
     def try_op(self, op: Op) -> Trial:
         if op not in self._specimens:
@@ -129,6 +148,9 @@ class TorchLab:
         op.is_transfer = True
         self._specimens[op] = specimen
         return specimen.trial(op, self.deadline, keep_trying=_UPLOADS_TRIED)
+
+    def try_links(self, devices: list[str], like: Op) -> Trial:
+        return replicas.try_links(devices, like)
 
     def audit(self, seconds: float) -> Audit:
         auditor = Auditor(seconds)
@@ -245,6 +267,8 @@ class TorchLab:
             guard = guards.guard_for(change.op)
             assert guard is not None
             return guards.Guarded(change, guard)
+        if isinstance(change, lab.OneDevice):
+            return replicas.OnOneDevice(next((leaf.device for leaf in self.program.leaves), devices.CPU))
         if isinstance(change, lab.FiniteMasks):
             return guards.FinitelyMasked()
         if isinstance(change, lab.FillInputs):

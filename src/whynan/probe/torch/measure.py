@@ -63,6 +63,19 @@ def read(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[flo
     return numbers[: len(scalars)], norms
 
 
+def norms_on_device(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """For each device and dtype, a vector of the tensors' norms. Nothing is read."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for values in map(floats_of, tensors):
+        if values is not None:
+            groups.setdefault((values.device, values.dtype), []).append(values)
+    with torch.no_grad(), internals.no_autocast():
+        return [
+            torch.stack(list(internals.norms_of(members, _ACCUMULATE_IN.get(dtype))))
+            for (_, dtype), members in groups.items()
+        ]
+
+
 def _careful_norm(tensor: Tensor) -> float:
     """The squares of finite values can overflow."""
     values = floats_of(tensor)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from itertools import islice
+from types import FunctionType
 from typing import Any, Callable
 
 from torch import Tensor, nn
@@ -45,7 +46,8 @@ class ModuleState:
         state = {"training": fields["training"]} if "training" in fields else {}
         for name, value in islice(fields.items(), _BOOKKEEPING, None):
             kind = type(value)
-            if kind in _PLAIN:
+            # Lightning sends DDP's call to `training_step` by swapping `forward` for the length of that call.
+            if kind in _PLAIN or (kind is FunctionType and name == "forward"):
                 state[name] = value
             elif kind is Tensor:
                 state[name] = stand_in(value)

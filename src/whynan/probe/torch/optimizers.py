@@ -95,6 +95,8 @@ class Optimizers:
         owners = [each for each in self._norms if wanted & set(map(id, weights_of(each)))]
         if len(owners) != 1 or not all(isinstance(group.get("lr"), float) for group in owners[0].param_groups):
             raise NotRun("the weights are not updated by one optimizer with a learning rate")
+        if "distributed" in type(owners[0]).__module__:
+            raise NotRun("the optimizer communicates with other processes")
         return owners[0]
 
     def first_weights(self, leaves: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:

@@ -55,7 +55,7 @@ class Program:
             user = unvisited.pop()
             for held in user.held:
                 earlier = [made for made in makers.get(held.identity, ()) if made[0].order < user.order]
-                if not earlier or held.tensor.requires_grad:
+                if not earlier or held.tensor.requires_grad or held.received:
                     continue
                 maker, slot = earlier[-1]
                 if maker.name in ("rand", "rand_like", "uniform_"):

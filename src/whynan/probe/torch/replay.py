@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ..core.lab import NotRun
 from ..core.sites import Where
 from ..core.trace import Given, Role
-from . import ambient, internals, measure
+from . import ambient, internals, measure, threads
 from .arguments import rebuild, tensors_in
 from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link
 from .intercept import Interceptor, OpHook
@@ -142,16 +142,21 @@ class Run:
         self.call: Call | None = None
         self._intervention = intervention
         self._results: dict[int, dict[Any, Tensor]] = {}
-        self._leaves: dict[int, Tensor] = {}
+        self._leaves: dict[int, Tensor] = dict(self.world.stand_ins)
         self._prepares = intervention.prepares_batch
         self._interceptor = None
+        self._is_whole = False
         # With no mode at all, the replay runs the very kernels, compiled ones too, that the step ran.
-        if intervention.op_hooks or intervention.function_mode or intervention.uncompiled or self.world.written is None:
+        must_watch = self.world.written is None or self.world.communicates
+        if intervention.op_hooks or intervention.function_mode or intervention.uncompiled or must_watch:
             undo.enter_context(internals.uncompiled())
             self._interceptor = Interceptor(intervention.op_hooks, replay.deadline, undo)
 
     def close(self) -> None:
-        if self._interceptor is not None and not self.world.written:
+        if self._interceptor is not None and self._interceptor.met_collective:
+            self.world.communicates = True
+        # A replay that ended early may not have seen all that the step writes, or that it communicates.
+        if self._interceptor is not None and not self.world.written and (self._is_whole or not self.world.is_in_job):
             self.world.written = [tensor.data for tensor in self._interceptor.written]
         self._results.clear()
 
@@ -159,7 +164,7 @@ class Run:
         """The replayed code that is running now, and the paths of the modules around it, innermost first."""
         frame = internals.frame_of_caller()
         modules = internals.modules_running(frame, _OWN_FRAMES)
-        paths = [self.world.paths.get(id(module), type(module).__name__) for module in modules]
+        paths = [self.world.path_of(module) for module in modules]
         return internals.LOCATOR.locate(frame, _OWN_FRAMES), paths
 
     def to_goal(self) -> Result:
@@ -184,6 +189,7 @@ class Run:
         result = Result(loss)
         if seeds is not None and (bad is None or self._intervention.differentiates_bad_loss):
             result = self._differentiate(goal, seeds, loss)
+            self._is_whole = True
         if bad is not None:
             result = Result(loss, bad, "the result is not finite" if loss is None else f"loss {loss}")
         result.goal = goal
@@ -256,7 +262,7 @@ class Run:
         collector = _Collector() if wanted else contextlib.nullcontext()
         first_node = internals.next_node_number()
         with torch.set_grad_enabled(call.grad_enabled), ambient.autocast_as(call.autocast), self._modes(), collector:
-            result = _invoke(call.func, args, kwargs)
+            result = self._invoke_with_replicas(call, args, kwargs)
         results: dict[Any, Tensor] = dict(enumerate(tensors_in(result)))
         if call.writes and isinstance(args[0], Tensor):
             base = internals.base_of(args[0])
@@ -264,6 +270,13 @@ class Run:
         if isinstance(collector, _Collector):
             results.update({slot: collector.find(slot, first_node) for slot in wanted})
         self._results[call.order] = results
+
+    def _invoke_with_replicas(self, call: Call, args: Any, kwargs: Any) -> Any:
+        interceptor = self._interceptor
+        with contextlib.ExitStack() as undo:
+            if interceptor is not None and call.opaque:
+                threads.follow(undo, self._modes, lambda: interceptor.ops_begun)
+            return _invoke(call.func, args, kwargs)
 
     @contextlib.contextmanager
     def _modes(self) -> Iterator[None]:
@@ -305,6 +318,9 @@ class Run:
             return tensor
         if held.is_stale:
             raise NotRun("an input was overwritten in place after the step read it")
+        if held.received:  # what is bad in it is for the rank that sent it to answer for
+            self.world.communicates = True
+            tensor = tensor if measure.is_finite(tensor) else tensor.nan_to_num(1, 1, -1)
         return self._own(tensor.clone())
 
     def _own(self, tensor: Tensor) -> Tensor:
@@ -319,7 +335,7 @@ class Run:
         is_weight = isinstance(held.tensor, nn.Parameter) or any(held.tensor is leaf for leaf in self.program.leaves)
         if is_weight or self.program.is_update:
             return Given(Role.WEIGHT)
-        role = Role.UNTRACED if held.untraced or held in self.replay.untraced else Role.BATCH
+        role = Role.UNTRACED if held.untraced or held.received or held in self.replay.untraced else Role.BATCH
         if call is None or held not in call.held:
             return Given(role)
         return Given(role, input_name(call, held), call.where.site)

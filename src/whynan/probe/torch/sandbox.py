@@ -10,13 +10,14 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..core.lab import NotRun
-from . import ambient, internals
+from . import ambient, internals, parallel_internals, sharding, solitude
 
 
 class World:
@@ -43,6 +44,12 @@ class World:
         self.paths = self._name_modules()
         # Live tensors that the step writes in place, learned from the first replay that watches every op.
         self.written: list[Tensor] | None = None
+        self.is_in_job = parallel_internals.is_in_job()
+        self.communicates = False
+        # For a sharded model: the whole weights, by the id of this rank's shard.
+        self.whole_weights: dict[int, Tensor] = {}
+        # While a sandbox stands: the leaves that take the parameters' places, by the id of the parameter.
+        self.stand_ins: dict[int, Tensor] = {}
 
     def _name_modules(self) -> dict[int, str]:
         children = {id(child) for module in self.modules for _, child in internals.children_of(module).items()}
@@ -58,15 +65,39 @@ class World:
             label = variables.get(id(root), type(root).__name__)
             for path, module in root.named_modules(prefix=label if len(used) > 1 else ""):
                 path = ".".join(part for part in path.split(".") if part not in ("", "_orig_mod"))
-                paths.setdefault(id(module), path or label)
+                paths.setdefault(parallel_internals.identity_across_replicas(module), path or label)
         return paths
 
     def name_of(self, module: nn.Module, attribute: str) -> str:
-        return f"{self.paths.get(id(module), type(module).__name__)}.{attribute}"
+        return f"{self.path_of(module)}.{attribute}"
+
+    def path_of(self, module: nn.Module) -> str:
+        return self.paths.get(parallel_internals.identity_across_replicas(module), type(module).__name__)
 
     def check_replayable(self) -> None:
-        if any(type(module).__name__.startswith(("FSDP", "FullySharded", "DeepSpeed")) for module in self.modules):
-            raise NotRun("the model is sharded across processes")
+        engine = next(filter(sharding.is_foreign_engine, self.modules), None)
+        if engine is not None:
+            raise NotRun(f"whynan cannot replay a model that {type(engine).__name__} manages")
+        weights = (w for module in self._called.values() for _, w in internals.parameters_of(module).items())
+        scattered = any(
+            parallel_internals.is_distributed_tensor(w) and id(w) not in self.whole_weights for w in weights
+        )
+        if scattered or (sharding.sharded_modules(self._called.values()) and not self.whole_weights):
+            raise NotRun("the model is sharded, and its weights could not be gathered on one rank")
+
+    def _stand_apart(self, undo: contextlib.ExitStack) -> None:
+        """A backward pass through the parameters themselves would call the hooks that DDP has on them."""
+        solitude.isolate(undo, lambda: setattr(self, "communicates", True))
+        undo.callback(self.stand_ins.clear)
+        for module in self._called.values():
+            if parallel_internals.is_sharded_module(module):
+                sharding.unshard(module)
+            parameters = internals.parameters_of(module)
+            held: list[tuple[str, Tensor]] = list(parameters.items()) if isinstance(parameters, dict) else []
+            for name, weight in held:
+                if id(weight) in self.whole_weights or (type(weight) is nn.Parameter and weight.requires_grad):
+                    values = self.whole_weights.get(id(weight), weight).detach()
+                    parameters[name] = self.stand_ins.setdefault(id(weight), nn.Parameter(values, weight.requires_grad))
 
     @contextlib.contextmanager
     def sandbox(self, leaves: list[Tensor]) -> Iterator[contextlib.ExitStack]:
@@ -77,6 +108,8 @@ class World:
                 _preserve_module(module, undo)
             for leaf in {id(leaf): leaf for leaf in (*self.parameters, *leaves)}.values():
                 preserve_leaf(leaf, undo)
+            if self.is_in_job:
+                self._stand_apart(undo)
             for tensor in self.written or ():
                 preserve_values(tensor, undo)
             undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
@@ -100,7 +133,14 @@ def _preserve_module(module: nn.Module, undo: contextlib.ExitStack) -> None:
         for name, buffer in internals.buffers_of(module).items():
             undo.callback(setattr, module, name, buffer)
     if isinstance(module, nn.parallel.DistributedDataParallel):
-        fields["forward"] = module.module  # the wrapper's own forward would talk to the other ranks
+        fields["forward"] = partial(_forward_alone, module)  # the wrapper's own would talk to the other ranks
+
+
+def _forward_alone(wrapper: nn.parallel.DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+    if wrapper.device_ids:
+        device = torch.device(wrapper.device_type, wrapper.device_ids[0])
+        args, kwargs = internals.tree_map(lambda v: v.to(device) if isinstance(v, Tensor) else v, (args, kwargs))
+    return wrapper.module(*args, **kwargs)
 
 
 def _contents(container: Any) -> list[Any]:

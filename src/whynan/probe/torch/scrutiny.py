@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ..core import plan
 from ..core.bench import Bench
-from ..core.facts import AUDIT, FINITE, REPLAY
+from ..core.facts import AUDIT, FINITE, MACHINE_CAUSES, REPLAY
 from ..core.lab import NotRun
 from ..core.leaps import Leaps
 from ..core.session import Session
@@ -30,19 +30,29 @@ class Scrutiny:
         self._leaps = Leaps()
         self._audited = False
 
-    def after_sound_step(self, step: Step, number: int, loss: float | None, gradient_norm: float) -> None:
+    def after_sound_step(
+        self, step: Step, number: int, loss: float | None, gradient_norm: float, is_reduced: bool
+    ) -> None:
         if self._leaps.gradient_leaps(number, gradient_norm, loss):
-            self._examine_gradient_leap(step, number, loss, gradient_norm)
+            council = self._session.council
+            source = council.who_leapt(number, gradient_norm) if council and is_reduced else "me"
+            if source != "another":
+                self._examine_gradient_leap(step, number, loss, gradient_norm, in_reduction=source == "nobody")
         if self._session.settings.audit and not self._audited and self._session.finding is None:
             self._audit(step, number)
 
-    def _examine_gradient_leap(self, step: Step, number: int, loss: float | None, gradient_norm: float) -> None:
+    def _examine_gradient_leap(
+        self, step: Step, number: int, loss: float | None, gradient_norm: float, in_reduction: bool
+    ) -> None:
         program = step.program(self._tape)
         if program is None:
             return
         program.gradient_ceiling = gradient_norm / _REPEATED_WITHIN
         what = f"the gradient norm leapt to {gradient_norm:.3g}"
         suspect = self._suspect(program, "backward", what, step.where, number)
+        if in_reduction:
+            self._session.diagnose(suspect.lab, replace(suspect.sighting, loss=loss, is_reduced=True))
+            return
         bench = self._session.examine(suspect.lab, replace(suspect.sighting, loss=loss), plan.examine_device)
         if not self._blames_device(bench) and bench.facts.outcome(REPLAY) == FINITE:
             self._remember(f"at step {number} {what}, which no replay repeated")
@@ -80,7 +90,7 @@ class Scrutiny:
             self._remember(f"at step {number} {what}, which its gradient and learning rate do not explain")
 
     def _blames_device(self, bench: Bench) -> bool:
-        guilty = decide(bench.facts).cause in ("backend", "hardware")
+        guilty = decide(bench.facts).cause in MACHINE_CAUSES
         if guilty:
             self._session.conclude(bench)
         return guilty

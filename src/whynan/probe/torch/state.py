@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..core.origin import ALLOCATIONS
 from ..core.trace import Given, Role
-from . import intercept, internals, measure
+from . import intercept, internals, measure, parallel_internals
 from .calls import Held
 from .replay import Intervention, Run
 from .sandbox import preserve_values
@@ -27,8 +27,10 @@ class StateReset(Intervention):
     def begin(self, run: Run) -> None:
         super().begin(run)
         buffers = [buffer for module in run.world.modules for _, buffer in internals.buffers_of(module).items()]
-        for tensor in (*run.world.parameters, *run.program.leaves, *buffers):
-            if tensor is not None and not nn.parameter.is_lazy(tensor) and _is_spoiled(tensor):
+        for tensor in (*run.world.parameters, *run.program.leaves, *run.world.stand_ins.values(), *buffers):
+            if tensor is None or nn.parameter.is_lazy(tensor) or parallel_internals.is_distributed_tensor(tensor):
+                continue
+            if _is_spoiled(tensor):
                 preserve_values(tensor, run.undo)
                 tensor.data.copy_(_filled(tensor.data))
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..core.sites import Where
-from . import internals
+from . import internals, parallel_internals
 from .calls import Call, Link, with_ancestors
 from .optimizers import Optimizers
 from .program import Program
@@ -33,7 +32,14 @@ class Step:
             self._enclosing.backward_passes += 1
             self.calls = with_ancestors([self._enclosing])
         self.leaves = self._find_leaves(optimizers, roots)
+        self.is_sharded = False
         self._gradients_were_fresh = all(leaf.grad is None for leaf in self.leaves)
+
+    def find_shards(self) -> None:
+        """FSDP2 swaps its parameters during the pass. Afterwards the modules hold the shards, with the gradients."""
+        modules = (module for call in self.calls if call.modules for module in call.modules.modules())
+        weights = (weight for module in modules for _, weight in internals.parameters_of(module).items())
+        self.leaves = list({id(w): w for w in weights if w is not None and w.requires_grad}.values())
 
     def _find_leaves(self, optimizers: Optimizers, roots: Sequence[Tensor]) -> list[Tensor]:
         weights: dict[int, Tensor] = {}
@@ -84,8 +90,7 @@ class Step:
             program = Program(self.calls, goal, seeds, self.leaves)
         program.losses = [loss.detach() for loss in self.losses]
         # Across processes, a gradient is the work of all the ranks.
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        program.gradients_were_fresh = self._gradients_were_fresh and not is_distributed
+        program.gradients_were_fresh = self._gradients_were_fresh and not parallel_internals.is_in_job()
         return program.add_preparation(tape.ring)
 
     def forget(self) -> None:

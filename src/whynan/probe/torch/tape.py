@@ -28,6 +28,7 @@ _OPAQUE_COPY_BYTES = 32 << 20
 _PLAIN_COPY_BYTES = 1 << 20
 # How many further calls a result that nothing refers to is kept for.
 _LINGER = 64
+_MOST_RECEIVED = 4096
 
 _RANDOM = ("rand", "dropout", "rrelu", "gumbel", "normal", "bernoulli", "multinomial", "poisson", "uniform",
            "exponential", "cauchy", "geometric", "gamma", "dirichlet", "binomial", "attention")  # fmt: skip
@@ -75,6 +76,22 @@ class Tape(TorchFunctionMode):
         self._lingering: deque[Call] = deque(maxlen=2)
         self._last_graph_order = 0
         self._random_names: dict[str, bool] = {}
+        self._received: dict[Any, None] = {}
+
+    def note_received(self, tensor: Tensor) -> None:
+        if self.on and not self.thread.busy and not torch.compiler.is_compiling():
+            self._guarded(self._remember_received, tensor)
+
+    def was_received(self, tensor: Tensor) -> bool:
+        return bool(self._received) and internals.storage_of(tensor) in self._received
+
+    def _remember_received(self, tensor: Tensor) -> None:
+        memory = internals.storage_of(tensor)
+        if memory is not None and not tensor.requires_grad:
+            self._received.pop(memory, None)
+            self._received[memory] = None
+            if len(self._received) > _MOST_RECEIVED:
+                del self._received[next(iter(self._received))]
 
     def start_on_this_thread(self) -> None:
         self.thread.taping = True
@@ -213,6 +230,7 @@ class Tape(TorchFunctionMode):
                 held = Held(tensor.detach().requires_grad_(), untraced=True)
             else:
                 held = Held(tensor)
+                held.received = self.was_received(tensor)
             if not tensor.is_cpu:
                 ambient.meet(tensor.device)
             call.held.append(held)
@@ -280,6 +298,9 @@ class Tape(TorchFunctionMode):
         if self._last_graph_order and call.order - self._last_graph_order > _LINGER:
             self._release()
         call.results = {slot: Held(tensor) for slot, tensor in results.items()}
+        if self._received and any(held.received for held in call.held):
+            for tensor in results.values():
+                self._remember_received(tensor)
         for link in call.links:
             link.weaken()
         if call.modules is not None and call.modules.has_parameters:

@@ -13,7 +13,7 @@ from ..core.breakage import is_matrix_op
 from ..core.origin import ALLOCATIONS, find_origin
 from ..core.sites import site_of
 from ..core.trace import Given, Op, Role, Trace, Value
-from . import intercept, internals, measure
+from . import intercept, internals, measure, replicas, threads
 from .calls import Held
 from .replay import Intervention, Result, Run
 from .specimen import Specimen, exact_copy, is_repeatable
@@ -66,6 +66,7 @@ class Tracer(Intervention):
     def begin(self, run: Run) -> None:
         super().begin(run)
         self._compiled_calls = run.program.compiled_calls()
+        replicas.copy_visibly(run.undo)
         if self._beneath is not None:
             self._beneath.begin(run)
         for leaf in run.program.leaves:
@@ -141,6 +142,7 @@ class Tracer(Intervention):
         where, modules = self.run.locate()
         call, node = self.run.call, internals.running_node()
         op = Op(len(self.trace.ops), intercept.name_of(func), "forward", [], kernel=str(func))
+        op.replica = threads.current.number
         op.is_builtin = func.namespace == "aten"
         op.compiled = call in self._compiled_calls
         runs_python = bool(where.inner or modules)
@@ -153,7 +155,7 @@ class Tracer(Intervention):
             op.prepares_batch = not call.in_graph and not self.run.program.is_update
         op.site, op.inner_site, op.module = site_of(where.user), site_of(where.inner), next(iter(modules), None)
         if made_by is not None and not runs_python:
-            op.forward, op.compiled = made_by.subject, made_by.compiled
+            op.forward, op.compiled, op.replica = made_by.subject, made_by.compiled, made_by.replica
             op.site, op.inner_site, op.module = made_by.site, made_by.inner_site, made_by.module
         elif made_by is not None:
             op.site, op.module = op.site or made_by.site, op.module or made_by.module

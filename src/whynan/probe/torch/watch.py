@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -18,13 +19,14 @@ from ..core.lab import Sighting
 from ..core.overflows import Overflows
 from ..core.session import Session
 from ..core.sites import Where
-from . import ambient, devices, internals, measure, update
+from . import ambient, devices, internals, measure, parallel_internals, update
 from .arguments import tensors_in
 from .buffers import Buffer, float_buffers
 from .calls import Call, Link, with_ancestors
 from .lab import Suspect, TorchLab
 from .optimizers import Optimizers, weights_of
 from .program import Program
+from .ranks import OwnGradients, TorchPeers
 from .scrutiny import Scrutiny
 from .step import Step, program_for, site_key
 from .tape import Tape
@@ -32,10 +34,13 @@ from .tracer import dtype_name
 
 _MOST_BUFFERS_EXAMINED = 3
 _STEPS_MARKED = 3
+# How long, and how often, a rank with bad gradients waits to hear whether another has stopped over them.
+_SUMMONS_SECONDS, _MOST_SUMMONS_AWAITED = 1.0, 4
 
 
 class Watch:
-    def __init__(self, session: Session, tape: Tape) -> None:
+    def __init__(self, session: Session, tape: Tape, guarded: Callable[..., Any]) -> None:
+        self._guarded = guarded
         self.session = session
         self.tape = tape
         self.optimizers = Optimizers()
@@ -53,8 +58,18 @@ class Watch:
         self._spoiled_buffers: dict[str, Facts] = {}
         self.last_inspected: int | None = None
         self.tape.on_inspection = self.loss_inspected
+        self._own_gradients: OwnGradients | None = None
+        self._is_reduced = False
+        self._summons_awaited = 0
+
+    def _join_job(self) -> None:
+        if self.session.rank is None and parallel_internals.is_in_job() and torch.distributed.get_world_size() > 1:
+            peers = TorchPeers()
+            self.session.join(peers, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+            self._own_gradients = OwnGradients(peers, self._guarded)
 
     def suspect(self, program: Program | None, phase: str, what: str, where: Where, step: int | None = None) -> Suspect:
+        self._join_job()
         session = self.session
         step = session.steps if step is None else step
         lab = TorchLab(program, self.tape.ring, self.optimizers, step, session.updates)
@@ -81,11 +96,15 @@ class Watch:
 
     def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> tuple[Step, Any] | None:
         scaling, self._scaling = self._scaling, None
-        if not all(isinstance(root, Tensor) and measure.floats_of(root) is not None for root in roots):
+        if not roots or not all(isinstance(root, Tensor) and measure.floats_of(root) is not None for root in roots):
             return None
+        differentiated = roots[0]
         if scaling is not None and scaling[1].numel() == 1 and internals.node_of(scaling[1]) is not None:
             roots, seeds = [scaling[1]], [None]
-        return Step(self.tape, self.optimizers, roots, seeds), scaling and scaling[0]
+        self._join_job()
+        step = Step(self.tape, self.optimizers, roots, seeds)
+        self._is_reduced = self._own_gradients is not None and self._own_gradients.expect(step, differentiated)
+        return step, scaling and scaling[0]
 
     def backward_raised(self, step: Step, error: BaseException) -> None:
         if "nan values" in str(error):  # anomaly detection
@@ -93,33 +112,41 @@ class Watch:
 
     def after_backward(self, step: Step, scaler: Any, returned: Sequence[Any] | None, keeps_graph: bool) -> None:
         session, number = self.session, self.session.steps
+        if step.is_sharded:
+            step.find_shards()
+        own = self._own_gradients.take() if self._own_gradients else None
         gradients = [g for g in returned or [leaf.grad for leaf in step.leaves] if g is not None]
         buffers = float_buffers(step.calls, self._known_bad_buffers)
         scale = None if scaler is None else internals.scale_of(scaler)
         scalars = step.losses if scale is None else [*step.losses, scale]
-        values, norms = measure.read(scalars, [*gradients, *(buffer.now for buffer in buffers)])
+        values, norms = measure.read(scalars, [*gradients, *(buffer.now for buffer in buffers), *(own or ())])
         loss_scale = 1.0 if scale is None else values.pop() or 1.0
         loss = sum(values) if values else None
         gradient_norm = measure.total(norms[: len(gradients)]) / loss_scale
+        own_norm = None if self._is_reduced else gradient_norm * loss_scale
+        if own is not None:
+            own_norm = measure.total(norms[len(gradients) + len(buffers) :])
+            # The squares of a huge, finite gradient overflow. Only a replay can tell that from an infinite one.
+            own_norm = None if own_norm == math.inf and not step.is_sharded else own_norm
         if not math.isfinite((loss or 0) + gradient_norm) and scale is None:
             self.optimizers.measure_all()  # L-BFGS moves the weights between the calls of its closure
         weight_norm, spoiled_weights = self._weigh(step)
         if number < _STEPS_MARKED:
             self._describe_run(step)
-        session.add_step(Reading(number, loss, gradient_norm, weight_norm, self.optimizers.learning_rate()))
+        session.add_step(Reading(number, loss, gradient_norm, weight_norm, self.optimizers.learning_rate()), own_norm)
 
         if spoiled_weights:
             self._weights_spoiled_by_hand(spoiled_weights[0], step.where, number - 1)
         if loss is not None and not math.isfinite(loss):
             suspect = self.suspect(step.program(self.tape), "forward", f"the loss was {loss}", step.where, number)
             self.report(suspect, loss=loss, can_recover=math.isfinite(gradient_norm))
-        elif not math.isfinite(gradient_norm):
+        elif not math.isfinite(gradient_norm) or (step.is_sharded and math.isnan(own_norm or 0)):
             self._bad_gradients(step, number, loss, scale is not None and loss_scale)
         else:
             self._gradients_sound()
             self.loss_sites.update(step.loss_sites())
             if session.finding is None and session.experiments_allowed:
-                self.scrutiny.after_sound_step(step, number, loss, gradient_norm)
+                self.scrutiny.after_sound_step(step, number, loss, gradient_norm, self._is_reduced)
         for buffer, norm in zip(buffers, norms[len(gradients) :]):
             if not math.isfinite(norm):
                 self._bad_buffer(buffer, number)
@@ -169,17 +196,28 @@ class Watch:
 
     def _bad_gradients(self, step: Step, number: int, loss: float | None, loss_scale: float) -> None:
         suspect = self.suspect(step.program(self.tape), "backward", "a gradient was not finite", step.where, number)
-        suspect.sighting = replace(suspect.sighting, loss=loss)
+        suspect.sighting = replace(suspect.sighting, loss=loss, is_reduced=self._is_reduced)
         if not self.optimizers and not loss_scale:
             self.report(suspect)
             return
         due = self._overflows.is_worth_testing(number, under_scaler=bool(loss_scale))
-        if due and self.session.experiments_allowed and suspect.lab.fails_at_any_loss_scale():
+        # No replay on one rank shows a bad link, or a sharded model. A scale that has sunk below 1 does.
+        is_hopeless = due and self._is_reduced and 0 < loss_scale < 1
+        fails = due and self.session.experiments_allowed and suspect.lab.fails_at_any_loss_scale()
+        if fails or is_hopeless or self._is_summoned(wait=not loss_scale and self.pending is None):
             self.report(suspect if loss_scale else self.pending or suspect)
         elif loss_scale:
             self.session.skipped_steps += 1
         elif self.pending is None:
             self.pending = suspect
+
+    def _is_summoned(self, wait: bool) -> bool:
+        """Going on could leave this rank stuck in a collective, such as that of a gradient clip."""
+        council = self.session.council
+        if council is None or self.session.finding is not None:
+            return False
+        self._summons_awaited += wait
+        return council.is_summoned(_SUMMONS_SECONDS * (wait and self._summons_awaited <= _MOST_SUMMONS_AWAITED))
 
     def _gradients_sound(self) -> None:
         self._overflows.end_streak()
@@ -241,7 +279,9 @@ class Watch:
         # A fused optimizer is told of overflows by the scaler, and skips them itself.
         if self.pending is None or hasattr(optimizer, "found_inf"):
             return
-        if not all(measure.is_finite(weight.grad) for weight in weights_of(optimizer) if weight.grad is not None):
+        gradients = [weight.grad for weight in weights_of(optimizer) if weight.grad is not None]
+        # What is bad in a sharded gradient may all have landed on other ranks.
+        if not all(map(measure.is_finite, gradients)) or self._is_summoned(wait=self.pending.sighting.is_reduced):
             self.report(self.pending)
         elif any(leaf.grad is not None and not measure.is_finite(leaf.grad) for leaf in self.optimizers.weights()):
             return  # they are another optimizer's
@@ -277,5 +317,7 @@ class Watch:
                 program = update.of_last_write(self.tape, weight.grad)
                 what = "a gradient was not finite when the update took it"
             suspect = self.suspect(program, "update", what, where, session.steps - 1)
-            self.report(suspect, weights_hit=True, approximate=had_state)
+            gradient = weight.grad
+            is_reduced = gradient is not None and self.tape.was_received(gradient) and not measure.is_finite(gradient)
+            self.report(suspect, weights_hit=True, approximate=had_state, is_reduced=is_reduced)
         session.updates += 1

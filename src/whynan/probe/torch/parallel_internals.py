@@ -1,0 +1,103 @@
+"""The private API of torch.distributed, DDP and FSDP2."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Callable
+
+import torch
+from torch import Tensor, nn
+
+_FSDP_GROUPS = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+
+
+def is_in_job() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def timeout_of(group: Any) -> float | None:
+    options = (getattr(group._get_backend(kind), "options", None) for kind in getattr(group, "_device_types", ()))
+    return min((each._timeout.total_seconds() for each in options if hasattr(each, "_timeout")), default=None)  # type: ignore[union-attr]
+
+
+def after_gradients_before_reduction(root: Tensor, callback: Callable[[], None]) -> Any:
+    """The engine runs final callbacks in order. DDP's, which overwrites the gradients, is queued after this one."""
+    return root.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(callback))
+
+
+def on_receipt(note: Callable[[Tensor], None]) -> None:
+    """Every collective checks its arguments through these two, however the script imported it."""
+    c10d = torch.distributed.distributed_c10d
+
+    def noting(check: Callable[[Any, str], None]) -> Callable[[Any, str], None]:
+        def check_and_note(value: Any, name: str) -> None:
+            check(value, name)
+            only_sends = name == "tensor" and sys._getframe(1).f_code.co_name in ("isend", "all_gather", "gather")
+            if not (only_sends or name.startswith("input")):
+                for tensor in value if isinstance(value, list) else [value]:
+                    note(tensor)
+
+        return check_and_note
+
+    for name in ("_check_single_tensor", "_check_tensor_list"):
+        setattr(c10d, name, noting(getattr(c10d, name)))
+
+
+def on_sharded_reduction(see: Callable[[list[Tensor]], None]) -> bool:
+    """`see` gets this rank's whole gradients, just before FSDP2 scatters them. False if FSDP2 is not loaded."""
+    module: Any = sys.modules.get(_FSDP_GROUPS)
+    if module is None:
+        return False
+    reduce = module.foreach_reduce
+
+    def see_and_reduce(parameters: Any, gradients: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+        see(gradients)
+        return reduce(parameters, gradients, *args, **kwargs)
+
+    module.foreach_reduce = see_and_reduce
+    return True
+
+
+def empty_buckets(model: Any) -> list[Any]:
+    return list(model.reducer._get_zeros_like_grad_buckets())
+
+
+def run_comm_hook(model: Any, bucket: Any) -> Any:
+    return model.reducer._run_comm_hook(bucket)
+
+
+def comm_hook_name(model: Any) -> str | None:
+    return model._get_ddp_logging_data().get("comm_hook") or None
+
+
+def is_sharded_module(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def is_distributed_tensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def sharded_parameters(module: Any) -> list[tuple[Tensor, torch.dtype]]:
+    """Each with the dtype that it computes in. Those split by tensor parallelism too are left out."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    parameters = [each for group in groups if group for each in group.fsdp_params if not each.is_dtensor]
+    return [(each.sharded_param, each.param_dtype or each.sharded_param.dtype) for each in parameters]
+
+
+def remove_sharding_hooks(module: Any) -> Any:
+    """Returns the module's mixed precision policy, which those hooks applied."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if "distributed.fsdp" in getattr(hook, "__module__", "")]:
+            del hooks[key]
+    return module._get_fsdp_state()._mp_policy
+
+
+def identity_across_replicas(module: nn.Module) -> int:
+    """nn.DataParallel's replicas are shallow copies, which share their original's hooks."""
+    return id(vars(module).get("_forward_hooks", module))

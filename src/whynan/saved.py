@@ -1,0 +1,44 @@
+"""Open what earlier runs left on disk, on one machine or several, as one report."""
+
+from pathlib import Path
+
+from whynan.errors import UsageError
+from whynan.probe.core import evidence
+from whynan.report import build_report
+from whynan.store import REPORT_NAME, Json, load_json, load_report
+
+# What only the launcher knew.
+_OF_THE_LAUNCH = ("command", "exit_status", "stopped", "problems")
+
+
+def open_report(places: list[Path]) -> Json:
+    if len(places) == 1 and not places[0].is_dir():
+        return load_report(places[0])
+    runs = list(dict.fromkeys(run.resolve() for place in places for run in _runs_in(place)))
+    if len(runs) > 1 and not set.intersection(*map(_jobs_of, runs)):
+        raise UsageError("These folders are not from one job. To set two runs side by side, use `whynan compare`.")
+    launches = [load_report(run) for run in runs if (run / REPORT_NAME).exists()]
+    if len(runs) == len(launches) == 1 and launches[0].get("exit_status") is not None:
+        return launches[0]
+    files = [file for run in runs for file in sorted(run.glob(f"*{evidence.SUFFIX}"))]
+    if not files:
+        raise UsageError(f"There is no report or evidence in {runs[0]}.")
+    report = build_report([load_json(file, "evidence", evidence.FORMAT) for file in files], set(), [], None)
+    launch = min(launches, key=lambda each: each["hearsay"], default=None)
+    return {**report, **{field: launch[field] for field in _OF_THE_LAUNCH}} if launch else report
+
+
+def _runs_in(place: Path) -> list[Path]:
+    """An output folder stands for its latest run, and for any others of the same job."""
+    if not place.is_dir():
+        raise UsageError(f"{place} is not a folder." if place.exists() else f"There is no folder {place}.")
+    runs = [run for run in place.glob("runs/*") if any(run.glob(f"*{evidence.SUFFIX}")) or (run / REPORT_NAME).exists()]
+    if not runs:
+        return [place]
+    latest = max(runs, key=lambda run: (run.name.rpartition("-")[0], run.stat().st_mtime))
+    jobs = _jobs_of(latest)
+    return [run for run in runs if run == latest or (jobs and jobs & _jobs_of(run))]
+
+
+def _jobs_of(run: Path) -> set[str]:
+    return {mark.name for mark in run.glob(f"{evidence.JOB_MARK}*{evidence.MARK_SUFFIX}")}
