@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-old lint
 
 demo: .venv/.demo
 	$(BIN)/whynan demo
 
-test: .venv/.dev
-	$(BIN)/python -m pytest -n auto
+test: .venv/.dev .venv-tf/.ready
+	$(BIN)/python -m pytest -n auto -m "not old"
+
+test-old: .venv/.dev .venv-3.7/.ready .venv-tf23/.ready .venv-mge/.ready
+	$(BIN)/python -m pytest -n auto -m old
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -22,3 +25,26 @@ lint: .venv/.dev
 .venv/.dev: .venv/.demo
 	$(BIN)/python -m pip install -q -e '.[dev]'
 	touch $@
+
+# Each other framework has an environment of its own, with no whynan in it.
+
+.venv-3.%/.ready:
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.$* pip >/dev/null
+	touch $@
+
+.venv-tf/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q tensorflow-cpu
+	touch $@
+
+.venv-tf23/.ready: .venv-3.8/.ready
+	.venv-3.8/bin/python -m venv $(@D)
+	$(@D)/bin/python -m pip install -q 'tensorflow-cpu==2.3.*' 'protobuf<3.21'
+	touch $@
+
+.venv-mge/.ready: .venv-3.8/.ready
+	.venv-3.8/bin/python -m venv $(@D)
+	$(@D)/bin/python -m pip install -q 'megengine==1.13.*'
+	touch $@
+
+.PRECIOUS: .venv-3.%/.ready

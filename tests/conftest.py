@@ -13,10 +13,10 @@ def warm_python():
     with contextlib.ExitStack() as cleanup:
 
         @functools.cache
-        def command():
+        def command(python=sys.executable, modules=("torch._dynamo",)):  # an optimizer imports the compiler
             address = f"{cleanup.enter_context(tempfile.TemporaryDirectory())}/socket"
-            script = [sys.executable, str(TESTS / "warm.py")]
-            server = subprocess.Popen([*script, "serve", address], env=ENVIRONMENT, stdout=subprocess.PIPE)
+            script = [python, str(TESTS / "warm.py")]
+            server = subprocess.Popen([*script, "serve", address, *modules], env=ENVIRONMENT, stdout=subprocess.PIPE)
             cleanup.enter_context(server)
             cleanup.callback(server.kill)
             assert server.stdout.readline() == b"ready\n"

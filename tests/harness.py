@@ -8,6 +8,8 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 TESTS = Path(__file__).parent
 INHERITED_PATH = [os.path.abspath(part) for part in os.environ.get("PYTHONPATH", "").split(os.pathsep) if part]
 WHYNAN = [sys.executable, "-m", "whynan"]
@@ -79,18 +81,20 @@ class Ran:
 
 
 class Job:
-    def __init__(self, folder, warm_python=None):
-        """`warm_python` returns the command that runs a script without the cost of importing PyTorch."""
+    def __init__(self, folder, warm_python=None, prelude=PRELUDE):
+        """`warm_python` returns the command that runs a script without the cost of importing its framework."""
         self.folder = folder
+        self._prelude = prelude
         self._warm_python = warm_python
 
     @property
     def python(self):
         # What the compiler makes of the probe depends on which of them was loaded first.
-        is_cold = self._warm_python is None or "compile" in (self.folder / "train.py").read_text(encoding="utf-8")
-        return [sys.executable] if is_cold else self._warm_python()
+        compiles = self._prelude is PRELUDE and "compile" in (self.folder / "train.py").read_text(encoding="utf-8")
+        return [sys.executable] if self._warm_python is None or compiles else self._warm_python()
 
-    def write(self, source, name="train.py", prelude=PRELUDE):
+    def write(self, source, name="train.py", prelude=None):
+        prelude = self._prelude if prelude is None else prelude
         (self.folder / name).write_text(prelude + textwrap.dedent(source), encoding="utf-8")
         return self
 
@@ -181,3 +185,11 @@ DEVICE_TRAINING = """
 def on_faulty_device(job, fault, guilty="", source=DEVICE_TRAINING):
     job.write(machine(fault), "machine.py", prelude="")
     return job.write(source.replace(guilty, f"{guilty}  # guilty") if guilty else source)
+
+
+def environment_python(name):
+    """The interpreter of an environment that the Makefile sets up, with a framework and no whynan."""
+    path = TESTS.parent / f".venv-{name}" / "bin" / "python"
+    if not path.exists():
+        pytest.skip(f"run `make {path.parents[1].name}/.ready` first")
+    return str(path)

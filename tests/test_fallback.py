@@ -8,7 +8,7 @@ import time
 
 import darknet_job
 import pytest
-from harness import ENVIRONMENT, WHYNAN
+from harness import ENVIRONMENT, WHYNAN, environment_python
 
 needs_darknet = pytest.mark.skipif(not shutil.which("darknet"), reason="install Debian's darknet")
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell")
@@ -38,11 +38,9 @@ def test_healthy_darknet_is_left_alone(job):
     assert (job.folder / "backup" / "net_final.weights").exists()
 
 
-@pytest.mark.parametrize("python", ["isolated", "old"])
+@pytest.mark.parametrize("python", ["isolated", pytest.param("old", marks=pytest.mark.old)])
 def test_python_that_keeps_the_probe_out(job, python):
-    if python == "old" and "WHYNAN_TEST_OLD_PYTHON" not in os.environ:
-        pytest.skip("set WHYNAN_TEST_OLD_PYTHON to a Python older than 3.8")
-    command = [sys.executable, "-Iu"] if python == "isolated" else [os.environ["WHYNAN_TEST_OLD_PYTHON"]]
+    command = [sys.executable, "-Iu"] if python == "isolated" else [environment_python("3.7")]
     ran = job.write(PRINTS_LOSSES, prelude="").whynan("run", "--", *command, "train.py")
     assert (ran.status, ran.finding["step"], ran.finding["confidence"]) == (86, 20, "possible")
     assert not (job.folder / "finished").exists()

@@ -55,8 +55,8 @@ def test_users_own_sitecustomize_still_runs(job):
 @pytest.mark.parametrize(
     ("command", "reason"),
     [
-        (["python", "-c", "pass"], "never imported PyTorch"),
-        (["python", "-c", "import torch"], "never called backward"),
+        (["python", "-c", "pass"], "imported none of PyTorch"),
+        (["python", "-c", "import torch"], "never computed a gradient"),
         (["python", "-I", "-c", "pass"], "-I"),
     ],
 )

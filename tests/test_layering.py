@@ -1,13 +1,13 @@
 """The import rules of docs/architecture.md, and the oldest Python that the probe promises."""
 
 import ast
-import os
 import subprocess
 import sys
 from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
+from harness import environment_python
 
 import whynan
 
@@ -36,7 +36,8 @@ def is_allowed(parts, name, relative):
         return top not in FRAMEWORKS and not enters_adapter
     if relative:
         return name.startswith(("whynan.probe.core.", f"whynan.probe.{parts[1]}."))
-    return top in sys.stdlib_module_names or (parts[1] in FRAMEWORKS and top in (parts[1], "numpy"))
+    has_numpy = parts[1] in FRAMEWORKS or parts[2:3] in (("oplist",), ("process.py",))
+    return top in sys.stdlib_module_names or top == parts[1] or (has_numpy and top == "numpy")
 
 
 def test_import_rules():
@@ -54,11 +55,11 @@ def test_probe_is_written_in_python_38():
     assert len(trees) > 10
 
 
-@pytest.mark.skipif("WHYNAN_TEST_PYTHON38" not in os.environ, reason="set WHYNAN_TEST_PYTHON38 to a Python 3.8")
+@pytest.mark.old
 def test_core_loads_on_python_38(job):
     modules = [path.stem for path in (ROOT / "probe" / "core").glob("*.py")]
     code = f"for name in {modules}: __import__('_whynan_probe.core.' + name)"
-    ran = job.whynan("run", "--", os.environ["WHYNAN_TEST_PYTHON38"], "-c", code)
+    ran = job.whynan("run", "--", environment_python("3.8"), "-c", code)
     assert ran.status == 0, ran.stderr
 
 

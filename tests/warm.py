@@ -1,7 +1,7 @@
-"""A Python that has already imported PyTorch, which takes most of a short test's time.
+"""A Python that has already imported a framework, which takes most of a short test's time.
 
-`python warm.py serve SOCKET` waits. `python warm.py SOCKET SCRIPT ARGS` has it fork a process that takes over the
-caller's streams, folder and environment, and runs the script as Python would. Tests of launching use a real Python.
+`python warm.py serve SOCKET MODULES` waits. `python warm.py SOCKET SCRIPT ARGS` has it fork a process that takes over
+the caller's streams, folder and environment, and runs the script as Python would. Tests of launching use a real Python.
 """
 
 import json
@@ -10,12 +10,12 @@ import socket
 import sys
 
 
-def serve(address):
+def serve(address, *modules):
     import gc
     import signal
 
-    import torch._dynamo  # noqa: F401  (an optimizer imports it)
-
+    for module in modules:
+        __import__(module)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(socket.AF_UNIX) as listener:
@@ -67,6 +67,6 @@ def call(address, *arguments):
 
 if __name__ == "__main__":
     if sys.argv[1] == "serve":
-        run_script(*serve(sys.argv[2]))
+        run_script(*serve(*sys.argv[2:]))
     else:
         sys.exit(call(*sys.argv[1:]))

@@ -1,7 +1,10 @@
 """Merge the evidence of a run's processes into report.json."""
 
 from whynan import __version__
+from whynan.probe.core.evidence import FRAMEWORK_MARK
 from whynan.store import REPORT_FORMAT, Json
+
+_FRAMEWORKS = {"torch": "PyTorch", "tensorflow": "TensorFlow", "megengine": "MegEngine"}
 
 
 def build_report(processes: list[Json], marks: set[str], command: list[str], exit_status: int | None) -> Json:
@@ -108,11 +111,12 @@ def with_log(report: Json, log: Json) -> Json:
 def _why_unwatched(marks: set[str], failure: Json | None, exit_status: int | None) -> str:
     if failure:
         return "whynan's probe failed, and the rest of the run was not watched"
-    if "framework" in marks:
-        ending = "the command failed first" if exit_status else "the script never called backward()"
-        return f"PyTorch was imported, but {ending}"
+    imported = [name for module, name in _FRAMEWORKS.items() if FRAMEWORK_MARK + module in marks]
+    if imported:
+        ending = "the command failed first" if exit_status else "the script never computed a gradient"
+        return f"{' and '.join(imported)} {'were' if imported[1:] else 'was'} imported, but {ending}"
     if "python" in marks:
-        return "the script never imported PyTorch"
+        return f"the script imported none of {', '.join(_FRAMEWORKS.values())}"
     if "old-python" in marks:
         return "its Python is older than 3.8"
     return "no Python process loaded the probe (-I, -E, -S, a cleared PYTHONPATH or a container keeps it out)"

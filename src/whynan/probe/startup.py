@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-ADAPTERS = ("torch",)
+ADAPTERS = ("torch", "tensorflow", "megengine")
 
 
 def start() -> None:

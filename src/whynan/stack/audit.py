@@ -36,7 +36,7 @@ def audit_run(environment: Json | None) -> list[Json]:
     stack.note("rocm", software.get("hip"))
     names = [device["name"] for device in devices if device["device"].startswith("cuda")]
     stack.note("cuda_works", bool(names) and "yes")
-    if software and not names and "torch" in software:
+    if not names and "torch" in software:
         # The run did not use CUDA, so no card and no CUDA kernel bears on it.
         stack.note("cpu_build", "yes")
         stack.gpus, stack.text = [], ""

@@ -62,6 +62,11 @@ MATRIX_OPS = (
 )  # fmt: skip
 
 
+def is_elementwise(name: str) -> bool:
+    """Among the ops whose operands are worth showing at the element that broke."""
+    return name in (*_DIVISOR, *_DOMAINS, "pow", "xlogy", "exp", "expm1", "add", "sub", "mul", "square")
+
+
 def is_matrix_op(name: str) -> bool:
     return name.startswith(("linalg_", "cholesky", "triangular_solve")) and any(part in name for part in MATRIX_OPS)
 
@@ -73,7 +78,7 @@ def explain(origin: Origin) -> Breakage | None:
         return None
     if origin.mask is not None:
         return _masked(op, origin.mask)
-    if op.name in ALLOCATIONS:
+    if op.kind in ALLOCATIONS:
         return Breakage(Kind.UNINITIALISED, "allocated memory that was read before anything was written to it", ())
     constant = next((scalar for scalar in op.scalars if not math.isfinite(scalar)), None)
     if constant is not None:
@@ -85,7 +90,7 @@ def explain(origin: Origin) -> Breakage | None:
 def _masked(op: Op, mask: Value) -> Breakage:
     # The positions that a fill picks are its integer or boolean operands.
     pickers = tuple(v for v in mask.producer.inputs if v.dtype not in LARGEST) if mask.producer else (mask,)
-    if "softmax" in op.name or "logsumexp" in op.name:
+    if "softmax" in op.kind or "logsumexp" in op.kind:
         return Breakage(Kind.MASKED, "got a row in which every position is masked with -inf", pickers)
     targets = tuple(operand for operand in op.inputs if operand.dtype not in LARGEST)
     if targets:
@@ -98,35 +103,35 @@ def _singularity(op: Op) -> Breakage | None:
         return Breakage(Kind.SINGULAR, phrase, tuple(operands))
 
     element, inputs = op.broken_element, op.inputs
-    if op.name in _DIVISOR and element:
-        at = _DIVISOR[op.name]
+    if op.kind in _DIVISOR and element:
+        at = _DIVISOR[op.kind]
         if element[at] == 0:
             return singular(f"computed {element[at - 1] if at else 1:.4g} / 0", inputs[at : at + 1])
-    elif op.name in _DOMAINS and element:
-        return singular(f"got {element[0]:.9g}, and needs a value {_DOMAINS[op.name]}", inputs[:1])
-    elif op.name == "pow" and element and (element[0] == 0 or (element[0] < 0 and element[1] % 1)):
+    elif op.kind in _DOMAINS and element:
+        return singular(f"got {element[0]:.9g}, and needs a value {_DOMAINS[op.kind]}", inputs[:1])
+    elif op.kind == "pow" and element and (element[0] == 0 or (element[0] < 0 and element[1] % 1)):
         return singular(f"raised {element[0]:.4g} to the power {element[1]:.4g}", inputs[:1])
-    elif op.name == "xlogy" and element:
+    elif op.kind == "xlogy" and element:
         return singular(f"took the logarithm of {element[1]:.4g}", inputs[1:2])
     elif inputs and not inputs[0].size:
         return singular("averaged over no elements", _selectors(inputs[0]))
-    elif op.name in _SPREADS and inputs[0].size == op.outputs[0].size:
+    elif op.kind in _SPREADS and inputs[0].size == op.outputs[0].size:
         return singular("took the unbiased spread of a single element, which is 0/0", inputs[:1])
-    elif op.name.startswith("nll_loss") and op.outputs[-1].magnitude == 0:  # the total weight of the labels
+    elif op.kind.startswith("nll_loss") and op.outputs[-1].magnitude == 0:  # the total weight of the labels
         return singular("averaged over no labels: every one is ignored or has weight 0", inputs[1:])
-    elif "batch_norm" in op.name and (variances := [v for v in inputs if _is_negative_variance(v)]):
+    elif "batch_norm" in op.kind and (variances := [v for v in inputs if _is_negative_variance(v)]):
         return singular("got a negative running variance", variances)
-    elif "weight_norm" in op.name:
+    elif "weight_norm" in op.kind:
         return singular("normalised a weight whose norm is 0", inputs[:1])
-    elif "ctc_loss" in op.name:
+    elif "ctc_loss" in op.kind:
         return singular("got a target that no alignment to its input can produce", inputs[1:])
-    elif is_matrix_op(op.name):
+    elif is_matrix_op(op.kind):
         return singular("got a matrix that is singular, or not positive definite", inputs[:1])
     return None
 
 
 def _is_negative_variance(value: Value) -> bool:
-    return value.low < 0 and value.given is not None and value.given.name.endswith("running_var")
+    return value.low < 0 and value.given is not None and value.given.name.endswith(("running_var", "moving_variance"))
 
 
 def _selectors(empty: Value) -> list[Value]:
@@ -141,9 +146,9 @@ def _selectors(empty: Value) -> list[Value]:
 
 def _derivative_singularity(op: Op, forward: Op) -> Breakage | None:
     inner = _singularity(op)
-    if inner is None and forward.name not in (*_NO_DERIVATIVE_AT_A_POINT, *_DOMAINS) and not is_matrix_op(forward.name):
+    if inner is None and forward.kind not in (*_NO_DERIVATIVE_AT_A_POINT, *_DOMAINS) and not is_matrix_op(forward.kind):
         return None
-    detail = f" (its derivative {inner.phrase})" if inner and op.name in (*_DIVISOR, "pow") else ""
+    detail = f" (its derivative {inner.phrase})" if inner and op.kind in (*_DIVISOR, "pow") else ""
     return Breakage(Kind.SINGULAR, f"has no finite derivative at its operand{detail}", tuple(forward.inputs))
 
 

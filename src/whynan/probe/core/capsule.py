@@ -31,13 +31,18 @@ _LONGEST_TEXT = 10_000
 
 ITEM_BYTES = {
     "bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8, "float16": 2, "bfloat16": 2, "float32": 4,
-    "float64": 8, "complex64": 8, "complex128": 16,
+    "float64": 8, "complex64": 8, "complex128": 16, "uint16": 2, "uint32": 4, "uint64": 8,
 }  # fmt: skip
 CONSTANTS = frozenset({
     *ITEM_BYTES, "strided", "contiguous_format", "preserve_format", "channels_last", "channels_last_3d",
 })  # fmt: skip
 _ARRAY_NAME = re.compile(r"arrays/[a-z]+-\d+\.bin")
-_OP_NAME = re.compile(r"aten\.\w+\.\w+", re.ASCII)
+_OP_NAME = re.compile(r"aten\.\w+\.\w+|\w+", re.ASCII)
+_FRAMEWORKS = ("torch", "tensorflow", "megengine", "jax")
+
+
+class Unpackable(Exception):
+    """Why a part of a finding cannot go into its capsule."""
 
 
 class CapsuleError(Exception):
@@ -86,7 +91,7 @@ def _read_manifest(archive: zipfile.ZipFile) -> dict[str, Any]:
     _require(
         _member(archive, DIGEST, 64) == hashlib.sha256(text).hexdigest().encode(), "was changed after it was saved"
     )
-    _require(manifest["framework"] == "torch", "is for a framework that this whynan does not support")
+    _require(manifest["framework"] in _FRAMEWORKS, "is for a framework that this whynan does not support")
     _require(manifest["op"] or manifest["step"], "holds nothing to run")
     finding, environment = manifest["finding"], manifest["environment"]
     texts = [finding["cause"], finding["confidence"], finding["summary"], manifest["recorded"]["device"]]

@@ -134,12 +134,17 @@ def _try_uncompiled(bench: Bench) -> None:
             if compiled.finite or not bench.attempt("replaying uncompiled", Uncompiled(seed)).finite:
                 bench.record("compiled", FINITE, "the difference does not hold with other random numbers")
                 return
-        bench.record("compiled", NONFINITE, f"{_COMPILED_REPEATS} more times, with other random numbers")
+        bench.record("compiled", NONFINITE, f"{_COMPILED_REPEATS} more times")
         bench.facts.miscompiled, bench.facts.compiled_site = True, bench.lab.compiled_site()
         bench.facts.cured_loss = outcome.loss
         bench.facts.miscompiled_op = bench.do("compiling the suspect ops one by one", bench.lab.miscompiled_op)
     except NotRun as reason:
         bench.record("compiled_ops" if bench.facts.miscompiled else "compiled", NOT_RUN, str(reason))
+    for name in bench.lab.optimisations() if bench.facts.miscompiled else ():
+        outcome = bench.experiment(f"{name}_off", f"replaying without {name}", Uncompiled(only=name))
+        if outcome is not None and outcome.finite:
+            bench.facts.guilty_optimisation = name
+            return
 
 
 def try_other_kernels(bench: Bench) -> None:

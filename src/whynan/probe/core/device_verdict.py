@@ -23,7 +23,9 @@ def blame_device(facts: Facts, diverged: bool) -> Verdict | None:
     if facts.miscompiled:
         culprit = f"compiled {facts.miscompiled_op.name}" if facts.miscompiled_op else "compiled code"
         summary = f"The {culprit} gives a result that is not finite. Uncompiled, the same step and inputs are sound."
-        return Verdict("backend", PROVEN if facts.miscompiled_op else LIKELY, summary)
+        if facts.guilty_optimisation:
+            summary += f" So they are with {facts.guilty_optimisation} off."
+        return Verdict("backend", PROVEN if facts.miscompiled_op or facts.guilty_optimisation else LIKELY, summary)
     if facts.curing_kernel is not None and facts.origin and facts.origin.op:
         summary = (
             f"The kernel {facts.origin.op.kernel} gives a result that is not finite. "

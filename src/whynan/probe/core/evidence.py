@@ -13,6 +13,7 @@ SUFFIX = ".evidence.json"
 MARK_SUFFIX = ".seen"
 # Begins the mark that all runs of one job share, such as those that srun starts.
 JOB_MARK = "job-"
+FRAMEWORK_MARK = "framework-"
 
 
 def write_json(path: str, content: dict[str, Any], indent: int | None = None) -> None:

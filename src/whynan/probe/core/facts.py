@@ -74,6 +74,7 @@ class Facts:
     # The loss with that kernel, or uncompiled.
     cured_loss: float | None = None
     miscompiled: bool = False
+    guilty_optimisation: str | None = None
     miscompiled_op: Op | None = None
     compiled_site: Site | None = None
     # An earlier leap of the gradients or the weights that no replay repeated.

@@ -40,7 +40,7 @@ def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
     if facts.bad_link or facts.thin_shard:
         yield [OneDevice()]
     if cause == "backend" and facts.miscompiled:
-        yield [Uncompiled()]
+        yield [Uncompiled(only=facts.guilty_optimisation), Uncompiled()]
     elif cause == "backend" and not (guilty and guilty.is_transfer):
         if facts.curing_kernel is not None:
             yield [facts.curing_kernel]
@@ -135,15 +135,15 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
 
 
 def _stable_formula(op: Op) -> list[str]:
-    if op.name == "exp":
+    if op.kind == "exp":
         return ["Subtract the maximum before exp, or use the library's softmax, logsumexp or softplus."]
-    if op.name != "log":
+    if op.kind != "log":
         return []
     producer = op.inputs[0].producer
     for _ in range(3):
         if producer is None:
             break
-        if producer.name in _LOGS_OF:
-            return [_LOGS_OF[producer.name]]
+        if producer.kind in _LOGS_OF:
+            return [_LOGS_OF[producer.kind]]
         producer = next((operand.producer for operand in producer.inputs if operand.producer), None)
     return []

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Union
+from typing import Any, Callable, Protocol, Union
 
 from .sites import Site
 from .trace import Op, Trace, Value
+
+# A sample is an outlier if its largest value is this many times the batch's median.
+OUTLIER_FACTOR = 1e3
 
 
 class NotRun(Exception):
@@ -22,7 +26,10 @@ class AsItWas:
 
 @dataclass(frozen=True)
 class Uncompiled:
+    """Without the compiler; or with it, but without `only` one of its optimisations."""
+
     seed: int | None = None
+    only: str | None = None
 
 
 @dataclass(frozen=True)
@@ -165,6 +172,14 @@ class Advice:
 
 
 @dataclass(frozen=True)
+class Switch:
+    """`code` is the line to paste, and `apply` does the same for the length of a replay."""
+
+    code: str
+    apply: Callable[[], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
 class Batch:
     size: int = 0
     # Samples that hold NaN or Inf, for each input that has any, by the input's name.
@@ -223,6 +238,9 @@ class Lab(Protocol):
     def miscompiled_op(self) -> Op | None: ...
 
     def compiled_site(self) -> Site | None: ...
+
+    def optimisations(self) -> list[str]:
+        """Those of the compiler that can be switched off one by one."""
 
     def other_kernels(self, op: Op) -> list[OtherKernel]: ...
 

@@ -75,7 +75,7 @@ def _where_mask_does_harm(source: Value, downstream: list[Value]) -> Value | Non
         return None
     first_nan = next((value for value in downstream if value.nan), None)
     is_constant = source.producer is None and (source.given is None or source.given.role is Role.CONSTANT)
-    meets_softmax = first_nan and first_nan.producer and any(name in first_nan.producer.name for name in _TAKES_MASKS)
+    meets_softmax = first_nan and first_nan.producer and any(name in first_nan.producer.kind for name in _TAKES_MASKS)
     is_given_mask = source.producer is None and not source.posinf and meets_softmax
     if not (_is_written_constant(source) or is_constant or is_given_mask):
         return None

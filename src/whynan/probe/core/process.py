@@ -7,6 +7,7 @@ import contextlib
 import gc
 import io
 import os
+import random
 import sys
 import traceback
 import warnings
@@ -41,7 +42,7 @@ def at_exit(callback: Callable[[], None]) -> None:
     multiprocessing.util.register_after_fork(sys.modules[__name__], in_child)
 
 
-def hide_probe_in_tracebacks(trampoline: str) -> None:
+def hide_probe_in_tracebacks(trampoline: str | None = None) -> None:
     """`trampoline` names the framework's function that calls the probe, which then repeats the caller's call."""
     previous = sys.excepthook
 
@@ -82,3 +83,12 @@ def fatal_error() -> BaseException | None:
     """What the script died of, for an exit handler. In a child process it is still on its way up."""
     error = getattr(sys, "last_value", None) or sys.exc_info()[1]
     return error.__context__ if isinstance(error, SystemExit) else error
+
+
+def seed_generators(seed: int) -> None:
+    """Python's and NumPy's. An adapter seeds its framework's."""
+    random.seed(seed)
+    with contextlib.suppress(ImportError):
+        import numpy
+
+        numpy.random.seed(seed)

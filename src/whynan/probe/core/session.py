@@ -22,6 +22,7 @@ from .settings import FOUND_EXIT_STATUS, Settings
 _SAVE_EVERY_SECONDS = 2.0
 _MOST_BAD_STEPS_LISTED = 1000
 _MOST_STEPS_EXAMINED = 5
+STEPS_MARKED = 3
 
 
 class Session:
@@ -30,7 +31,7 @@ class Session:
         self.environment: dict[str, Any] = {"framework": framework, "version": version}
         self.active = True
         self.restart()
-        evidence.leave_mark(settings.run_folder, "framework")
+        evidence.leave_mark(settings.run_folder, evidence.FRAMEWORK_MARK + framework)
 
     def restart(self) -> None:
         """Begin afresh, as a forked child must."""
@@ -85,6 +86,10 @@ class Session:
         """Something the user should hear at the end. A later note on a topic replaces the earlier."""
         self._notes[topic] = text
 
+    def note_discarded(self, step: int) -> None:
+        text = f"Gradients were not finite at step {step}, and the script skipped or replaced them before any update."
+        self.note("discarded", text)
+
     def end_step(self) -> None:
         if self.settings.steps is not None and self.steps >= self.settings.steps:
             self.finish()
@@ -93,6 +98,11 @@ class Session:
     @property
     def experiments_allowed(self) -> bool:
         return self.settings.budget_seconds > 0
+
+    @property
+    def wants_diagnosis(self) -> bool:
+        """If not, `diagnose` would only count the step."""
+        return self.finding is None or (self._comparing and self.experiments_allowed)
 
     def examine(self, lab: Lab, sighting: Sighting, experiments: Callable[[Bench], None] = plan.investigate) -> Bench:
         """Experiment, and report nothing yet."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dis
 import os
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType
@@ -64,6 +64,19 @@ class Locator:
                 inner = (code, frame.f_lasti)
             frame = frame.f_back
         return Where(None, inner)
+
+    def choose(self, sites: Iterable[Site]) -> tuple[Site | None, Site | None]:
+        """The user's site and the inner one, from a stack that the framework recorded, innermost first."""
+        inner = None
+        for site in sites:
+            kind = self._classify(site.file)
+            if kind != _MACHINERY and not site.file.startswith("<"):
+                site = replace(site, file=os.path.abspath(site.file))
+            if kind == _USER:
+                return site, inner or site
+            if kind == _LIBRARY and inner is None:
+                inner = site
+        return None, inner
 
     def _classify(self, file: str) -> int:
         if file.startswith(self._machinery) or any(part in file for part in self._generated_code):

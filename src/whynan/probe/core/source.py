@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import linecache
+import re
 from collections.abc import Collection
 
 from .sites import Site
 
 _OPERATORS = {ast.Div: "div", ast.Pow: "pow", ast.Mod: "remainder", ast.Mult: "mul"}
-_NAMESPACES = {"torch", "F", "functional", "linalg", "special", "th", "tf", "math", "jnp"}
+_NAMESPACES = {"torch", "F", "functional", "linalg", "special", "th", "tf", "math", "jnp", "lax", "ops", "K", "nn"}
 _NEEDS_NO_BRACKETS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript)
 
 
@@ -47,7 +48,7 @@ def with_operand_wrapped(site: Site, calls: Collection[str], operand: int, wrapp
         )
     )
     if not isinstance(target, _NEEDS_NO_BRACKETS):
-        text = f"({text})"
+        text = f"({text})" if wrapper.lstrip("(").startswith("{0}") else text
         opens_call = before[-2:-1].isidentifier() or before[-2:-1] in (")", "]")
         if before.endswith("(") and after.startswith(")") and not opens_call:
             before, after = before[:-1], after[1:]
@@ -64,3 +65,9 @@ def _operands(node: ast.AST, calls: Collection[str]) -> list[ast.expr]:
         is_namespace = getattr(owner, "id", None) in _NAMESPACES or getattr(owner, "attr", None) in _NAMESPACES
         return list(node.args) if is_namespace else [owner, *node.args]
     return []
+
+
+def tiny_literal(site: Site, below: float) -> float | None:
+    """An epsilon on this line that a narrow dtype rounds to 0."""
+    numbers = map(float, re.findall(r"(?<![\w.])\d+\.?\d*[eE]-\d+", text_of(site).partition("#")[0]))
+    return next((number for number in numbers if 0 < number < below), None)

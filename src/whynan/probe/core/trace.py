@@ -100,6 +100,17 @@ class Op:
     # broken element, and the indices along the first axis that are broken.
     broken_element: list[float] = field(default_factory=list)
     broken_rows: list[int] = field(default_factory=list)
+    # What the rules know it by, where the framework has a name of its own: "div" for TensorFlow's RealDiv.
+    kind: str = ""
+
+    def __post_init__(self) -> None:
+        self.kind = self.kind or self.name
+
+    @property
+    def makes_new_harm(self) -> bool:
+        if any(value.nan for value in self.outputs):
+            return not any(value.nan for value in self.inputs)
+        return any(value.bad for value in self.outputs) and not any(value.bad for value in self.inputs)
 
     @property
     def subject(self) -> Op:

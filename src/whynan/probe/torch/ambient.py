@@ -83,15 +83,6 @@ def set_random_state(state: RandomState) -> None:
         setter(value)
 
 
-def seed_all(seed: int) -> None:
-    torch.manual_seed(seed)
-    random.seed(seed)
-    with contextlib.suppress(ImportError):
-        import numpy
-
-        numpy.random.seed(seed)
-
-
 def accelerators_met() -> set[torch.device]:
     return _accelerators
 

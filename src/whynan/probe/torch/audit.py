@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 import torch
@@ -10,11 +9,9 @@ from torch import Tensor
 
 from ..core.lab import NotRun
 from ..core.trace import Op
+from ..core.trials import WELL_SCALED, AuditSchedule
 from . import devices, intercept, internals, measure
 from .specimen import Specimen, on_cpu
-
-# Beyond this, the step has blown up, and what a kernel makes of such values says little about it.
-_WELL_SCALED = 1e8
 
 
 class Found(BaseException):
@@ -29,32 +26,22 @@ def signature_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return func, *((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves)
 
 
-class Auditor:
-    """Checks every op for `seconds`, and after that only those whose shapes it has not yet met."""
-
+class Auditor(AuditSchedule):
     def __init__(self, seconds: float, only: str | None = None) -> None:
-        self.checked = 0
-        self.unchecked: dict[str, None] = {}
-        self._thorough_until = time.monotonic() + seconds / 2
-        self._until = time.monotonic() + seconds
+        super().__init__(seconds)
         self._only = only
-        self._met: set[Any] = set()
 
     def __call__(self, op: Op, specimen: Specimen, outputs: list[Tensor | None], run: intercept.Run) -> None:
         if not devices.is_accelerator(specimen.device) or self._only not in (None, op.name):
             return
-        signature = signature_of(specimen.func, specimen.args, specimen.kwargs)
-        is_new, now = signature not in self._met, time.monotonic()
-        self._met.add(signature)
-        if now > self._until and is_new:
-            self.unchecked["the rest, for lack of time"] = None
-        if now > self._until or (now > self._thorough_until and not is_new):
+        is_due, is_new = self.admit(signature_of(specimen.func, specimen.args, specimen.kwargs))
+        if not is_due:
             return
         try:
             sizes = [_largest_size(tensor) for tensor in specimen.inputs]
             if all(size == size for size in sizes):
                 self._check(op, specimen, outputs)
-            if is_new and not all(size <= _WELL_SCALED for size in sizes):
+            if is_new and not all(size <= WELL_SCALED for size in sizes):
                 scaled = specimen.mapped(_WellScaled())
                 self._check(op, scaled, scaled.outputs_in(run(scaled.func, *_copied(scaled))))
             self.checked += 1

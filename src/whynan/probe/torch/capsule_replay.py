@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import time
 from typing import Any
 
 import torch
 
-from ..core.capsule import CapsuleError
 from ..core.lab import NotRun
+from ..core.saving import judge_step, or_reason
 from ..core.trace import Op
 from . import devices, measure
 from .specimen import Specimen
@@ -27,10 +26,10 @@ def replay(manifest: dict[str, Any], arrays: dict[str, bytes], asked_device: str
         for op in program["ops"]:
             op_named(op["name"])  # before anything runs, so that one forbidden op stops all of it
     if manifest["op"]:
-        results["op"] = _or_reason(_try_op, Unpacker(manifest["op"], arrays, device), manifest["recorded"])
+        results["op"] = or_reason(_try_op, Unpacker(manifest["op"], arrays, device), manifest["recorded"])
     if manifest["step"]:
         results["step"] = {
-            label: _or_reason(_try_step, Unpacker(manifest["step"], arrays, place), manifest["recorded"])
+            label: or_reason(_try_step, Unpacker(manifest["step"], arrays, place), manifest["recorded"])
             for label, place in (("device", device), ("cpu", devices.CPU))[: 1 + devices.is_accelerator(device)]
         }
     return results
@@ -47,16 +46,6 @@ def _choose_device(asked: str | None) -> torch.device:
     if probe.is_meta:
         raise NotRun("The meta device holds no values.")
     return probe.device
-
-
-def _or_reason(action: Any, *args: Any) -> dict[str, Any]:
-    try:
-        return dict(action(*args))
-    except CapsuleError:
-        raise
-    except Exception as error:  # the arguments are a stranger's, and the kernel may not exist on this device
-        reason = str(error) if isinstance(error, NotRun) else f"{type(error).__name__}: {error}"
-        return {"not_run": reason.splitlines()[0][:200]}
 
 
 def _try_op(unpacker: Unpacker, recorded: dict[str, Any]) -> dict[str, Any]:
@@ -78,10 +67,4 @@ def _try_compiled(specimen: Specimen) -> dict[str, Any]:
 
 
 def _try_step(unpacker: Unpacker, recorded: dict[str, Any]) -> dict[str, Any]:
-    norm = measure.total(measure.read([], unpacker.run())[1])
-    ceiling = recorded.get("gradient_ceiling")
-    if not math.isfinite(norm):
-        return {"sound": False, "detail": "the loss or a gradient is not finite"}
-    if isinstance(ceiling, float) and norm > ceiling:
-        return {"sound": False, "detail": f"gradient norm {norm:.3g}"}
-    return {"sound": True, "detail": ""}
+    return judge_step(measure.total(measure.read([], unpacker.run())[1]), recorded)

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import os
-import platform
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from ..core import machine
+
 CPU = torch.device("cpu")
-# Settings that choose kernels, or change how they round.
-_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "CUDA_LAUNCH_BLOCKING", "HSA_OVERRIDE_GFX_VERSION",
-              "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_ENABLE_MPS_FALLBACK")  # fmt: skip
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -35,37 +31,17 @@ def rounding_of(dtype: torch.dtype, device: torch.device) -> float:
 
 
 def describe_stack(devices: Iterable[torch.device]) -> dict[str, Any]:
-    """Software apart from cards, so that two machines can be compared on either."""
     accelerators = sorted(filter(is_accelerator, set(devices)), key=str)
-    software = {
-        "python": platform.python_version(),
-        "system": f"{platform.system()} {platform.machine()}",
-        "torch": str(torch.__version__),
-        **{name: os.environ[name] for name in _VARIABLES if name in os.environ},
-    }
+    versions: dict[str, object] = {"torch": torch.__version__}
     if any(device.type == "cuda" for device in accelerators):
-        versions = {"cuda": torch.version.cuda, "hip": torch.version.hip, "driver": _nvidia_driver()}
+        versions.update(cuda=torch.version.cuda, hip=torch.version.hip)
         with contextlib.suppress(RuntimeError):  # raised when the library that loaded is not the one built against
             versions["cudnn"] = torch.backends.cudnn.version()
-        software.update({name: str(version) for name, version in versions.items() if version})
-    return {"software": software, "devices": [_describe_card(device) for device in accelerators]}
-
-
-def _nvidia_driver() -> str | None:
-    with contextlib.suppress(OSError), open("/sys/module/nvidia/version") as file:
-        return file.read().strip()
-    return None
+    return machine.describe_stack(versions, [_describe_card(device) for device in accelerators])
 
 
 def _describe_card(device: torch.device) -> dict[str, Any]:
     ask = getattr(getattr(torch, device.type, None), "get_device_properties", None)
     properties = ask(device) if ask else None
-    uuid = getattr(properties, "uuid", None)
-    slot = hashlib.sha256(f"{platform.node()} {device}".encode()).hexdigest()[:12]
-    return {
-        "device": str(device),
-        "name": str(getattr(properties, "name", device.type)),
-        "uuid": uuid and str(uuid),
-        # Tells one card from another where there is no UUID, without naming the host.
-        "identity": str(uuid) if uuid else slot,
-    }
+    name = str(getattr(properties, "name", device.type))
+    return machine.describe_card(str(device), name, getattr(properties, "uuid", None))

@@ -11,17 +11,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..core import source
-from ..core.breakage import is_matrix_op
-from ..core.lab import Advice, GuardOp
+from ..core.guards import bound_for
+from ..core.lab import GuardOp
 from ..core.sites import site_of
-from ..core.trace import LARGEST, SIXTEEN_BIT, Op
+from ..core.trace import Op
 from . import internals
+from .advice import spelling
 from .replay import Intervention
-
-_DIVISIONS = ("div", "true_divide", "divide", "truediv", "itruediv", "idiv")
-_MATRIX_CALLS = ("inverse", "inv", "solve", "cholesky", "eigh", "eig", "eigvalsh", "svd", "svdvals", "logdet",
-                 "slogdet", "det", "qr", "pinv", "pinverse", "lstsq")  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -38,46 +34,12 @@ class Guard:
 
 
 def guard_for(op: Op) -> Guard | None:
-    name = op.name
-    dtype = next((value.dtype for value in (*op.outputs, *op.inputs) if value.dtype in LARGEST), "float32")
-    tiny = "1e-4" if dtype == "float16" else "1e-8"
-    margin = "1e-2" if dtype in SIXTEEN_BIT else "1e-6"
-    floor = f"{{0}}.clamp(min={tiny})"
-    if name in ("sqrt", "rsqrt", "log", "log2", "log10", "lgamma", "digamma"):
-        return Guard((name,), f"Keep the operand of {name} above 0", expression=floor)
-    if name == "pow" and op.inputs and op.inputs[0].magnitude < 1e4:
-        return Guard(("pow", "ipow"), "Keep the base of the power above 0", expression=floor)
-    if name in ("div", "reciprocal") and len(op.inputs) == (2 if name == "div" else 1):
-        return _division(op, tiny)
-    if name in ("acos", "asin", "atanh", "erfinv"):
-        inside = f"{{0}}.clamp(-1 + {margin}, 1 - {margin})"
-        return Guard((name, f"arc{name[1:]}"), f"Keep the operand of {name} inside (-1, 1)", expression=inside)
-    if name in ("acosh", "log1p", "logit"):
-        bounds = {"acosh": f"min=1 + {margin}", "log1p": f"min=-1 + {margin}", "logit": f"{margin}, 1 - {margin}"}
-        inside = f"{{0}}.clamp({bounds[name]})"
-        return Guard((name, f"arc{name[1:]}"), f"Keep the operand of {name} inside its domain", expression=inside)
-    if name in ("exp", "expm1"):
-        ceiling = f"{{0}}.clamp(max={10 if dtype == 'float16' else 30})"
-        return Guard((name,), f"Cap the operand of {name}", expression=ceiling)
-    if name == "xlogy":
-        return Guard((name,), "Keep the second operand of xlogy above 0", 1, floor)
-    if name in ("atan2", "hypot"):
-        return Guard((name, "arctan2"), f"Move {name} off the origin", 1, f"({{0}} + {margin})")
-    if is_matrix_op(name):
-        ridge = "({0} + 1e-4 * torch.diag(torch.linspace(1, 2, {0}.shape[-1])).to({0}))"
-        return Guard(_MATRIX_CALLS, "Add a small ridge to the matrix", expression=ridge)
-    if name in ("mean", *_MEAN_LOSSES) and op.inputs[0].size:
+    bound = bound_for(op)
+    if bound is not None:
+        return Guard(bound.calls, bound.advice, bound.operand, spelling().of_bound(bound))
+    if op.name in ("mean", *_MEAN_LOSSES) and op.inputs[0].size:
         return None
-    return _REPLACEMENTS.get("nll_loss" if name.startswith("nll_loss") else name)
-
-
-def _division(op: Op, tiny: str) -> Guard:
-    divisor = op.inputs[-1]
-    calls, operand = (_DIVISIONS, 1) if op.name == "div" else (("reciprocal",), 0)
-    if divisor.dtype not in LARGEST:
-        return Guard(calls, "Keep the count that is divided by at 1 or more", operand, "{0}.clamp(min=1)")
-    expression = f"{{0}}.clamp(min={tiny})" if divisor.low >= 0 else f"({{0}} + {tiny})"
-    return Guard(calls, "Keep the divisor away from 0", operand, expression)
+    return _REPLACEMENTS.get("nll_loss" if op.name.startswith("nll_loss") else op.name)
 
 
 def _biased(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -127,18 +89,6 @@ _REPLACEMENTS = {
         example="F.ctc_loss(..., zero_infinity=True)",
     ),
 }
-
-
-def advise(change: GuardOp) -> Advice | None:
-    guard, site = guard_for(change.op), change.op.inner_site
-    if guard is None:
-        return None
-    code = guard.example or (guard.expression or "").format("x")
-    if change.everywhere or site is None:
-        return Advice(f"{guard.advice}, at every {change.op.name} of the step.", code)
-    if guard.expression:
-        code = source.with_operand_wrapped(site, guard.calls, guard.operand, guard.expression) or code
-    return Advice(f"{guard.advice}, at {site}.", code)
 
 
 class _Rewriting(Intervention, TorchFunctionMode):

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from ..core import process
 from ..core.lab import NotRun
 from ..core.session import Session
-from . import ambient, cpu_only, death, internals, parallel_internals, replay
+from . import cpu_only, death, internals, parallel_internals, replay
 from .calls import COMPILED
 from .tape import Tape
 from .watch import Watch
@@ -42,7 +42,8 @@ def install(session: Session) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=probe.forked)
     if session.settings.seed is not None:
-        ambient.seed_all(session.settings.seed)
+        torch.manual_seed(session.settings.seed)
+        process.seed_generators(session.settings.seed)
     if session.settings.cpu_only:
         cpu_only.install()
     probe.tape.on = True  # last, so that hooks of a half-done installation stay idle

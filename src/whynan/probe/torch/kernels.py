@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..core.lab import Advice, OnCpu, OtherKernel
+from ..core.lab import OnCpu, OtherKernel, Switch
 from ..core.trace import Op
 from . import devices, intercept, internals
 from .draws import Draws
@@ -27,14 +26,6 @@ _ATTENTION_BACKENDS = {
     "cudnn": "CUDNN_ATTENTION",
     "math": "MATH",
 }
-
-
-@dataclass(frozen=True)
-class Switch:
-    """`code` is the line to paste, and `apply` does the same for the length of a replay."""
-
-    code: str
-    apply: Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 @contextlib.contextmanager
@@ -95,18 +86,6 @@ def switches_for(op: Op) -> dict[str, Switch]:
     elif op.device == "cpu" and name.startswith(("convolution", "mkldnn_")) and _is("mkldnn.enabled", True):
         found["mkldnn_off"] = _setting("mkldnn.enabled", False)
     return {label: switch for label, switch in found.items() if switch is not None}
-
-
-def advise(change: OtherKernel | OnCpu) -> Advice:
-    if isinstance(change, OtherKernel):
-        return Advice(f"Use another kernel ({change.name}).", switches_for(change.op)[change.name].code)
-    if change.op is None:
-        return Advice("Train on the CPU until the device's stack is repaired.")
-    op = change.op.subject
-    code = f"{op.name}(x.cpu()).to(x.device)  # with that layer's weights on the CPU too"
-    if change.every_shape or op.inner_site is None:
-        return Advice(f"Run every {op.name} on the CPU.", code)
-    return Advice(f"Run the {op.name} at {op.site or op.inner_site}, and any of the same shapes, on the CPU.", code)
 
 
 class Switched(Intervention):

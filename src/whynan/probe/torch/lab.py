@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core import lab
+from ..core import lab, trials
+from ..core.advice import advise, at_guarded_op
 from ..core.lab import Advice, Audit, Batch, Change, NotRun, OnCpu, OtherKernel, Outcome, Sighting, Trial
 from ..core.origin import Origin, find_origin
+from ..core.retraining import Retraining
 from ..core.sites import Site, Where
 from ..core.trace import Given, Op, Role, Trace, Value
 from . import advice, devices, guards, internals, kernels, measure, replicas, saving
@@ -24,7 +26,7 @@ from .optimizers import Optimizers
 from .program import Program
 from .recast import Recast
 from .replay import Intervention, Replay, Result
-from .retrain import Retraining
+from .retrain import train_afresh
 from .ring import Ring
 from .samples import InputsFilled, Layout, SamplesReplaced, SequenceSpy
 from .specimen import Specimen
@@ -35,7 +37,6 @@ from .update import Update
 # Small enough that no loss scale overflows, while 0 times Inf is still NaN.
 _TINY_SEED = 2.0**-10
 _UPLOADS_TRIED = 200
-_MOST_REPEATS_IN_A_REPLAY = 16
 
 
 class TorchLab:
@@ -73,7 +74,7 @@ class TorchLab:
 
     @cached_property
     def _retraining(self) -> Retraining:
-        return Retraining(self._replay, self._optimizers, self._updates)
+        return Retraining(partial(train_afresh, self._replay, self._optimizers), self._updates)
 
     def run(self, intervention: Intervention | None = None) -> Result:
         self._replay.deadline = self.deadline
@@ -158,13 +159,7 @@ class TorchLab:
         return Audit(auditor.checked, tuple(auditor.unchecked), self._wrong_op)
 
     def hunt(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
-        until, op, replays = time.monotonic() + seconds, None, 0
-        while op is None and replays < most_replays and (not replays or time.monotonic() < until):
-            # Tracing costs more than a small kernel does, so later replays run each op more often.
-            times = min(max(replays, 1), _MOST_REPEATS_IN_A_REPLAY)
-            replays += times
-            op, _ = self._inspect(partial(run_again, times))
-        return op, replays
+        return trials.hunt(lambda times: self._inspect(partial(run_again, times))[0], seconds, most_replays)
 
     def lone_gradient(self) -> Op | None:
         program = self.program
@@ -284,8 +279,13 @@ class TorchLab:
     def advise(self, change: Change) -> Advice | None:
         if self._program is None or not self._program.calls:
             return None
-        if isinstance(change, (OnCpu, OtherKernel)):
-            return kernels.advise(change) if self.accelerator() or isinstance(change, OtherKernel) else None
+        if isinstance(change, OtherKernel):
+            return Advice(f"Use another kernel ({change.name}).", kernels.switches_for(change.op)[change.name].code)
+        if isinstance(change, OnCpu) and not self.accelerator():
+            return None
+        guard = guards.guard_for(change.op) if isinstance(change, lab.GuardOp) else None
+        if isinstance(change, lab.GuardOp) and guard is not None and guard.example:
+            return at_guarded_op(change, guard.advice, guard.example)
         if isinstance(change, lab.Uncompiled):
             return advice.leave_uncompiled(self._program.compiled_calls())
         if isinstance(change, lab.OptimizerEpsilon):
@@ -294,7 +294,10 @@ class TorchLab:
             if not isinstance(epsilon, (int, float)) or epsilon >= change.value:
                 return None
         device_type = (self.accelerator() or "cpu").partition(":")[0]
-        return advice.advise(change, self._origin, device_type, self._program.is_update)
+        return advise(change, self._origin, advice.spelling(device_type), self._program.is_update)
+
+    def optimisations(self) -> list[str]:
+        return []
 
     def compiled_site(self) -> Site | None:
         return next((call.where.site for call in self.program.compiled_calls()), None)

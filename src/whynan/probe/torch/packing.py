@@ -10,15 +10,12 @@ import torch
 from torch import Tensor
 
 from ..core import capsule
+from ..core.capsule import Unpackable
 from . import devices, intercept, internals
 from .listed_ops import is_listed
 from .replay import Intervention, Result
 from .specimen import Specimen
 from .tracer import dtype_name
-
-
-class Unpackable(Exception):
-    """The message says why."""
 
 
 class Packer:

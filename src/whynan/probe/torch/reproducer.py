@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-NAME = "reproduce.py"
-
 _TEMPLATE = '''\
 """Runs {name} on the inputs that broke it. Needs PyTorch, and capsule.zip in the same folder.
 

@@ -9,13 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..core.lab import Batch
+from ..core.lab import OUTLIER_FACTOR, Batch
 from ..core.trace import Given
 from . import internals, measure
 from .program import Program
 from .replay import Intervention, input_name
-
-_OUTLIER_FACTOR = 1e3
 
 
 class Layout:
@@ -65,7 +63,7 @@ class Layout:
             if bad:
                 nonfinite[name] = sorted({*nonfinite.get(name, ()), *bad})
             elif sizes.median() > 0:
-                outliers.update((sizes > _OUTLIER_FACTOR * sizes.median()).nonzero().flatten().tolist())
+                outliers.update((sizes > OUTLIER_FACTOR * sizes.median()).nonzero().flatten().tolist())
         return Batch(self.size, nonfinite, sorted(outliers))
 
 

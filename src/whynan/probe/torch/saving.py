@@ -1,17 +1,17 @@
-"""Save a finding's capsule, and the standalone script beside it."""
+"""What a PyTorch finding puts into its capsule."""
 
 from __future__ import annotations
 
-import os
 from typing import Any, Callable
 
 import torch
 
-from ..core import capsule
+from ..core import capsule, saving
+from ..core.capsule import Unpackable
 from ..core.lab import NotRun
 from . import devices, reproducer
 from .calls import size_in_bytes
-from .packing import Packer, StepPacker, Unpackable, pack_op
+from .packing import Packer, StepPacker, pack_op
 from .program import Program
 from .replay import Intervention, Result
 from .specimen import Specimen
@@ -25,35 +25,15 @@ def save(
     run: Callable[[Intervention], Result],
     device: str | None,
 ) -> dict[str, Any]:
-    """Returns the paths, and what had to be left out."""
-    packers: dict[str, Packer] = {}
-    left_out = {}
-    for part, pack in (("op", lambda: _pack_op(specimen)), ("step", lambda: _pack_step(program, run, device))):
-        try:
-            packers[part] = pack()
-        except (Unpackable, NotRun, RuntimeError) as reason:
-            left_out[part] = str(reason).splitlines()[0]
-    if not packers:
-        raise NotRun(left_out["step"])
     stack = devices.describe_stack([torch.device(device or "cpu")])
     recorded = {**manifest["recorded"], "gradient_ceiling": program.gradient_ceiling}
-    programs = {part: packers[part].program if part in packers else None for part in ("op", "step")}
-    arrays = {name: content for packer in packers.values() for name, content in packer.arrays.items()}
-    os.makedirs(folder, exist_ok=True)
-    path, script = os.path.join(folder, capsule.NAME), None
-    capsule.write(
-        path, {**manifest, "framework": "torch", "environment": stack, "recorded": recorded, **programs}, arrays
+    flaky = recorded["cause"] == "hardware"
+    return saving.save(
+        folder,
+        {**manifest, "framework": "torch", "environment": stack, "recorded": recorded},
+        {"op": lambda: _pack_op(specimen), "step": lambda: _pack_step(program, run, device)},
+        lambda op: reproducer.script_for(op, device or "cpu", stack["software"], recorded["compiled"], flaky),
     )
-    if "op" in packers:
-        script = os.path.join(folder, reproducer.NAME)
-        flaky = recorded["cause"] == "hardware"
-        with open(script, "w", encoding="utf-8") as file:
-            file.write(
-                reproducer.script_for(
-                    packers["op"].program, device or "cpu", stack["software"], recorded["compiled"], flaky
-                )
-            )
-    return {"path": path, "script": script, "left_out": left_out}
 
 
 def _pack_op(specimen: Specimen | None) -> Packer:

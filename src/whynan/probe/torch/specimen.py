@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from dataclasses import dataclass
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
+from ..core import trials
 from ..core.lab import NotRun, Trial
 from ..core.origin import ALLOCATIONS
 from ..core.trace import Op
 from . import devices, intercept, internals, measure
 from .calls import size_in_bytes
 
-# How many times the noise that rounding explains a result must be off by, to be called wrong.
-_MARGIN = 16
-_FEWEST_RUNS, _MOST_RUNS, _TRIAL_SECONDS = 5, 200, 2.0
 _POISON_RUNS = 8
-# Their results are unique only up to sign or order, so only their finiteness can be compared.
-_NOT_UNIQUE = ("svd", "eig", "qr", "linalg_lu", "ldl", "lstsq", "topk")
 _MOVES_NO_NUMBERS = ("resize", "set", "record_stream", "local_scalar_dense", "pin_memory")
 
 
@@ -68,13 +63,9 @@ class Reference:
             if not expected.numel():
                 continue
             size, largest = float(expected.abs().max()), torch.finfo(output.dtype).max
-            if not actual.isfinite().all():
-                # Beside the dtype's limit, or on a hopeless problem, which side overflows is luck.
-                is_luck = size + tolerance > largest or (tolerance > 10 * _MARGIN * size > 0)
-                if tolerance == math.inf or not is_luck:
-                    return f"{int((~actual.isfinite()).sum())} of {output.numel()} values are not finite"
-            elif (error := float((actual - expected).abs().max())) > tolerance:
-                return f"off by {error:.3g}, where rounding explains {tolerance:.3g}"
+            not_finite, error = int((~actual.isfinite()).sum()), float((actual - expected).abs().max())
+            if objection := trials.objection(not_finite, output.numel(), error, size, tolerance, largest):
+                return objection
         return None
 
 
@@ -160,17 +151,11 @@ class Specimen:
         return Reference(expected, tolerances)
 
     def _tolerance(self, right: Tensor, same_dtype: Tensor, shaken: Tensor, rounding: float) -> float:
-        if any(part in self.name for part in _NOT_UNIQUE):
-            return math.inf
-        size = _largest(right)
         terms = max((tensor.numel() for tensor in self.inputs), default=1) / max(right.numel(), 1)
-        summing = 2.0**-23 * math.sqrt(max(terms, 1)) * size
-        noise = _largest(_as_real(same_dtype) - right) + _largest(_as_real(shaken) - right) + summing
-        # Accelerators flush subnormal numbers to zero.
-        return _MARGIN * noise + 4 * rounding * size + float(torch.finfo(same_dtype.dtype).tiny)
+        noise = _largest(_as_real(same_dtype) - right) + _largest(_as_real(shaken) - right)
+        return trials.tolerance(self.name, _largest(right), noise, terms, rounding, torch.finfo(same_dtype.dtype).tiny)
 
     def trial(self, op: Op, deadline: float, keep_trying: int = 2) -> Trial:
-        """Runs that are all sound end the trial after `keep_trying` of them."""
         reference = None
         with contextlib.suppress(NotRun):
             reference = self.reference()
@@ -180,13 +165,10 @@ class Specimen:
                 return reference.objection_to(outputs)
             return None if all(out is None or measure.is_finite(out) for out in outputs) else "not finite"
 
-        objections = [objection_to(self.seen)]
-        until = deadline if keep_trying > _MOST_RUNS else min(deadline, time.monotonic() + _TRIAL_SECONDS)
         try:
-            while len(objections) < (_MOST_RUNS if any(objections) else keep_trying):
-                if len(objections) >= _FEWEST_RUNS and time.monotonic() > until:
-                    break
-                objections.append(objection_to(self.run()))
+            objections = trials.objections(
+                objection_to(self.seen), lambda: objection_to(self.run()), deadline, keep_trying
+            )
         except RuntimeError as error:
             raise NotRun(f"{self.name} raised when run alone: {str(error).splitlines()[0][:150]}") from None
         broken = [objection for objection in objections if objection]

@@ -129,11 +129,11 @@ class Tracer(Intervention):
         op.device = str(outputs[0].device) if outputs else op.device
         op.is_transfer = op.name in ("to_copy", "copy") and len({t.device for t in (*live.inputs, *outputs)}) > 1
         self.trace.ops.append(op)
-        if _makes_new_harm(op):
+        if op.makes_new_harm:
             _locate_breakage(op, specimen, outputs)
         if is_matrix_op(op.name):
             op.condition = _condition_number(specimen.inputs[0])
-        if (self._check is not None or _makes_new_harm(op)) and is_repeatable(func, args, kwargs):
+        if (self._check is not None or op.makes_new_harm) and is_repeatable(func, args, kwargs):
             self._keep(op, specimen, live.outputs_in(result), proceed)
         self._await_nodes(op, outputs)
         return result
@@ -233,12 +233,6 @@ def _condition_number(matrices: Tensor) -> float | None:
     host = matrices.detach().cpu()
     singular_values = torch.linalg.svdvals(host.to(torch.complex128 if host.is_complex() else torch.float64))
     return float((singular_values[..., 0] / singular_values[..., -1]).nan_to_num(math.inf, math.inf).max())
-
-
-def _makes_new_harm(op: Op) -> bool:
-    if any(value.nan for value in op.outputs):
-        return not any(value.nan for value in op.inputs)
-    return any(value.bad for value in op.outputs) and not any(value.bad for value in op.inputs)
 
 
 def _key(tensor: Tensor) -> Any:

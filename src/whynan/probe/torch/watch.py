@@ -17,7 +17,7 @@ from ..core.facts import Facts
 from ..core.history import Reading
 from ..core.lab import Sighting
 from ..core.overflows import Overflows
-from ..core.session import Session
+from ..core.session import STEPS_MARKED, Session
 from ..core.sites import Where
 from . import ambient, devices, internals, measure, parallel_internals, update
 from .arguments import tensors_in
@@ -33,7 +33,6 @@ from .tape import Tape
 from .tracer import dtype_name
 
 _MOST_BUFFERS_EXAMINED = 3
-_STEPS_MARKED = 3
 # How long, and how often, a rank with bad gradients waits to hear whether another has stopped over them.
 _SUMMONS_SECONDS, _MOST_SUMMONS_AWAITED = 1.0, 4
 
@@ -131,7 +130,7 @@ class Watch:
         if not math.isfinite((loss or 0) + gradient_norm) and scale is None:
             self.optimizers.measure_all()  # L-BFGS moves the weights between the calls of its closure
         weight_norm, spoiled_weights = self._weigh(step)
-        if number < _STEPS_MARKED:
+        if number < STEPS_MARKED:
             self._describe_run(step)
         session.add_step(Reading(number, loss, gradient_norm, weight_norm, self.optimizers.learning_rate()), own_norm)
 
@@ -222,11 +221,7 @@ class Watch:
     def _gradients_sound(self) -> None:
         self._overflows.end_streak()
         if self.pending is not None:
-            self.session.note(
-                "discarded",
-                f"Gradients were not finite at step {self.pending.sighting.step}, "
-                "and the script skipped or replaced them before any update.",
-            )
+            self.session.note_discarded(self.pending.sighting.step)
             self.pending = None
 
     def _bad_buffer(self, buffer: Buffer, number: int) -> None:

@@ -1,0 +1,130 @@
+"""Decide from each step's numbers whether it did harm."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import random
+from dataclasses import dataclass, replace
+from typing import Any, Callable
+
+import numpy as np
+
+from .. import scrutiny
+from ..history import Reading
+from ..lab import Sighting
+from ..session import STEPS_MARKED, Session
+from ..sites import Site
+from .lab import OpListLab
+from .nodes import Framework, Step
+
+
+@dataclass
+class Seen:
+    """The norms are finite exactly when their tensors are."""
+
+    loss: float | None
+    gradient_norm: float | None
+    # Before the update.
+    weight_norm: float | None
+    site: Callable[[], Site | None]
+    # Called only for a step that needs experiments. The argument says whether bad gradients alone are its symptom.
+    record: Callable[[bool], Step]
+    # None if the weights are updated later, outside the step.
+    weights_are_sound: bool | None = None
+    # A running statistic that the step left not finite.
+    bad_buffer: str | None = None
+    loss_scale: float | None = None
+    learning_rate: float | None = None
+    update_site: Callable[[], Site | None] = lambda: None
+
+
+class Monitor:
+    def __init__(self, session: Session, framework: Framework) -> None:
+        self.session, self._framework = session, framework
+        self.restart()
+
+    def restart(self) -> None:
+        # Bad gradients under a finite loss. They do harm only if an update takes them: the script may skip it.
+        self.pending: tuple[OpListLab, Sighting] | None = None
+        self._scrutiny = scrutiny.Scrutiny(self.session)
+
+    def describe_run(self, devices: list[str], dtype: str) -> None:
+        self.session.environment.update(self._framework.describe_stack(devices), dtype=dtype)
+
+    def after_step(self, seen: Seen) -> None:
+        session, number = self.session, self.session.steps
+        if number < STEPS_MARKED:
+            session.random_marks.append(_random_mark(session.environment))
+        session.add_step(Reading(number, seen.loss, seen.gradient_norm, seen.weight_norm, seen.learning_rate))
+        gradients_are_sound = math.isfinite(seen.gradient_norm or 0)
+        weights_hit = seen.weights_are_sound is False
+        if not math.isfinite(seen.loss or 0):
+            recovers = gradients_are_sound and seen.gradient_norm is not None and not weights_hit
+            self._report(seen, "forward", f"the loss was {seen.loss}", weights_hit=weights_hit, can_recover=recovers)
+        elif weights_hit and gradients_are_sound:
+            self._report(seen, "update", "the update left a weight that is not finite", weights_hit=True)
+        elif not gradients_are_sound:
+            self._bad_gradients(seen, weights_hit)
+        elif seen.bad_buffer:
+            self._report(seen, "forward", f"the buffer {seen.bad_buffer} was not finite")
+        else:
+            self._sound_step(seen)
+        session.updates += seen.weights_are_sound is not None
+        session.end_step()
+
+    def after_update(self, weights_are_sound: bool) -> None:
+        """For an update outside the step. It needs checking only while bad gradients are `pending`."""
+        if self.pending is not None and not weights_are_sound:
+            (lab, sighting), self.pending = self.pending, None
+            self.session.diagnose(lab, replace(sighting, weights_hit=True))
+
+    def _suspect(
+        self, seen: Seen, phase: str, what: str, by_gradients: bool = False, **details: Any
+    ) -> tuple[OpListLab, Sighting]:
+        session, step, site = self.session, seen.record(by_gradients), seen.site()
+        step.gradient_ceiling = details.pop("gradient_ceiling", None)
+        sighting = Sighting(
+            session.steps - 1, session.updates, phase, what, site, False, seen.loss, step.is_approximate
+        )
+        sighting = replace(sighting, update_site=seen.update_site(), **details)
+        return OpListLab(self._framework, step, session.updates, site), sighting
+
+    def _report(self, seen: Seen, phase: str, what: str, by_gradients: bool = False, **details: Any) -> None:
+        self.pending = None
+        if self.session.wants_diagnosis:
+            self.session.diagnose(*self._suspect(seen, phase, what, by_gradients, **details))
+        else:
+            self.session.count_bad_step(self.session.steps - 1)
+
+    def _bad_gradients(self, seen: Seen, weights_hit: bool) -> None:
+        what = "a gradient was not finite"
+        # A loss scaler halves its scale at each overflow, so one that has come down to 1 has tried them all.
+        if weights_hit or (seen.loss_scale is not None and seen.loss_scale <= 1):
+            self._report(seen, "backward", what, by_gradients=True, weights_hit=weights_hit)
+        elif seen.loss_scale is not None:
+            self.session.skipped_steps += 1
+        elif seen.weights_are_sound:
+            self.session.note_discarded(self.session.steps - 1)
+        elif self.pending is None:
+            self.pending = self._suspect(seen, "backward", what, by_gradients=True)
+
+    def _sound_step(self, seen: Seen) -> None:
+        session, norm = self.session, seen.gradient_norm
+        if self.pending is not None:
+            session.note_discarded(self.pending[1].step)
+            self.pending = None
+        if session.finding is not None or not session.experiments_allowed:
+            return
+        if norm is not None and self._scrutiny.leaps.gradient_leaps(session.steps - 1, norm, seen.loss):
+            ceiling = norm * (seen.loss_scale or 1) / scrutiny.REPEATED_WITHIN
+            what = f"the gradient norm leapt to {norm:.3g}"
+            self._scrutiny.examine_gradient_leap(*self._suspect(seen, "backward", what, True, gradient_ceiling=ceiling))
+        if self._scrutiny.audit_is_due:
+            self._scrutiny.audit(*self._suspect(seen, "forward", scrutiny.DISAGREEMENT))
+
+
+def _random_mark(environment: dict[str, Any]) -> str:
+    """These frameworks draw other numbers on each kind of device, so a run on a card matches no run on the CPU."""
+    cards = [card["name"] for card in environment.get("devices", ()) if card["device"].startswith("cuda")]
+    return hashlib.sha256(repr((random.getstate(), np.random.get_state(), cards)).encode()).hexdigest()[:16]
