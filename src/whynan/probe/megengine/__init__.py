@@ -1,0 +1,1 @@
+"""The MegEngine adapter: GradManager loops, recorded and replayed op by op."""

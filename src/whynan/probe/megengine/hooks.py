@@ -1,0 +1,227 @@
+"""Every place where the probe enters MegEngine. Each hook runs the original, whatever happens to the probe."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import megengine
+from megengine.autodiff import GradManager
+from megengine.module import Module
+from megengine.optimizer import Optimizer
+
+from ..core import process
+from ..core.session import Session
+from . import internals
+from .tape import Tape
+from .watch import Watch
+
+Function = Callable[..., Any]
+
+
+def install(session: Session) -> None:
+    probe = _Probe(session)
+    _patch(GradManager, "record", probe.recording)
+    _patch(GradManager, "_do_record", probe.attaching)
+    _patch(GradManager, "backward", probe.backward)
+    _patch(Optimizer, "step", probe.optimizer_step)
+    _patch(Module, "__call__", probe.module_call)
+    _patch(internals.Function, "__call__", probe.function_call)
+    _patch(megengine.Tensor, "detach", probe.detach)
+    _patch(megengine.jit.trace, "__call__", probe.traced_call)
+    _patch(megengine, "save", probe.saving)
+    if hasattr(megengine, "amp"):
+        _patch(megengine.amp.GradScaler, "backward", probe.scaled_backward)
+    process.at_exit(probe.finish)
+    process.hide_probe_in_tracebacks()
+    process.hide_probe_in_warnings()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=probe.forked)
+    if session.settings.seed is not None:
+        megengine.random.seed(session.settings.seed)
+        process.seed_generators(session.settings.seed)
+    if session.settings.cpu_only:
+        _keep_on_cpu()
+    probe.listen(True)  # last, so that hooks of a half-done installation stay idle
+
+
+def _patch(owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(wrap(original)))
+
+
+def _keep_on_cpu() -> None:
+    """For `whynan compare`, in a script that names its accelerator outright."""
+    set_default_device = megengine.set_default_device
+    set_default_device("cpu0")
+    internals.rebind(set_default_device, lambda device="xpux": set_default_device("cpu0"))
+    _patch(megengine.Tensor, "to", lambda to: lambda tensor, device, **options: to(tensor, "cpu0", **options))
+
+
+def _listed(tensors: Any) -> list[Any]:
+    return [] if tensors is None else list(tensors) if isinstance(tensors, (list, tuple)) else [tensors]
+
+
+class _Probe:
+    """Each method that takes `original` returns its replacement. All are idle while the op hook is off."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.hook = internals.OpHook(self._observe)
+        self._inherited: list[Watch] = []
+        self._begin()
+
+    def _begin(self) -> None:
+        self.tape = Tape()
+        self.watch = Watch(self.session, self.tape, self.listen)
+
+    def listen(self, on: bool) -> bool:
+        return self.hook.switch(on and self.session.active)
+
+    def _fail(self, error: Exception) -> None:
+        self.session.fail(error)
+        self.listen(False)
+        self.tape.release()
+
+    def _observe(self, op: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self._guarded(self.tape.record, op, inputs, outputs)
+
+    def _guarded(self, check: Function, *args: Any) -> Any:
+        if not self.hook.is_on:
+            return None
+        self.hook.switch(False)
+        try:
+            return check(*args)
+        except internals.KERNEL_ERRORS:
+            # The script's own, which only surfaced here. It is raised once, so swallowing it would hide it.
+            raise
+        except Exception as error:
+            self._fail(error)
+            return None
+        finally:
+            self.listen(True)
+
+    def _unobserved(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        was_on = self.listen(False)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self.listen(was_on)
+
+    def recording(self, original: Function) -> Function:
+        def record(manager: Any) -> Any:
+            self._guarded(self.watch.before_recording, manager)
+            return original(manager)
+
+        return record
+
+    def attaching(self, original: Function) -> Function:
+        def do_record(manager: Any, spec: Any) -> None:
+            tensor = spec.tensor()
+            number = None if tensor is None else self._guarded(internals.value_number, tensor)
+            original(manager, spec)
+            if number is not None:
+                self._guarded(self.tape.attached, tensor, number)
+
+        return do_record
+
+    def backward(self, original: Function) -> Function:
+        def backward(manager: Any, y: Any = None, dy: Any = None) -> Any:
+            begun = None
+            if all(isinstance(each, megengine.Tensor) for each in _listed(y)):
+                begun = self._guarded(self.watch.before_backward, manager, _listed(y), _listed(dy))
+            was_on = self.listen(False)
+            try:
+                result = original(manager, y, dy)
+            finally:
+                self.listen(was_on)
+            if begun is not None:
+                self._guarded(self.watch.after_backward, manager, _listed(y), begun)
+            return result
+
+        return backward
+
+    def scaled_backward(self, original: Function) -> Function:
+        def backward(scaler: Any, *args: Any, **kwargs: Any) -> Any:
+            self.watch.scaler = scaler
+            try:
+                return original(scaler, *args, **kwargs)
+            finally:
+                self.watch.scaler = None
+
+        return backward
+
+    def optimizer_step(self, original: Function) -> Function:
+        def step(optimizer: Any) -> Any:
+            update = self._guarded(self.watch.before_update, optimizer)
+            result = self._unobserved(original, optimizer)
+            if update is not None:
+                self._guarded(self.watch.after_update, update)
+            return result
+
+        return step
+
+    def module_call(self, original: Function) -> Function:
+        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            modules = self.tape.modules
+            self._guarded(self.tape.enter_module, module)
+            modules.append(module)
+            try:
+                return original(module, *args, **kwargs)
+            finally:
+                modules.pop()
+
+        return call
+
+    def function_call(self, original: Function) -> Function:
+        def call(function: Any, *args: Any) -> Any:
+            tape = self.tape
+            unused = None if tape.is_in_function else self._guarded(tape.enter_function, function)
+            if unused is None:
+                return original(function, *args)
+            try:
+                result = original(function, *args)
+            finally:
+                tape.is_in_function = False
+            self._guarded(tape.leave_function, unused, args, result)
+            return result
+
+        return call
+
+    def detach(self, original: Function) -> Function:
+        def detach(tensor: Any) -> Any:
+            result = original(tensor)
+            self._guarded(self.tape.detached, tensor, result)
+            return result
+
+        return detach
+
+    def traced_call(self, original: Function) -> Function:
+        """Reading a value, or applying an op, would become part of the trace."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._guarded(self.watch.note_trace)
+            return self._unobserved(original, *args, **kwargs)
+
+        return call
+
+    def saving(self, original: Function) -> Function:
+        def save(*args: Any, **kwargs: Any) -> Any:
+            self._guarded(self.watch.check_update_by_hand)
+            return original(*args, **kwargs)
+
+        return save
+
+    def forked(self) -> None:
+        # Freeing the parent's tensors would wait for a thread that the child does not have.
+        self._inherited.append(self.watch)
+        self.session.restart()
+        self._begin()
+
+    def finish(self) -> None:
+        self._guarded(self.watch.check_update_by_hand)
+        self.session.finish()
+        self.listen(False)
+        self.tape.release()
