@@ -30,6 +30,9 @@ def install(session: Session) -> None:
     _patch(Module, "__call__", probe.module_call)
     _patch(internals.Function, "__call__", probe.function_call)
     _patch(megengine.Tensor, "detach", probe.detach)
+    _patch(megengine.Tensor, "_reset", probe.assignment)
+    if hasattr(megengine.Tensor, "_set_name"):
+        _patch(megengine.Tensor, "_set_name", probe.naming)
     _patch(megengine.jit.trace, "__call__", probe.traced_call)
     _patch(megengine, "save", probe.saving)
     if hasattr(megengine, "amp"):
@@ -103,7 +106,7 @@ class _Probe:
         finally:
             self.listen(True)
 
-    def _unobserved(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+    def _unobserved(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         was_on = self.listen(False)
         try:
             return original(*args, **kwargs)
@@ -132,11 +135,7 @@ class _Probe:
             begun = None
             if all(isinstance(each, megengine.Tensor) for each in _listed(y)):
                 begun = self._guarded(self.watch.before_backward, manager, _listed(y), _listed(dy))
-            was_on = self.listen(False)
-            try:
-                result = original(manager, y, dy)
-            finally:
-                self.listen(was_on)
+            result = self._unobserved(original, manager, y, dy)
             if begun is not None:
                 self._guarded(self.watch.after_backward, manager, _listed(y), begun)
             return result
@@ -197,6 +196,23 @@ class _Probe:
             return result
 
         return detach
+
+    def assignment(self, original: Function) -> Function:
+        def reset(tensor: Any, other: Any) -> None:
+            original(tensor, other)
+            if self.hook.is_on and isinstance(other, megengine.Tensor):
+                self._guarded(self.tape.renumbered, tensor, internals.value_number(other))
+
+        return reset
+
+    def naming(self, original: Function) -> Function:
+        def set_name(tensor: Any, name: str) -> None:
+            number = self._guarded(internals.value_number, tensor)
+            original(tensor, name)
+            if number is not None:
+                self._guarded(self.tape.renumbered, tensor, number)
+
+        return set_name
 
     def traced_call(self, original: Function) -> Function:
         """Reading a value, or applying an op, would become part of the trace."""

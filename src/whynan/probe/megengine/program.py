@@ -59,7 +59,7 @@ class Program:
         """`is_first` says that training has not yet touched any weight or buffer."""
         self.sources: dict[Ref, _Source] = {}
         self.calls: list[_Call] = []
-        self._names, self._is_first, self._has_gap = Names(tape), is_first, tape.has_gap
+        self._names, self._is_first, self._has_no_batch = Names(tape), is_first, tape.has_gap or phase == "update"
         self._passes_gradient: dict[Hashable, list[int]] = {}
         results = list(results)
         for entry in _entries_behind(results):
@@ -79,7 +79,7 @@ class Program:
         if ref.entry is not None or ref in self.sources:
             return
         data, role = internals.to_array(ref.tensor), Role.CONSTANT if is_size else ref.role
-        if role is Role.BATCH and not self._has_gap:
+        if role is Role.BATCH and not self._has_no_batch:
             count = sum(source.given.role is role for source in self.sources.values())
             given = Given(role, f"input {count}", place.site or place.inner_site)
         elif role is Role.BATCH or ref.owner is None:
@@ -134,7 +134,7 @@ class Walk:
         gradients: dict[Hashable, Cell] = {}
         for at, (ref, data) in enumerate(seeds):
             cell = self.cell(ref)
-            seed = np.broadcast_to(data, cell.data.shape).astype(cell.declared or cell.data.dtype)
+            seed = np.resize(data, cell.data.shape).astype(cell.declared or cell.data.dtype)
             self._add(gradients, ref, self._replay.given(seed, Given(Role.CONSTANT)), ("seed", at), Place("backward"))
         for call, inputs, slots in reversed(self._done):
             seeded = [at for at, slot in enumerate(slots) if slot in gradients and slot in needed]

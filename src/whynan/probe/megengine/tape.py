@@ -119,6 +119,13 @@ class Tape:
         ref.is_attached = True
         self._refs[value_number(tensor)] = ref
 
+    def renumbered(self, tensor: Any, earlier_number: int) -> None:
+        """A value gets a new number with each name: a module names its tensors, and they name what is assigned."""
+        if earlier_number in self._refs:
+            self._refs[value_number(tensor)] = self._refs[earlier_number]
+        elif earlier_number in self._from_weights:
+            self._from_weights.add(value_number(tensor))
+
     def detached(self, tensor: Any, result: Any) -> None:
         if not self.is_in_function:
             self.record(None, [tensor], [result])
@@ -128,7 +135,11 @@ class Tape:
             self.outermost_modules[id(module)] = module
         for name, held in vars(module).items():
             if isinstance(held, Tensor):
-                self._declared[value_number(held)] = Role.WEIGHT if isinstance(held, Parameter) else Role.BUFFER, held
+                number, is_weight = value_number(held), isinstance(held, Parameter)
+                self._declared[number] = Role.WEIGHT if is_weight else Role.BUFFER, held
+                ref = self._refs.get(number)
+                if is_weight and ref is not None and ref.owner is None and not internals.needs_gradient(held):
+                    del self._refs[number]  # how a frozen weight was initialised is no part of the step
                 if name.startswith("running_"):
                     self.statistics[id(held)] = held
 
