@@ -6,6 +6,7 @@ import tempfile
 
 import pytest
 from harness import ENVIRONMENT, TESTS, Job
+from tf_job import tf_job  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -79,6 +79,16 @@ class Monitor:
             (lab, sighting), self.pending = self.pending, None
             self.session.diagnose(lab, replace(sighting, weights_hit=True))
 
+    def after_unrecorded_update(self, weights_are_sound: bool, site: Callable[[], Site | None]) -> None:
+        """Like `after_update`, where the update's own ops cannot be replayed."""
+        session = self.session
+        if not weights_are_sound and self.pending is None and session.finding is None:
+            what = "the update left a weight that is not finite"
+            sighting = Sighting(session.steps - 1, session.updates, "update", what, site(), True, update_site=site())
+            session.diagnose(OpListLab(self._framework, Step(), session.updates, site()), sighting)
+        self.after_update(weights_are_sound)
+        session.updates += 1
+
     def _suspect(
         self, seen: Seen, phase: str, what: str, by_gradients: bool = False, **details: Any
     ) -> tuple[OpListLab, Sighting]:

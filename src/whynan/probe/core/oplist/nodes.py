@@ -85,7 +85,7 @@ class Step:
     optimisations: Mapping[str, Advice] = {}
 
     def walk(self, replay: Replay) -> Ending:
-        raise NotImplementedError
+        raise NotRun("the ops that led to it were not recorded")
 
     def run_compiled(self, without: str | None = None, peek: Sequence[Hashable] = ()) -> Ending:
         raise NotRun("the step is not compiled")

@@ -1,0 +1,214 @@
+"""Every place where the probe enters TensorFlow. Each hook runs the original, whatever happens to the probe."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from ..core import process
+from ..core.session import Session
+from . import internals, notes, watch
+from .graph_step import Call
+from .internals import backprop, execute
+from .sketch import PREFIX
+
+Function = Callable[..., Any]
+_FORWARD_OP = "_whynan_forward_op"
+
+
+def install(session: Session) -> None:
+    probe = _Probe(session)
+    _patch(internals.pywrap_tf_session, "TF_GraphToFunction_wrapper", probe.function_made)
+    _patch(internals.Context, "remove_function", probe.function_removed)
+    _patch(execute, "record_gradient", probe.op_recorded)
+    _patch(internals.gradients_util, "_MaybeCompile", probe.symbolic_derivative)
+    internals.pywrap_tfe.TFE_Py_RegisterGradientFunction(probe.derivative(backprop._gradient_function))
+    _patch(tf.GradientTape, "__enter__", probe.tape_opening)
+    _patch(tf.GradientTape, "__exit__", probe.tape_closing)
+    _patch(tf.GradientTape, "gradient", probe.gradient)
+    # TensorFlow's own debugging tools replace the first by a function that calls the second.
+    execute.execute = execute.quick_execute = probe.execution(execute.quick_execute)
+    process.at_exit(probe.finish)
+    process.hide_probe_in_tracebacks()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=probe.forked)
+    if session.settings.seed is not None:
+        tf.random.set_seed(session.settings.seed)
+        process.seed_generators(session.settings.seed)
+    if session.settings.cpu_only:
+        tf.config.set_visible_devices([], "GPU")
+
+
+def _patch(owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
+    original = getattr(owner, name)
+    wrapper = functools.wraps(original)(wrap(original))
+    wrapper.autograph_info__ = None  # type: ignore[attr-defined]  # AutoGraph must not rewrite it
+    setattr(owner, name, wrapper)
+
+
+class _Busy(threading.local):
+    is_busy = False
+
+
+class _Probe:
+    """Each method that takes `original` returns its replacement."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.watch = session, watch.Watch(session)
+        self._thread = _Busy()
+
+    def guarded(self, check: Function, *args: Any) -> Any:
+        if not self.session.active or self._thread.is_busy:
+            return None
+        self._thread.is_busy = True
+        try:
+            return check(*args)
+        except Exception as error:
+            self.session.fail(error)
+            return None
+        finally:
+            self._thread.is_busy = False
+
+    def _listen_if_wanted(self) -> None:
+        internals.listen(self._on_op, self.watch.wants_ops)
+
+    def _on_op(self, op: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
+        if graph is None and tf.executing_eagerly():
+            self.guarded(self.watch.op_ran, op, inputs, attrs, outputs)
+
+    def function_made(self, original: Function) -> Function:
+        def make(c_graph: Any, name: Any, *args: Any) -> Any:
+            graph = sys._getframe(1).f_locals.get("graph")
+            if graph is not None:
+                self.guarded(lambda: notes.by_function.update({tf.compat.as_str(name): notes.notes_of(graph)}))
+            return original(c_graph, name, *args)
+
+        return make
+
+    def function_removed(self, original: Function) -> Function:
+        def remove(context: Any, name: Any) -> Any:
+            self.watch.forget(name if isinstance(name, str) else name.decode())
+            return original(context, name)
+
+        return remove
+
+    def op_recorded(self, original: Function) -> Function:
+        """The tape hands an op's attributes to its gradient function, so the op itself can ride along."""
+
+        def record(op: str, inputs: Any, attrs: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if outputs and isinstance(attrs, (tuple, type(None))) and not tf.executing_eagerly():
+                attrs = (*(attrs or ()), _FORWARD_OP, getattr(outputs[0], "op", None))
+            return original(op, inputs, attrs, outputs, *args, **kwargs)
+
+        return record
+
+    def derivative(self, original: Function) -> Function:
+        def derive(op: str, attrs: Any, count: int, inputs: Any, outputs: Any, *args: Any) -> Any:
+            recording = self.watch.thread.recording
+            if attrs and isinstance(attrs[-2], str) and attrs[-2] == _FORWARD_OP:
+                return self._noting(attrs[-1], lambda: original(op, attrs[:-2], count, inputs, outputs, *args))
+            if recording is None or not tf.executing_eagerly():
+                return original(op, attrs, count, inputs, outputs, *args)
+            recording.forward = self.guarded(recording.maker_of, op, inputs, outputs)
+            try:
+                return original(op, attrs, count, inputs, outputs, *args)
+            finally:
+                recording.forward = None
+
+        return derive
+
+    def symbolic_derivative(self, original: Function) -> Function:
+        return lambda scope, op, *args: self._noting(op, lambda: original(scope, op, *args))
+
+    def _noting(self, forward_op: Any, derive: Callable[[], Any]) -> Any:
+        graph = tf.compat.v1.get_default_graph()
+        version = graph.version
+        result = derive()
+        if forward_op is not None:
+            self.guarded(lambda: notes.notes_of(graph).derived(forward_op, version))
+        return result
+
+    def tape_opening(self, original: Function) -> Function:
+        def enter(tape: Any) -> Any:
+            result = original(tape)
+            if tf.executing_eagerly():
+                self.guarded(self.watch.tape_opened)
+                self._listen_if_wanted()
+            return result
+
+        return enter
+
+    def tape_closing(self, original: Function) -> Function:
+        def leave(tape: Any, *error: Any) -> Any:
+            if tf.executing_eagerly():
+                self.guarded(self.watch.tape_closed)
+                self._listen_if_wanted()
+            return original(tape, *error)
+
+        return leave
+
+    def gradient(self, original: Function) -> Function:
+        def gradient(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+            if not tf.executing_eagerly():
+                version = tf.compat.v1.get_default_graph().version
+                results = original(tape, target, sources, *args, **kwargs)
+                self.guarded(watch.note_gradient_in_graph, target, sources, results, version)
+                return results
+            self.guarded(self.watch.before_gradient)
+            self._listen_if_wanted()
+            results = None
+            try:
+                results = original(tape, target, sources, *args, **kwargs)
+                return results
+            finally:
+                self.guarded(self.watch.after_gradient, target, sources, results, internals.is_persistent(tape))
+                self._listen_if_wanted()
+
+        return gradient
+
+    def execution(self, original: Function) -> Function:
+        def run(op_name: Any, num_outputs: int, inputs: Any, attrs: Any, ctx: Any, name: Any = None) -> Any:
+            op = op_name if isinstance(op_name, str) else op_name.decode()
+            call = self.guarded(self.watch.begin_call, op, inputs, attrs) if op.startswith("__") else None
+            if call is not None:
+                results = self._run_twin(call, lambda: original(op_name, num_outputs, inputs, attrs, ctx, name))
+                self._listen_if_wanted()
+                return results
+            results = original(op_name, num_outputs, inputs, attrs, ctx, name)
+            if self.watch.wants_ops:
+                self.guarded(self.watch.op_ran, op, inputs, attrs, results)
+            return results
+
+        return run
+
+    def _run_twin(self, call: Call, run_original: Callable[[], Any]) -> Any:
+        training = call.training
+        try:
+            results = internals.run(training.twin.name, training.twin.outputs, call.inputs, call.attrs)
+        except tf.errors.OpError as error:
+            self.guarded(self.watch.call_raised, call, error)
+            if training.has_run or (training.fetches and PREFIX not in error.message):
+                raise
+            failure = error
+        else:
+            training.has_run = True
+            self.guarded(self.watch.end_call, call, results)
+            return results[: training.outputs] or None
+        # The copy may be at fault. If it is not, the original raises the error as the script would have seen it.
+        self.guarded(call.undo)
+        results = run_original()
+        self.session.fail(failure)
+        return results
+
+    def forked(self) -> None:
+        self.session.restart()
+        self.watch.monitor.restart()
+
+    def finish(self) -> None:
+        self.guarded(self.watch.updates.check)
+        self.session.finish()

@@ -1,0 +1,213 @@
+"""Measure each training step, compiled or eager, and hand it to the core's monitor."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from ..core.lab import NotRun
+from ..core.oplist import arrays
+from ..core.oplist.monitor import Monitor, Seen
+from ..core.oplist.nodes import CPU
+from ..core.oplist.replay import Baseline, Replay
+from ..core.session import Session
+from ..core.sites import Site
+from . import devices, internals, measure, notes, training
+from .eager import EagerStep, Recording
+from .framework import FRAMEWORK
+from .functions import Function
+from .graph_step import Call, GraphStep
+from .measure import Readings
+from .training import GRADIENTS, LOSS, RATE, SCALE, WEIGHTS, Training
+from .updates import Updates
+
+# The first values of the variables serve to try a lower learning rate.
+_MOST_BYTES_KEPT = 16 << 20
+# A gradient whose squares overflow float32 has at least this norm.
+_HUGE_NORM = 1.8e19
+
+
+class _Thread(threading.local):
+    recording: Recording | None = None
+    open_tapes = 0
+    # Tapes that have yet to give their gradients. A persistent one counts until the next step begins.
+    unspent_tapes = 0
+
+
+class Watch:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.monitor = Monitor(session, FRAMEWORK)
+        self.updates = Updates(self.monitor)
+        self.thread = _Thread()
+        self._trainings: dict[str, Training | None] = {}
+        self._first_values: dict[int, Any] = {}
+        self._weight_norms: weakref.WeakKeyDictionary[Training, float] = weakref.WeakKeyDictionary()
+
+    @property
+    def wants_ops(self) -> bool:
+        recording = self.thread.recording
+        is_recording = recording is not None and (self.thread.open_tapes > 0 or recording.is_backward)
+        return self.session.active and (is_recording or self.updates.is_awaiting)
+
+    def op_ran(self, op: str, inputs: Sequence[Any], attrs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        recording = self.thread.recording
+        if recording is not None and (self.thread.open_tapes or recording.is_backward):
+            recording.add(op, inputs, attrs, outputs)
+        elif self.updates.is_awaiting:
+            self.updates.ran(op, inputs)
+
+    def begin_call(self, name: str, inputs: Sequence[Any], attrs: Sequence[Any]) -> Call | None:
+        """None unless the function takes a training step."""
+        if name not in self._trainings:
+            self._meet(name, inputs)
+        step = self._trainings[name]
+        if step is None or self.thread.open_tapes:
+            return None
+        self.updates.check()
+        call = Call(step, inputs, attrs or (), devices.name_of(internals.current_device()), {}, {})
+        call.before = call.values_now(step.written)
+        return call
+
+    def _meet(self, name: str, inputs: Sequence[Any]) -> None:
+        function = Function(name)
+        self._trainings[name] = Training(function, inputs) if training.is_training_step(function) else None
+
+    def forget(self, name: str) -> None:
+        self._trainings.pop(name, None)
+
+    def end_call(self, call: Call, results: Sequence[Any]) -> None:
+        step, twin = call.training, call.training.twin
+        extra = results[step.outputs :]
+        call.taps = {label: each for (label, _), each in zip(twin.exposed, extra) if not isinstance(label, Readings)}
+        readings = measure.readings_in(twin, extra)
+        if step.returned_loss is not None:
+            readings[LOSS] = [float(results[step.returned_loss])]
+        if not self.session.steps:
+            self._describe_graph_run(call)
+        self.monitor.after_step(self._seen_in(call, readings))
+        if not step.updates_weights:
+            self.updates.expect([(call.inputs[state.at], state.dtype) for state in step.weights])
+
+    def _seen_in(self, call: Call, readings: dict[Hashable, list[float]]) -> Seen:
+        step, scale = call.training, readings.get(SCALE, [None])[0]
+        weight_norm = measure.norm_of(readings.get(WEIGHTS, ()))
+        if not math.isfinite(weight_norm):
+            weight_norm = measure.careful_norm(list(call.values_now(step.weights).values()))
+        gradient_norm = measure.norm_of(readings[GRADIENTS]) / (scale or 1) if GRADIENTS in readings else None
+        if gradient_norm == math.inf and scale is None and step.updates_weights and math.isfinite(weight_norm):
+            gradient_norm = _HUGE_NORM
+        norm_before = self._weight_norms.get(step) if step.updates_weights else weight_norm
+        self._weight_norms[step] = weight_norm
+        return Seen(
+            loss=sum(readings[LOSS]) if LOSS in readings else None,
+            gradient_norm=gradient_norm,
+            weight_norm=norm_before,
+            site=_users_line,
+            record=lambda by_gradients: self._graph_step(call, by_gradients),
+            weights_are_sound=math.isfinite(weight_norm) if step.updates_weights else None,
+            bad_buffer=next((each.name for each in step.statistics if not math.isfinite(readings[each][0])), None),
+            loss_scale=scale,
+            learning_rate=readings.get(RATE, [None])[0],
+            update_site=lambda: step.update_site or self.updates.where.site,
+        )
+
+    def _graph_step(self, call: Call, by_gradients: bool) -> GraphStep:
+        return GraphStep(call, by_gradients, self.session.steps <= 1, self._first_values)
+
+    def _describe_graph_run(self, call: Call) -> None:
+        self.monitor.describe_run(call.training.devices_used(call.device), call.training.narrowest_dtype())
+        if sum(value.shape.num_elements() * value.dtype.size for value in call.before.values()) <= _MOST_BYTES_KEPT:
+            self._first_values = {internals.number_of(call.inputs[at]): value for at, value in call.before.items()}
+
+    def call_raised(self, call: Call, error: Any) -> None:
+        """The script may check its own numbers, and die of what it finds."""
+        if isinstance(error, tf.errors.InvalidArgumentError) and self.session.finding is None:
+            try:
+                ending = self._graph_step(call, True).walk(Replay(Baseline(), math.inf))
+            except NotRun:
+                return
+            loss, norm = (arrays.norm(cell.data for cell in part) for part in (ending.losses, ending.gradients))
+            if not math.isfinite(loss + norm):
+                seen = Seen(loss, norm, None, _users_line, lambda _: self._graph_step(call, True), loss_scale=1)
+                self.monitor.after_step(seen)
+
+    def tape_opened(self) -> None:
+        thread = self.thread
+        if not thread.open_tapes:
+            self.updates.check()
+            thread.recording, thread.unspent_tapes = Recording(), 0
+        thread.open_tapes += 1
+        thread.unspent_tapes += 1
+
+    def tape_closed(self) -> None:
+        self.thread.open_tapes = max(self.thread.open_tapes - 1, 0)
+
+    def before_gradient(self) -> None:
+        recording = self.thread.recording
+        if recording is not None:
+            recording.is_backward, recording.search_from = True, len(recording.entries) - 1
+
+    def after_gradient(self, targets: Any, sources: Any, results: Any, is_persistent: bool) -> None:
+        thread, recording = self.thread, self.thread.recording or Recording()
+        recording.is_backward = False
+        thread.unspent_tapes -= not is_persistent
+        if thread.unspent_tapes <= 0 and not thread.open_tapes:
+            thread.recording = None
+        weights, gradients = trained(sources, results)
+        losses = [each for each in tf.nest.flatten(targets) if isinstance(each, tf.Tensor)]
+        if not gradients or not losses:
+            return
+        *losses, scale = recording.scalings.get(internals.number_of(losses[0])) or (*losses, None)
+        self.updates.check()
+        loss, norm = measure.read(losses, gradients)
+        scale, weights = (
+            scale if scale is None else float(scale),
+            [p for w in weights for p in training.components_of(w)],
+        )
+        if not self.session.steps:
+            self._describe_eager_run(recording, gradients)
+
+        def record(_: bool) -> EagerStep:
+            return EagerStep(recording, losses, gradients, weights, self.session.steps <= 1)
+
+        seen = Seen(loss, norm / (scale or 1), self.updates.weight_norm, _users_line, record, loss_scale=scale)
+        seen.update_site = lambda: self.updates.where.site
+        self.monitor.after_step(seen)
+        self.updates.expect([(weight.handle, weight.dtype) for weight in weights])
+
+    def _describe_eager_run(self, recording: Recording, gradients: Sequence[Any]) -> None:
+        used = {devices.name_of(each.device) for each in (*recording.entries, *gradients)}
+        dtypes = {
+            tf.as_dtype(value).name
+            for each in recording.entries
+            for name, value in zip(each.attrs, each.attrs[1:])
+            if name == "T"
+        }
+        self.monitor.describe_run(
+            sorted(used - {CPU}), next((d for d in ("bfloat16", "float16") if d in dtypes), "float32")
+        )
+
+
+def trained(sources: Any, results: Any) -> tuple[list[Any], list[Any]]:
+    """The weights among a tape's sources that got a gradient, and those gradients."""
+    pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(results))
+    kept = [(weight, getattr(each, "values", each)) for weight, each in pairs if getattr(weight, "trainable", False)]
+    kept = [(weight, gradient) for weight, gradient in kept if gradient is not None and gradient.dtype.is_floating]
+    return [weight for weight, _ in kept], [gradient for _, gradient in kept]
+
+
+def note_gradient_in_graph(targets: Any, sources: Any, results: Any, version_before: int) -> None:
+    _, gradients = trained(sources, results)
+    if gradients:
+        notes.current().differentiated(tf.nest.flatten(targets), gradients, version_before)
+
+
+def _users_line() -> Site | None:
+    return internals.LOCATOR.locate(sys._getframe(1)).site

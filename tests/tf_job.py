@@ -1,0 +1,101 @@
+"""Scripts for both TensorFlows, and a second logical device with a faulty kernel."""
+
+import pytest
+from harness import Job, environment_python
+
+PRELUDE = """\
+import numpy as np
+import tensorflow as tf
+from tensorflow import keras
+
+layers, rng = keras.layers, np.random.RandomState(0)
+getattr(keras.utils, "set_random_seed", tf.random.set_seed)(0)
+IS_OLD = tf.__version__.startswith("2.3")
+XLA = {"experimental_compile" if IS_OLD else "jit_compile": True}
+X = rng.normal(size=(128, 8)).astype("float32")
+Y = X[:, :1] + 2
+
+
+class Log(keras.callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        print(batch, repr(float(logs["loss"])))
+
+
+def mlp(*middle):
+    return keras.Sequential([keras.Input((8,)), layers.Dense(16, "tanh"), *middle, layers.Dense(1)])
+
+
+def fit(model, optimizer=None, rows=128, **options):
+    model.compile(optimizer or keras.optimizers.Adam(1e-2), "mse", **options)
+    model.fit(X[:rows], Y[:rows], batch_size=8, shuffle=False, verbose=0, callbacks=[Log()])
+
+
+def train(model, loss_of, optimizer=None, wrap=tf.function, steps=16):
+    optimizer = optimizer or keras.optimizers.Adam(1e-2)
+
+    def take_step(x, y):
+        with tf.GradientTape() as tape:
+            loss = loss_of(x, y)
+        optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_weights), model.trainable_weights))
+        return loss
+
+    take_step = wrap(take_step)
+    for step in range(steps):
+        rows = slice(step % 16 * 8, step % 16 * 8 + 8)
+        print(step, repr(float(take_step(tf.constant(X[rows]), tf.constant(Y[rows])))))
+
+
+def eagerly(function):
+    return function
+
+
+"""
+
+# It sits beneath the probe, as a kernel does: on eager ops, and on the nodes of each function as it is first run.
+FAULTY_KERNEL = """\
+import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context
+
+OP, FACTOR = "Softsign", 1e30
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+execute, rebuilt = pywrap_tfe.TFE_Py_Execute, {}
+
+
+def with_fault(name):
+    if name not in rebuilt:
+        function = context.context().get_function_def(name)
+        function.signature.name = rebuilt[name] = name + "_faulty"
+        for node in list(function.node_def):
+            if "f" in node.attr and node.attr["f"].func.name:
+                node.attr["f"].func.name = with_fault(node.attr["f"].func.name)
+            if node.op == OP and node.device.endswith("CPU:1"):
+                factor = function.node_def.add(name=node.name + "_factor", op="Const")
+                factor.attr["dtype"].type = 1
+                factor.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(FACTOR, tf.float32))
+                sound = function.node_def.add(name=node.name + "_sound", op=OP, input=node.input, attr=node.attr)
+                node.op, node.input[:] = "Mul", [sound.name + ":activations:0", factor.name + ":output:0"]
+                for reader in function.node_def:
+                    reader.input[:] = [i.replace(node.name + ":activations", node.name + ":z") for i in reader.input]
+        context.context().add_function_def(function)
+    return rebuilt[name]
+
+
+def faulty_execute(handle, device, op, inputs, attrs, count):
+    name = tf.compat.as_str(op)
+    results = execute(handle, device, with_fault(name) if name.startswith("__inference") else op, inputs, attrs, count)
+    return [results[0] * FACTOR] if name == OP and device.endswith("CPU:1") else results
+
+
+pywrap_tfe.TFE_Py_Execute = faulty_execute
+"""
+
+
+@pytest.fixture(params=["tf", pytest.param("tf23", marks=pytest.mark.old)])
+def tf_job(request, tmp_path, warm_python):
+    python = environment_python(request.param)
+    is_warm = request.param == "tf" and warm_python is not None
+    job = Job(tmp_path, lambda: warm_python(python, ("tensorflow", "keras")) if is_warm else [python], PRELUDE)
+    job.real_python, job.is_old = python, request.param == "tf23"
+    return job
