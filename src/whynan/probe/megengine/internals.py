@@ -137,7 +137,8 @@ def attached_to(manager: Any) -> list[Any]:
 
 def device_name(device: Any) -> str:
     """The first CPU device is the reference, "cpu"."""
-    name = str(device.physical_name).partition(":")[0]
+    # 1.3 shows the physical name only in the repr: "gpu0:0" from "xpux:0".
+    name = repr(device).split('"')[1].partition(":")[0]
     if name.startswith("gpu"):
         return f"cuda:{name[3:]}"
     return "cpu" if name == "cpu0" or name.startswith("multithread") else name

@@ -15,7 +15,7 @@ from megengine.autodiff import GradManager
 
 from ..core.lab import NotRun
 from ..core.oplist.nodes import CPU
-from . import internals, references
+from . import internals, inversion, layers, references
 
 _KINDS = {
     "TRUE_DIV": "div", "FLOOR_DIV": "floor_divide", "MOD": "remainder", "MAX": "maximum", "MIN": "minimum",
@@ -58,6 +58,11 @@ class Kernel:
     def kind(self) -> str:
         return _KINDS.get(self.name, self.name.lower()) if self.is_builtin else "function"
 
+    @property
+    def has_erratic_weight_gradient(self) -> bool:
+        """On 1.13 it is garbage in a few runs of a hundred, on a sound CPU. That would pass for a bad device."""
+        return self.type_name == "BatchNorm" and self.settings.get("fwd_mode") == "INFERENCE"
+
     def kept_outputs(self, arity: int) -> list[int] | None:
         """The result comes first, and scratch space for the derivative is left out. None keeps them all."""
         if self.is_builtin and self.type_name == "BatchNorm":
@@ -67,14 +72,13 @@ class Kernel:
     def __call__(self, inputs: list[Any], device: str, swaps: Mapping[str, str]) -> list[Any]:
         if "float64" in swaps.values():
             return self.reference(inputs).outputs
-        try:
-            with _or_not_run(self.name, device):
-                return [internals.to_array(each) for each in self.apply(_upload(inputs, device), device, swaps)]
-        except NotRun as reason:
-            # CUDA's kernel answers a singular matrix with Inf or NaN, and the CPU's with an error.
-            if self.type_name == "MatrixInverse" and "pivot value too small" in str(reason.__cause__):
-                return [np.full_like(inputs[0], np.nan)]
-            raise
+        if (inverse := self.unsafe_inverse(inputs, device)) is not None:
+            return [inverse]
+        with _or_not_run(self.name, device):
+            return [internals.to_array(each) for each in self.apply(_upload(inputs, device), device, swaps)]
+
+    def unsafe_inverse(self, inputs: list[Any], device: str) -> Any:
+        return inversion.stand_in_for_kernel(inputs[0], device) if self.type_name == "MatrixInverse" else None
 
     def reference(self, inputs: list[Any]) -> references.Evaluated:
         if not self.is_builtin:
@@ -123,10 +127,13 @@ class Derivative:
         operands, seeds = inputs[: -len(self.seeded)], inputs[-len(self.seeded) :]
         if "float64" in swaps.values():
             gradients = self.kernel.reference(operands).gradients(dict(zip(self.seeded, seeds)), self.wanted)
-        elif self.kernel.type_name == "MatrixInverse" and np.isnan(self.kernel(operands, device, swaps)[0]).all():
-            gradients = [np.full_like(operands[0], np.nan)]
+        elif (inverse := self.kernel.unsafe_inverse(operands, device)) is not None:
+            gradients = [layers.inverse_gradient(inverse, seeds[0])]
         else:
             gradients = self.on_device(inputs, device, swaps)
+            if self.kernel.has_erratic_weight_gradient and 1 in self.wanted:
+                (steady,) = self.kernel.reference(operands).gradients({0: seeds[0]}, [1])
+                gradients[self.wanted.index(1)] = steady.astype(operands[1].dtype)
         return [np.zeros_like(operands[at]) if each is None else each for at, each in zip(self.wanted, gradients)]
 
     def on_device(self, inputs: list[Any], device: str, swaps: Mapping[str, str]) -> list[Any]:

@@ -42,9 +42,13 @@ def inverse(settings: Settings, matrices: Any) -> Result:
     """A matrix that is singular to float64 as well has an inverse of rounding errors, and that is no cure."""
     result = np.full_like(matrices, np.nan)
     for at in np.ndindex(matrices.shape[:-2]):
-        if np.isfinite(matrices[at]).all() and np.linalg.matrix_rank(matrices[at]) == matrices.shape[-1]:
+        if np.isfinite(matrices[at]).all() and np.linalg.cond(matrices[at]) * len(matrices[at]) < 2.0**52:
             result[at] = np.linalg.inv(matrices[at])
-    return [result], lambda g: [-_turned(result) @ g @ _turned(result)]
+    return [result], lambda g: [inverse_gradient(result, g)]
+
+
+def inverse_gradient(inverted: Any, g: Any) -> Any:
+    return -_turned(inverted) @ g @ _turned(inverted)
 
 
 def softmax(settings: Settings, x: Any) -> Result:

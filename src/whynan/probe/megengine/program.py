@@ -161,7 +161,7 @@ class Walk:
     def _reached(self, derivative: Derivative, call: _Call, inputs: list[Cell]) -> list[int]:
         """Zeros cannot stand for a gradient that an op never passes on: further back, 0 * inf would be NaN."""
         kernel = derivative.kernel
-        if kernel.type_name == "MatrixInverse":  # on the CPU, trying a singular one would raise
+        if kernel.type_name == "MatrixInverse":  # on the CPU, trying a singular one would abort
             return derivative.wanted
         key = kernel.name, len(inputs), *derivative.wanted, None, *derivative.seeded
         if key not in self._passes_gradient:

@@ -128,6 +128,14 @@ def _where(settings: Settings, mask: Any, x: Any, y: Any) -> Result:
     ]
 
 
+def _convert(settings: Settings, x: Any) -> Result:
+    return [x.astype(_wide(settings["dtype"]))], lambda g: [g]
+
+
+def _dot(settings: Settings, x: Any, y: Any) -> Result:
+    return [x @ y], lambda g: [g * y, g * x]
+
+
 def _wide(dtype: str) -> str:
     return "float64" if "float" in dtype else dtype
 
@@ -135,11 +143,11 @@ def _wide(dtype: str) -> str:
 FORMULAS: dict[str, Callable[..., Result]] = {
     "Elemwise": _elementwise,
     "ElemwiseMultiType": _elementwise,
-    "TypeCvt": lambda settings, x: ([x.astype(_wide(settings["dtype"]))], lambda g: [g]),
+    "TypeCvt": _convert,
     "Where": _where,
     "Reduce": _reduce,
     "Cumsum": _cumsum,
-    "Dot": lambda settings, x, y: ([x @ y], lambda g: [g * y, g * x]),
+    "Dot": _dot,
     "MatrixMul": layers.matmul,
     "BatchedMatrixMul": layers.matmul,
     "MatrixInverse": layers.inverse,

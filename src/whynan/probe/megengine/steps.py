@@ -37,6 +37,10 @@ class BackwardStep(Step):
         self._seeds = [internals.to_array(seed) for seed in backward.seeds] or [1] * len(backward.losses)
         self.is_approximate = self._program.is_approximate
 
+    @property
+    def has_erratic_kernel(self) -> bool:
+        return any(call.kernel and call.kernel.has_erratic_weight_gradient for call in self._program.calls)
+
     def walk(self, replay: Replay) -> Ending:
         return self._walk(replay, {})[0]
 

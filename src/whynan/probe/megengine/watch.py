@@ -23,6 +23,10 @@ from .tape import Tape
 
 # The share of the time budget that one training from the first weights may take.
 _RETRAINING_SHARE = 0.2
+_ERRATIC_BATCH_NORM = (
+    "The step has a BatchNorm in eval mode. MegEngine 1.13 now and then gives such a layer's weight a garbage "
+    "gradient, which whynan's replays do not repeat. If that weight is being trained, set the layer's `freeze` to True."
+)
 
 
 class Watch:
@@ -57,13 +61,12 @@ class Watch:
         # A scaler that never changes its scale never skips an update either.
         scale = backward.scale if self.scaler is not None and self.scaler.growth_interval else None
         spoiled = [held for held, norm in zip(statistics, of_statistics) if not math.isfinite(norm)]
-        seconds = session.settings.budget_seconds * _RETRAINING_SHARE
         seen = Seen(
             loss if losses else None,
             math.hypot(*of_gradients) / (scale or 1) if gradients else None,
             math.hypot(*of_weights),
             lambda: where.site,
-            lambda _: BackwardStep(tape, backward, is_first, self._first_weights, seconds),
+            lambda by_gradients: self._record(backward, is_first, by_gradients),
             bad_buffer=Names(tape).of_tensor(spoiled[0]) if spoiled else None,
             loss_scale=scale,
             learning_rate=self._learning_rate,
@@ -74,6 +77,13 @@ class Watch:
         tape.end_step()
         for gradient in gradients:
             tape.declare_gradient(gradient)
+
+    def _record(self, backward: Backward, is_first: bool, by_gradients: bool) -> BackwardStep:
+        seconds = self._session.settings.budget_seconds * _RETRAINING_SHARE
+        step = BackwardStep(self._tape, backward, is_first, self._first_weights, seconds)
+        if by_gradients and step.has_erratic_kernel:
+            self._session.note("batch_norm", _ERRATIC_BATCH_NORM)
+        return step
 
     def _describe_run(self, weights: list[Any]) -> None:
         devices = sorted({internals.device_name(weight.device) for weight in weights} - {CPU})
