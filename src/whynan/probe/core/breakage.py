@@ -146,6 +146,10 @@ def _selectors(empty: Value) -> list[Value]:
 
 def _derivative_singularity(op: Op, forward: Op) -> Breakage | None:
     inner = _singularity(op)
+    if inner is None and forward.kind == "pow" and len(forward.inputs) == 2:  # its derivative is one fused op
+        base, exponent = forward.inputs
+        if base.low <= 0 <= base.high and exponent.low < 1:
+            return Breakage(Kind.SINGULAR, "has no finite derivative at 0", (base,))
     if inner is None and forward.kind not in (*_NO_DERIVATIVE_AT_A_POINT, *_DOMAINS) and not is_matrix_op(forward.kind):
         return None
     detail = f" (its derivative {inner.phrase})" if inner and op.kind in (*_DIVISOR, "pow") else ""
