@@ -299,7 +299,7 @@ def test_references_and_capsule_settings_agree_with_the_real_kernels(job):
                             print("differs:", node.name, node.settings, real.data.flat[:3], other.flat[:3])
                 seen.add(node.name)
                 return outputs
-        def check(self, manager, losses, backward):
+        def check(self, manager, backward):
             step = watch.BackwardStep(self._tape, backward, False, None, 0)
             ending = step.walk(Replay(Baseline(), np.inf, Check()))
             real = [each.grad.numpy() for each in manager.attached_tensors() if each.grad is not None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Sequence
@@ -137,7 +138,7 @@ class _Probe:
                 begun = self._guarded(self.watch.before_backward, manager, _listed(y), _listed(dy))
             result = self._unobserved(original, manager, y, dy)
             if begun is not None:
-                self._guarded(self.watch.after_backward, manager, _listed(y), begun)
+                self._guarded(self.watch.after_backward, manager, begun)
             return result
 
         return backward
@@ -225,7 +226,7 @@ class _Probe:
 
     def saving(self, original: Function) -> Function:
         def save(*args: Any, **kwargs: Any) -> Any:
-            self._guarded(self.watch.check_update_by_hand)
+            self._guarded(self.watch.catch_up)
             return original(*args, **kwargs)
 
         return save
@@ -237,7 +238,8 @@ class _Probe:
         self._begin()
 
     def finish(self) -> None:
-        self._guarded(self.watch.check_update_by_hand)
+        with contextlib.suppress(*internals.KERNEL_ERRORS):
+            self._guarded(self.watch.catch_up)
         self.session.finish()
         self.listen(False)
         self.tape.release()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,28 +16,29 @@ from . import internals
 _SUM, _SUM_OF_SQUARES = (internals.make_op("Reduce", {"mode": mode, "axis": 0}) for mode in ("SUM", "SUM_SQR"))
 
 
-def read(losses: Sequence[Any], *groups: Sequence[Any]) -> tuple[float, list[list[float]]]:
-    """The sum of the losses, and each other tensor's norm. A norm is finite exactly when its tensor is."""
-    sums = [_reduced(_SUM, loss) for loss in losses]
-    sums += [_reduced(_SUM_OF_SQUARES, tensor) for group in groups for tensor in group]
-    numbers = iter(_fetched(sums))
-    loss = sum(next(numbers) for _ in losses)
-    return loss, [[_norm(next(numbers), tensor) for tensor in group] for group in groups]
+def total(losses: Sequence[Any]) -> float:
+    return sum(float(_reduced(_SUM, loss.detach()).numpy()[0]) for loss in losses)
+
+
+class Norms:
+    """The device starts on them at once, and the host waits only in `read`."""
+
+    def __init__(self, *groups: Sequence[Any]) -> None:
+        self._groups = [[tensor.detach() for tensor in group] for group in groups]
+        by_device: dict[str, dict[int, Any]] = {}
+        for tensor in itertools.chain(*self._groups):
+            by_device.setdefault(str(tensor.device), {})[id(tensor)] = _reduced(_SUM_OF_SQUARES, tensor)
+        self._batches = [(list(sums), F.concat(list(sums.values()))) for sums in by_device.values()]
+
+    def read(self) -> list[list[float]]:
+        """A norm is finite exactly when its tensor is."""
+        sums = {key: each for keys, batch in self._batches for key, each in zip(keys, batch.numpy().tolist())}
+        return [[_norm(sums[id(tensor)], tensor) for tensor in group] for group in self._groups]
 
 
 def _reduced(op: Any, tensor: Any) -> Any:
-    flat = tensor.detach().reshape(-1)
+    flat = tensor.reshape(-1)
     return internals.apply(op, flat if flat.dtype == np.float32 else flat.astype("float32"))[0]
-
-
-def _fetched(sums: list[Any]) -> list[float]:
-    by_device: dict[str, list[int]] = {}
-    for at, each in enumerate(sums):
-        by_device.setdefault(str(each.device), []).append(at)
-    numbers: dict[int, float] = {}
-    for places in by_device.values():
-        numbers.update(zip(places, F.concat([sums[at] for at in places]).numpy().tolist()))
-    return [numbers[at] for at in range(len(sums))]
 
 
 def _norm(sum_of_squares: float, tensor: Any) -> float:

@@ -55,11 +55,11 @@ class _Call(NamedTuple):
 
 
 class Program:
-    def __init__(self, tape: Tape, results: Iterable[Ref], phase: str, is_first: bool) -> None:
+    def __init__(self, tape: Tape, results: Iterable[Ref], phase: str, is_first: bool, has_gap: bool) -> None:
         """`is_first` says that training has not yet touched any weight or buffer."""
         self.sources: dict[Ref, _Source] = {}
         self.calls: list[_Call] = []
-        self._names, self._is_first, self._has_no_batch = Names(tape), is_first, tape.has_gap or phase == "update"
+        self._names, self._is_first, self._has_no_batch = Names(tape), is_first, has_gap or phase == "update"
         self._passes_gradient: dict[Hashable, list[int]] = {}
         results = list(results)
         for entry in _entries_behind(results):
@@ -73,7 +73,7 @@ class Program:
         for ref in results:
             self._fetch(ref, Place())
         # A gradient that flowed through work that the tape lacks is missing from a replay.
-        self.is_approximate = tape.has_gap or any(ref.hides_gradient for ref in self.sources)
+        self.is_approximate = has_gap or any(ref.hides_gradient for ref in self.sources)
 
     def _fetch(self, ref: Ref, place: Place, is_size: bool = False) -> None:
         if ref.entry is not None or ref in self.sources:

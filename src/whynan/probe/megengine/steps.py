@@ -26,6 +26,8 @@ class Backward:
     statistics: list[Ref]
     # What a GradScaler multiplied the seeds by.
     scale: float
+    has_gap: bool
+    loss: float | None
 
 
 class BackwardStep(Step):
@@ -33,7 +35,7 @@ class BackwardStep(Step):
         self, tape: Tape, backward: Backward, is_first: bool, first_weights: FirstWeights, retraining_seconds: float
     ) -> None:
         self._backward, self._first_weights, self._retraining_seconds = backward, first_weights, retraining_seconds
-        self._program = Program(tape, [*backward.losses, *backward.statistics], "forward", is_first)
+        self._program = Program(tape, [*backward.losses, *backward.statistics], "forward", is_first, backward.has_gap)
         self._seeds = [internals.to_array(seed) for seed in backward.seeds] or [1] * len(backward.losses)
         self.is_approximate = self._program.is_approximate
 
@@ -68,7 +70,7 @@ class BackwardStep(Step):
 class UpdateStep(Step):
     def __init__(self, tape: Tape, updated_weight: Ref, is_first: bool) -> None:
         self._weight = updated_weight
-        self._program = Program(tape, [updated_weight], "update", is_first)
+        self._program = Program(tape, [updated_weight], "update", is_first, has_gap=False)
 
     def walk(self, replay: Replay) -> Ending:
         return Ending([], {"weights": [self._program.forward(replay, {}).cell(self._weight)]})

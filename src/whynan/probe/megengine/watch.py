@@ -39,44 +39,59 @@ class Watch:
         self._learning_rate: float | None = None
         self._update_where = Where()
         self._has_noted_trace = False
+        self._unjudged: Callable[[], Seen] | None = None
         # The last backward pass's weights with their value numbers, until an update is seen.
         self._awaiting_update: list[tuple[Any, int]] = []
 
     def before_backward(self, manager: Any, losses: list[Any], seeds: list[Any]) -> Backward:
+        self._judge_backward()
         tape = self._tape
         leaves = [tape.ref(tensor) for tensor in internals.attached_to(manager)]
         statistics = [ref for ref in map(tape.ref, tape.statistics.values()) if ref.entry is not None]
         scale = float(self.scaler.scale_factor) if self.scaler is not None else 1.0
-        return Backward([tape.ref(loss) for loss in losses], seeds, leaves, statistics, scale)
+        loss = measure.total(losses) if losses else None
+        return Backward([tape.ref(each) for each in losses], seeds, leaves, statistics, scale, tape.has_gap, loss)
 
-    def after_backward(self, manager: Any, losses: list[Any], backward: Backward) -> None:
+    def after_backward(self, manager: Any, backward: Backward) -> None:
         session, tape, where = self._session, self._tape, _here()
         weights = internals.attached_to(manager)
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         statistics = [held for held in tape.statistics.values() if tape.ref(held).entry is not None]
-        loss, (of_gradients, of_weights, of_statistics) = measure.read(losses, gradients, weights, statistics)
-        is_first = session.steps == 0
+        norms, is_first = measure.Norms(gradients, weights, statistics), session.steps == 0
         if is_first:
             self._describe_run(weights)
         # A scaler that never changes its scale never skips an update either.
         scale = backward.scale if self.scaler is not None and self.scaler.growth_interval else None
-        spoiled = [held for held, norm in zip(statistics, of_statistics) if not math.isfinite(norm)]
-        seen = Seen(
-            loss if losses else None,
-            math.hypot(*of_gradients) / (scale or 1) if gradients else None,
-            math.hypot(*of_weights),
-            lambda: where.site,
-            lambda by_gradients: self._record(backward, is_first, by_gradients),
-            bad_buffer=Names(tape).of_tensor(spoiled[0]) if spoiled else None,
-            loss_scale=scale,
-            learning_rate=self._learning_rate,
-            update_site=lambda: self._update_where.site,
-        )
-        self._monitor.after_step(seen)
+
+        def see() -> Seen:
+            of_gradients, of_weights, of_statistics = norms.read()
+            spoiled = [held for held, norm in zip(statistics, of_statistics) if not math.isfinite(norm)]
+            return Seen(
+                backward.loss,
+                math.hypot(*of_gradients) / (scale or 1) if of_gradients else None,
+                math.hypot(*of_weights),
+                lambda: where.site,
+                lambda by_gradients: self._record(backward, is_first, by_gradients),
+                bad_buffer=Names(tape).of_tensor(spoiled[0]) if spoiled else None,
+                loss_scale=scale,
+                learning_rate=self._learning_rate,
+                update_site=lambda: self._update_where.site,
+            )
+
+        self._unjudged = see
+        # Under a finite loss, nothing does harm before the update. Waiting for the gradients now would leave the
+        # device idle while Python issues the optimizer's ops.
+        if is_first or not math.isfinite(backward.loss or 0) or internals.updates_in_place():
+            self._judge_backward()
         self._awaiting_update = [(weight, internals.value_number(weight)) for weight in weights]
         tape.end_step()
         for gradient in gradients:
             tape.declare_gradient(gradient)
+
+    def _judge_backward(self) -> None:
+        see, self._unjudged = self._unjudged, None
+        if see is not None:
+            self._monitor.after_step(see())
 
     def _record(self, backward: Backward, is_first: bool, by_gradients: bool) -> BackwardStep:
         seconds = self._session.settings.budget_seconds * _RETRAINING_SHARE
@@ -102,11 +117,13 @@ class Watch:
 
     def after_update(self, update: Update) -> None:
         self._awaiting_update = []
+        weight_norms = measure.Norms(update.weights)
+        self._judge_backward()
         if not update.weights:  # a GradScaler took the gradients away
             return
         harmed = None
         if self._session.finding is None:
-            _, (norms,) = measure.read([], update.weights)
+            (norms,) = weight_norms.read()
             suspects = (weight for weight, norm in zip(update.weights, norms) if not math.isfinite(norm))
             harmed = next(filter(update.harmed, suspects), None)
         if harmed is None or self._monitor.pending is not None or internals.updates_in_place():
@@ -127,21 +144,22 @@ class Watch:
         sighting = Sighting(session.steps - 1, session.updates, "update", what, site, True, update_site=site)
         session.diagnose(OpListLab(MEGENGINE, step, session.updates, site), sighting)
 
-    def check_update_by_hand(self) -> None:
-        """A script with no optimizer assigns to its weights, which shows in their value numbers."""
+    def catch_up(self) -> None:
+        """For a step that no optimizer ended. A script may assign to its weights, which changes their numbers."""
+        self._judge_backward()
         changed = [weight for weight, number in self._awaiting_update if internals.value_number(weight) != number]
         if not changed:
             return
         self._awaiting_update = []
         if self._monitor.pending is not None:
-            _, (norms,) = measure.read([], changed)
+            (norms,) = measure.Norms(changed).read()
             self._monitor.after_update(all(map(math.isfinite, norms)))
         self._session.updates += 1
 
     def before_recording(self, manager: Any) -> None:
         self._tape.managers.add(manager)
         if not self._tape.is_recording:
-            self.check_update_by_hand()
+            self.catch_up()
         # Attaching changes the numbers too.
         self._awaiting_update = []
 
