@@ -18,6 +18,7 @@ HERE = Path(__file__).resolve().parent
 WORKLOADS = {
     "tensorflow": ("tensorflow_cnn.py", ".venv-tf"),
     "tensorflow-2.3": ("tensorflow_cnn.py", ".venv-tf23"),
+    "megengine": ("megengine_cnn.py", ".venv-mge"),
 }
 
 

@@ -26,6 +26,7 @@ from .lab import (
 from .link_verdict import link_fixes
 from .trace import SIXTEEN_BIT, Op
 
+_ILL_CONDITIONED = 1e7
 _LOGS_OF = {
     "sigmoid": "Work on logits: use a log-sigmoid, or a cross-entropy that takes logits, in place of log(sigmoid(x)).",
     "softmax": "Use a log-softmax in place of log(softmax(x)).",
@@ -78,6 +79,15 @@ def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
 def _guards(facts: Facts, op: Op | None) -> Iterator[list[Change]]:
     if op is None or facts.breakage is None:
         return
+    matrix = facts.worst_conditioned
+    # The inverse of such a matrix is finite garbage, which breaks some later op.
+    if (
+        matrix is not None
+        and matrix is not op
+        and matrix.index < op.index
+        and (matrix.condition or 0) > _ILL_CONDITIONED
+    ):
+        yield [GuardOp(matrix.subject)]
     if op.phase == "update" and facts.breakage.kind is Kind.SINGULAR:
         yield [OptimizerEpsilon(1e-8), OptimizerEpsilon(1e-4), OptimizerEpsilon(1e-3)]
     if facts.breakage.kind is Kind.MASKED:
