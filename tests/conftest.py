@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import signal
 import subprocess
 import sys
 import tempfile
@@ -7,6 +8,9 @@ import tempfile
 import pytest
 from harness import ENVIRONMENT, TESTS, Job
 from tf_job import tf_job  # noqa: F401
+
+# A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
