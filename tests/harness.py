@@ -193,3 +193,14 @@ def environment_python(name):
     if not path.exists():
         pytest.skip(f"run `make {path.parents[1].name}/.ready` first")
     return str(path)
+
+
+def assert_healed(ran, *actions):
+    assert (ran.status, ran.report["status"]) == (0, "healed"), (ran.stderr, ran.report["probe_failure"])
+    assert [action["action"] for action in ran.report["heal"]["actions"]] == list(actions), ran.stderr
+    assert sum(line.startswith("whynan: healed step") for line in ran.own_lines) == len(actions)
+    return ran.report["heal"]
+
+
+def last_numbers(ran):
+    return json.loads(ran.stdout.splitlines()[-1])

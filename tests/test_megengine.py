@@ -5,7 +5,7 @@ import json
 import zipfile
 
 import pytest
-from harness import Job, assert_blames, assert_untouched, environment_python
+from harness import Job, assert_blames, assert_healed, assert_untouched, environment_python, last_numbers
 
 pytestmark = pytest.mark.old
 
@@ -347,3 +347,29 @@ def test_references_and_capsule_settings_agree_with_the_real_kernels(job):
     """)
     assert not (ran.report or {}).get("probe_failure"), ran.report["probe_failure"]["traceback"]
     assert ran.stdout.strip().isdigit() and int(ran.stdout) > 120, ran.stdout + ran.stderr
+
+
+def test_heal_skips_a_bad_batch_as_if_it_never_came(job):
+    source = """
+        import sys
+        X[27, 1] = X[60, 0] = np.nan
+        model = M.Sequential(M.BatchNorm1d(8), M.Linear(8, 3))
+        optimizer, gm = Adam(model.parameters(), 1e-2), GradManager().attach(model.parameters())
+        for step in range(12):
+            x, y = batch(step)
+            if step not in (3, 7) or len(sys.argv) < 2:
+                with gm:
+                    gm.backward(F.nn.cross_entropy(model(x), y))
+                optimizer.step().clear_grad()
+        print([float(np.sum(value)) for value in model.state_dict().values()])
+    """
+    ran = job.run(source, "--heal")
+    assert assert_healed(ran, "skip")["actions"][0]["steps"] == [3, 7]
+    assert last_numbers(ran) == last_numbers(job.unwatched("without the bad batches"))
+
+
+def test_heal_retries_a_flaky_kernel(job):
+    flaky = WRONG_ON_CPU1.replace("in str(inputs[0].device):", "in str(inputs[0].device) and next(calls) % 5 == 4:")
+    source = "    calls = iter(range(9999))" + flaky.format(factor="np.inf")
+    ran = job.run(source, "--heal")
+    assert_healed(ran, "retry")

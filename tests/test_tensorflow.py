@@ -1,8 +1,8 @@
 import json
 
 import pytest
-from harness import assert_blames, assert_untouched
-from tf_job import FAULTY_KERNEL
+from harness import assert_blames, assert_healed, assert_untouched
+from tf_job import FAULTY_KERNEL, FLAKY_KERNEL
 
 from whynan.stack import audit
 
@@ -252,3 +252,33 @@ def test_keras_on_pytorch(cold_job):
         model.fit(X, Y, batch_size=8, shuffle=False, verbose=0)
     """
     assert_blames(cold_job.run(source, environment={"KERAS_BACKEND": "torch"}), "data", "div", step=5, samples=[4])
+
+
+def test_heal_switches_the_guilty_optimisation_off(tf_job):
+    ran = tf_job.run(STRETCH.format(" + 1e-6") + "    fit(model)", "--heal")
+    heal = assert_healed(ran, "uncompiled")
+    assert len(ran.stdout.splitlines()) == 16 and "nan" not in ran.stdout
+    assert tf_job.watched("--remedies", heal["remedies_file"]).report["status"] == "healthy"
+
+
+def test_heal_pins_a_wrong_kernel_to_the_cpu(tf_job):
+    ran = with_faulty_kernel(tf_job, ON_SECOND_DEVICE).watched("--heal")
+    assert assert_healed(ran, "cpu")["steps_redone"] == 1
+    tf_job.write(FAULTY_KERNEL.replace("1e30", "1.0"), "faulty_kernel.py", "")
+    losses = [[float(line.split()[1]) for line in run.stdout.splitlines()] for run in (ran, tf_job.unwatched())]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+@pytest.mark.parametrize("wrap", ["tf.function", "eagerly"])
+def test_heal_skips_a_bad_batch(tf_job, wrap):
+    loop = f"train(model, lambda x, y: tf.reduce_mean(tf.square(model(x) - y)), wrap={wrap})"
+    ran = tf_job.run(f"X[19, 2] = X[70, 0] = np.nan; model = mlp(); {loop}", "--heal")
+    assert assert_healed(ran, "skip")["actions"][0]["steps"] == [2, 8]
+    assert ran.stdout.count("nan") == 2
+
+
+def test_heal_retries_a_flaky_kernel(tf_job):
+    with_faulty_kernel(tf_job, ON_SECOND_DEVICE).write(FLAKY_KERNEL, "faulty_kernel.py", "")
+    ran = tf_job.watched("--heal")
+    assert_healed(ran, "retry")
+    assert "inf" not in ran.stdout and "nan" not in ran.stdout

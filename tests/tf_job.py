@@ -90,6 +90,23 @@ def faulty_execute(handle, device, op, inputs, attrs, count):
 
 pywrap_tfe.TFE_Py_Execute = faulty_execute
 """
+# The fourth call of the training function is struck, and every fifth run of the op alone.
+FLAKY_KERNEL = (
+    FAULTY_KERNEL
+    + """
+import itertools
+steps, runs, always_faulty = itertools.count(), itertools.count(1), faulty_execute
+
+
+def flaky_execute(handle, device, op, *rest):
+    name = tf.compat.as_str(op)
+    is_struck = next(steps) == 3 if "_whynan_" in name[1:] else name == OP and next(runs) % 5 == 0
+    return (always_faulty if is_struck else execute)(handle, device, op, *rest)
+
+
+pywrap_tfe.TFE_Py_Execute = flaky_execute
+"""
+)
 
 
 @pytest.fixture(params=["tf", pytest.param("tf23", marks=pytest.mark.old)])

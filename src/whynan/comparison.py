@@ -2,10 +2,11 @@
 
 import math
 from itertools import pairwise
-from statistics import fmean, median
+from statistics import median
 
 from whynan import stacks
 from whynan.errors import UsageError
+from whynan.healed import trend
 from whynan.store import Json
 
 FORMAT = 1
@@ -76,9 +77,7 @@ def _scatter(losses: list[float]) -> float:
 
 
 def _summarise(name: str, report: Json) -> Json:
-    finite = list(filter(math.isfinite, _losses(report).values()))
-    quarter = max(1, len(finite) // 4)
-    start, end = (fmean(part) if part else None for part in (finite[:quarter], finite[-quarter:]))
+    start, end = trend(list(_losses(report).values()))
     return {
         "name": name,
         "steps": int(report["steps_watched"]),

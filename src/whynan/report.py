@@ -1,6 +1,6 @@
 """Merge the evidence of a run's processes into report.json."""
 
-from whynan import __version__
+from whynan import __version__, healed
 from whynan.probe.core.evidence import FRAMEWORK_MARK
 from whynan.store import REPORT_FORMAT, Json
 
@@ -14,6 +14,9 @@ def build_report(processes: list[Json], marks: set[str], command: list[str], exi
     failure = next((p["failure"] for p in processes if p["failure"]), None)
     steps = _count(processes, "steps")
     status = "nonfinite" if guilty else "healthy" if steps and not failure else "unwatched"
+    heal = healed.merge(processes, main)
+    if status == "healthy" and heal and heal["actions"]:
+        status = "healed" if heal["check"]["loss_finite"] and heal["check"]["weights_finite"] else "nonfinite"
     return {
         "format": REPORT_FORMAT,
         "whynan": __version__,
@@ -23,8 +26,9 @@ def build_report(processes: list[Json], marks: set[str], command: list[str], exi
         "skipped_steps": _count(processes, "skipped_steps"),
         "bad_steps": main.get("bad_steps", []),
         "bad_step_count": main.get("bad_step_count", 0),
-        "finding": main.get("finding"),
-        "heal": None,
+        "finding": main.get("finding") or healed.first_finding(processes),
+        "heal": heal,
+        "remedies": [],
         "stopped": False,
         "activity": main.get("activity"),
         "unwatched_because": _why_unwatched(marks, failure, exit_status) if status == "unwatched" else None,

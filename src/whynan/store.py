@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from whynan.errors import UsageError
-from whynan.probe.core import evidence
+from whynan.probe.core import evidence, remedy
 
 Json = dict[str, Any]
 REPORT_NAME = "report.json"
@@ -51,6 +51,14 @@ class RunFolder:
 
     def marks(self) -> set[str]:
         return {path.name.removesuffix(evidence.MARK_SUFFIX) for path in self.path.glob(f"*{evidence.MARK_SUFFIX}")}
+
+    def save_remedies(self, remedies: list[dict[str, str]]) -> str | None:
+        try:
+            for folder in (self.path, self.path.parents[1]):
+                evidence.write_json(str(folder / remedy.FILE_NAME), {"format": remedy.FORMAT, "remedies": remedies}, 1)
+        except OSError:
+            return None
+        return str(self.out / remedy.FILE_NAME)
 
     def publish(self, report: Json) -> Path | OSError:
         """A full disk must not cost the verdict on the screen, so the error is returned."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from whynan.launch import signals, tap
 from whynan.launch.command import environment_with_probe, start
-from whynan.probe.core.settings import DEFAULT_BUDGET_SECONDS, FOUND_EXIT_STATUS, Settings
+from whynan.probe.core.settings import FOUND_EXIT_STATUS, Settings
 from whynan.render.live import LiveView
 from whynan.report import build_report, with_log, with_stack_problems
 from whynan.store import RunFolder
@@ -16,20 +16,15 @@ _LOOK_EVERY_SECONDS = 0.05
 _RANKS_GRACE_SECONDS = 7
 
 
-def run_watched(
-    command: list[str],
-    out: Path,
-    stop: bool = True,
-    budget_seconds: float = DEFAULT_BUDGET_SECONDS,
-    audit: bool = False,
-) -> int:
-    """Returns whynan's exit status, negative for the signal that killed the command."""
+def run_watched(command: list[str], out: Path, **choices: Any) -> int:
+    """`choices` are the probe's `Settings`. Returns whynan's exit status, negative for a signal that killed it."""
     folder = RunFolder.create(out)
-    environment = environment_with_probe(Settings(str(folder.path), stop, budget_seconds, audit))
+    settings = Settings(str(folder.path), **choices)
+    environment, stop = environment_with_probe(settings), settings.stop
     output = tap.Tap() if tap.is_needed(command) else None
     options: dict[str, Any]
     words, options = output.around(command, environment) if output else (command, {"env": environment})
-    with signals.relayed() as relay, LiveView(budget_seconds) as view:
+    with signals.relayed() as relay, LiveView(settings.budget_seconds) as view:
         # The command keeps the terminal, and every descriptor that whynan was given.
         relay.child = child = start(words, close_fds=False, **options)
         if output:
@@ -48,10 +43,13 @@ def run_watched(
         log = output.finish() if output else None
         folder.refresh()
         report = build_report(folder.processes(), folder.marks(), command, child.returncode)
-        report["stopped"] = stopped_by_log or (stop and report["finding"] is not None)
+        report["stopped"] = stopped_by_log or (stop and any(process["finding"] for process in folder.processes()))
+        report["remedies"] = settings.remedies
+        if report["heal"] and report["heal"]["remedies"]:
+            report["heal"]["remedies_file"] = folder.save_remedies([*settings.remedies, *report["heal"]["remedies"]])
         report = with_log(report, log) if log and not folder.processes() else with_stack_problems(report)
         view.finish(report, folder.publish(report))
-    return FOUND_EXIT_STATUS if report["finding"] else child.returncode
+    return FOUND_EXIT_STATUS if report["status"] == "nonfinite" else child.returncode
 
 
 def _follow_evidence(
@@ -59,7 +57,8 @@ def _follow_evidence(
 ) -> None:
     report = build_report(folder.processes(), set(), command, exit_status=None)
     view.update(report)
-    if report["finding"] and not report["activity"] and not view.has_shown_finding:
+    stands = any(process["finding"] for process in folder.processes())
+    if stands and not report["activity"] and not view.has_shown_finding:
         if stop:
             folder.publish(report)
             # The guilty process ends itself. A shell or a launcher around it might carry on, or restart it.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from rich.status import Status
 
-from whynan.render import terminal
+from whynan.render import mended, terminal
 from whynan.render.console import console, plain, say, show
 from whynan.store import Json
 
@@ -15,6 +15,7 @@ class LiveView:
         self._budget_seconds = budget_seconds
         self._has_shown_failure = False
         self._activity: str | None = None
+        self._announced: set[str] = set()
         self._spinner = Status("", console=console())
 
     def __enter__(self) -> "LiveView":
@@ -25,6 +26,7 @@ class LiveView:
 
     def update(self, report: Json) -> None:
         self._show_failure(report)
+        self._announce_actions(report)
         activity, finding = report["activity"], report["finding"]
         if not activity or activity == self._activity or self.has_shown_finding or report["hearsay"]:
             return
@@ -39,6 +41,15 @@ class LiveView:
         else:
             say(f"{activity}...")
 
+    def _announce_actions(self, report: Json) -> None:
+        actions = report["heal"]["actions"] if report["heal"] else []
+        for announcement in map(mended.announcement, actions):
+            if announcement not in self._announced:
+                self._stop_spinner()
+                self._activity = None
+                self._announced.add(announcement)
+                say(announcement)
+
     def show_finding(self, report: Json) -> None:
         self._stop_spinner()
         self.has_shown_finding = True
@@ -47,6 +58,7 @@ class LiveView:
 
     def finish(self, report: Json, saved: Path | OSError) -> None:
         self._show_failure(report)
+        self._announce_actions(report)
         if report["finding"] and not self.has_shown_finding:
             self.show_finding(report)
         say(terminal.closing_line(report, saved))

@@ -10,6 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from whynan.render import mended
 from whynan.render.console import count, plain
 from whynan.store import Json
 
@@ -55,6 +56,7 @@ def verdict(report: Json) -> RenderableType:
         "Experiments": experiments,
         "Ranks, before their gradients were merged": list(_ranks(report)),
         "Fixes": list(_fixes(finding)),
+        "Healing, and the edits that would make it permanent": list(_actions(report)),
         "Capsule (it holds weights and training data)": list(_capsule(finding["capsule"])),
     }
     for title, rows in sections.items():
@@ -163,6 +165,13 @@ def _fixes(finding: Json) -> Iterator[tuple[Text, ...]]:
             yield Text(), plain(fix["code"], "cyan")
 
 
+def _actions(report: Json) -> Iterator[tuple[Text, ...]]:
+    for action in report["heal"]["actions"] if report["heal"] else ():
+        yield plain(action["cause"], "green"), plain(mended.tally(action))
+        if action["edit"]:
+            yield Text(), plain(action["edit"], "cyan")
+
+
 def table(rows: Iterable[tuple[Text, ...]]) -> Table:
     grid = Table.grid(padding=(0, 2))
     for row in rows:
@@ -191,8 +200,15 @@ def closing_line(report: Json, saved: Path | OSError | None) -> str:
         if report["exit_status"]:
             sentences.append("The command did not succeed, for a reason that whynan did not see.")
         sentences += report["notes"]
+        sentences += [
+            f"In force: {each['summary']} {each.get('edit', '')}".strip() for each in report.get("remedies", ())
+        ]
+    elif report["heal"] and not (report["stopped"] or report["activity"]):
+        sentences += mended.closing(report)
     elif report["stopped"] or report["activity"]:
         sentences.append(f"the run ended at step {report['finding']['step']}.")
+        if report["heal"] and report["heal"]["refusal"]:
+            sentences.append(f"It was not healed: {report['heal']['refusal']}.")
         if report["finding"]["cause"] in ("unknown", "hardware") and not report["finding"]["weights_hit"]:
             sentences.append("With --no-stop, whynan compares several bad steps.")
     else:

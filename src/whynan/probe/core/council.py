@@ -150,8 +150,14 @@ class Council:
         any(self._add(topic, 0) == self.size for _ in self._ticks(self.within_timeout(_PATIENCE_SECONDS, 0.1)))
         return [self.read(f"{topic}/{rank}") for rank in range(self.size)]
 
-    def announce(self, finding: dict[str, Any], activity: str | None) -> None:
-        self.put("finding", {"finding": finding, "activity": activity})
+    def vote(self, is_for: bool, seconds: float) -> bool:
+        """Whichever rank first sees every vote in favour, one against, or the deadline, settles it for all."""
+        is_carried = is_for and self._add("votes") > 0
+        for _ in self._ticks(seconds) if is_for else ():
+            is_carried = self._add("votes", 0) == self.size
+            if is_carried or self._has("decision"):
+                break
+        return bool(self._call("compare_set", "decision", "", "yes" if is_carried else "no") == b"yes")
 
     def listen(self, seconds: float) -> Iterator[dict[str, Any]]:
         """The speaker's finding as it grows, up to the one with no activity."""
@@ -215,7 +221,7 @@ class Council:
                 self._add("expected")
                 self.testify(self.account_of(step))
             word = self.read("finding")
-            if word is not None and word["activity"] is None:
+            if word is not None and word["activity"] is None and word["remedy"] is None:
                 self._on_finding(word["finding"])
 
     def _follow(self, key: str, seconds: float) -> Iterator[Any]:

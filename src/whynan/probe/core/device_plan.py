@@ -37,7 +37,9 @@ def examine_device(bench: Bench) -> None:
         _try_uncompiled(bench)
     if facts.device and not facts.has_faulty_op and facts.outcome(REPLAY) != NOT_RUN:
         audit(bench)
-    if facts.outcome(REPLAY) == FINITE and not facts.has_faulty_op:
+    # A step that failed in one replay and not in another has a fault that comes and goes, too.
+    is_erratic = facts.device and facts.origin is None and facts.outcome(REPLAY) == NONFINITE and not facts.miscompiled
+    if (facts.outcome(REPLAY) == FINITE or is_erratic) and not facts.has_faulty_op:
         _hunt(bench)
     try_other_kernels(bench)
 

@@ -50,12 +50,16 @@ class Hearing:
             self.ruling = Ruling(kind, council.rank, council.size, guilty=guilty, unheard=others)
         self._bench.facts.ruling, self._bench.facts.reduction = self.ruling, council.peers.reduction
         self._bench.lab.deadline = time.monotonic() + self._seconds
-        return self.ruling.speaker == council.rank
+        return self.speaks
+
+    @property
+    def speaks(self) -> bool:
+        return self.ruling.speaker == self._council.rank
 
     def experiment_together(self, on_overrun: Callable[[], None]) -> None:
         """Every rank calls this. A collective that fails half way spoils the group, so only a job that stops does."""
         council, bench, ruling = self._council, self._bench, self.ruling
-        speaks = ruling.speaker == council.rank
+        speaks = self.speaks
         obstacle = self._obstacle()
         if obstacle is not None:
             if ruling.kind == REDUCTION and speaks:
@@ -88,15 +92,25 @@ class Hearing:
     def _longest_wait(self) -> float:
         return self._council.within_timeout(self._seconds + _OVERRUN_SECONDS, 0.6)
 
-    def announce(self, finding: dict[str, Any], activity: str | None) -> None:
+    def announce(self, finding: dict[str, Any], activity: str | None, remedy: dict[str, str] | None) -> None:
         with contextlib.suppress(Silence):
-            self._council.announce(finding, activity)
+            self._council.put("finding", {"finding": finding, "activity": activity, "remedy": remedy})
 
-    def listen(self, adopt: Callable[[dict[str, Any], str | None], None]) -> str | None:
+    def all_agree(self, is_ready: bool) -> bool:
+        """Every rank calls this, and gets the same answer."""
+        try:
+            return self._council.vote(is_ready, self._longest_wait())
+        except Silence:
+            return False
+
+    def close(self) -> None:
+        self._council.begin_next_hearing()
+
+    def listen(self, adopt: Callable[[dict[str, Any], str | None, dict[str, str] | None], None]) -> str | None:
         """Returns what went wrong, if the speaker did not finish."""
         try:
             for word in self._council.listen(self._longest_wait()):
-                adopt(word["finding"], word["activity"])
+                adopt(word["finding"], word["activity"], word["remedy"])
         except Silence as silence:
             return f"Rank {self.ruling.speaker} {silence} in mid-diagnosis, so this report is partial."
         return None

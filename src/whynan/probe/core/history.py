@@ -87,6 +87,12 @@ class History:
                 self._stride *= 2
                 self._spread = [kept for kept in self._spread if kept.step % self._stride == 0]
 
+    def correct_last(self, loss: float | None, gradient_norm: float | None) -> None:
+        stale = self._recent.pop()
+        self._recent.append(stale._replace(loss=loss, gradient_norm=gradient_norm))
+        if self._spread and self._spread[-1] is stale:
+            self._spread[-1] = self._recent[-1]
+
     def readings(self) -> list[Reading]:
         first_recent = self._recent[0].step if self._recent else 0
         return [reading for reading in self._spread if reading.step < first_recent] + list(self._recent)

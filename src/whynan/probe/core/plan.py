@@ -133,6 +133,16 @@ def _climb(bench: Bench, ladder: list[Change]) -> Fix | None:
     return first
 
 
+def likely_samples(bench: Bench) -> list[int] | None:
+    """By their place in the traced step alone, with no experiment."""
+    try:
+        batch = bench.lab.batch()
+    except NotRun:
+        return None
+    origin = bench.facts.origin
+    return next(filter(None, _sample_guesses(origin, batch)), None) if origin and batch.size else None
+
+
 def _sample_guesses(origin: Origin, batch: Batch) -> list[list[int]]:
     """Sets of samples that may be to blame, likeliest first."""
     holding_bad = sorted({sample for samples in batch.nonfinite.values() for sample in samples})

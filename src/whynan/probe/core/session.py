@@ -13,10 +13,11 @@ from . import evidence, finding, plan, process, recurrence
 from .bench import Bench
 from .council import Council, Peers, Silence
 from .facts import Facts
-from .hearing import Hearing
+from .healing import Healer, Mended, Patient
 from .history import History, Reading
-from .lab import Lab, NotRun, Sighting
-from .ruling import OWN
+from .inquest import Inquest
+from .lab import Lab, Sighting
+from .remedy import Remedy
 from .settings import FOUND_EXIT_STATUS, Settings
 
 _SAVE_EVERY_SECONDS = 2.0
@@ -52,12 +53,23 @@ class Session:
         self._failure: dict[str, str] | None = None
         self._found_at: float | None = None
         self._next_save = 0.0
+        self.healer = Healer(self.environment["framework"]) if self.settings.heal else None
+        # The adapter sets it while the live step can still be redone.
+        self.patient: Patient | None = None
         self.council: Council | None = None
         self.rank: dict[str, Any] | None = None
         # The finding is another rank's work, and this one has only heard it.
         self._is_hearsay = False
         name = f"{platform.node()}-{os.getpid()}-{os.urandom(3).hex()}"
         self._path = os.path.join(self.settings.run_folder, name + evidence.SUFFIX)
+
+    @property
+    def given_remedies(self) -> list[Remedy]:
+        remedies = map(Remedy.from_json, self.settings.remedies)
+        return [remedy for remedy in remedies if remedy.framework == self.environment["framework"]]
+
+    def has_healed(self, step: int) -> bool:
+        return self.healer is not None and self.healer.last_step == step
 
     def join(self, peers: Peers, attempt: str) -> None:
         """This process is one rank of a job. A launcher that restarts the job gives it another `attempt`."""
@@ -138,15 +150,12 @@ class Session:
     def conclude(
         self, bench: Bench, experiments: Callable[[Bench], None] | None = None, amend: finding.Amendment | None = None
     ) -> None:
-        """Make this the run's finding, and stop the process unless told not to."""
+        """Heal the step, or make it the run's finding and stop the process unless told not to."""
         self.count_bad_step(bench.facts.sighting.step)
         self._found_at = time.time()
-        hearing = Hearing(self.council, bench, self.settings.stop) if self.council else None
         try:
-            if hearing is None or hearing.open(is_proven=experiments is None):
-                self._explain(bench, experiments, amend, hearing)
-            else:
-                self._listen(bench, hearing)
+            if Inquest(self, bench, experiments, amend).hold():
+                return
         except Exception as error:
             self._activity = None
             self.finding = self.finding or finding.to_json(bench.facts)
@@ -154,71 +163,27 @@ class Session:
         # The bad step is real even if explaining it failed.
         self._stop_unless_told_not_to()
 
-    def _explain(
-        self,
-        bench: Bench,
-        experiments: Callable[[Bench], None] | None,
-        amend: finding.Amendment | None,
-        hearing: Hearing | None,
-    ) -> None:
-        saved = None
-
-        def publish(activity: str | None) -> None:
-            self.finding = {**finding.to_json(bench.facts), "capsule": saved}
-            self._place(self.finding, bench)
-            if amend is not None:
-                amend(self.finding)
-            self._examined = [{field: self.finding[field] for field in recurrence.FIELDS}]
-            self._activity = activity
-            self.save()
-            if hearing is not None:
-                hearing.announce(self.finding, activity)
-
-        bench.announce = publish
-        publish("starting the experiments")
-        if hearing is not None:
-            hearing.experiment_together(self._give_up)
-        if hearing is None or hearing.ruling.kind == OWN:
-            if experiments is not None:
-                experiments(bench)
-            saved = self._save_capsule(bench)
-        plan.try_fixes(bench)
-        publish(None)
-
-    def _place(self, found: dict[str, Any], bench: Bench) -> None:
-        """Name the machine and the card, unless the fault is no single rank's."""
-        ruling, cards = bench.facts.ruling, self.environment.get("devices") or []
-        if ruling is not None and ruling.kind != OWN:
-            return
-        if self.rank is not None:
-            found.update(rank=self.rank["rank"], host=platform.node())
-            found["device"] = found["device"] or (cards[0]["device"] if len(cards) == 1 else None)
-        found["device_uuid"] = next((card["uuid"] for card in cards if card["device"] == found["device"]), None)
-
-    def _listen(self, bench: Bench, hearing: Hearing) -> None:
-        self._adopt(finding.to_json(bench.facts), f"waiting for rank {hearing.ruling.speaker}")
-        hearing.experiment_together(self._give_up)
-        trouble = hearing.listen(self._adopt)
-        if trouble is not None:
-            self.note("partial", trouble)
-            self.save()
-
-    def _adopt(self, found: dict[str, Any], activity: str | None) -> None:
-        self.finding, self._activity, self._is_hearsay = found, activity, True
+    def publish(self, found: dict[str, Any], activity: str | None, is_hearsay: bool = False) -> None:
+        """With an `activity`, the finding is still being worked on."""
+        self.finding, self._activity, self._is_hearsay = found, activity, is_hearsay
+        self._examined = [{field: found[field] for field in recurrence.FIELDS}]
         self._found_at = self._found_at or time.time()
         self.save()
+
+    def healed(self, mended: Mended | None) -> None:
+        assert self.healer is not None
+        if not self._is_hearsay:
+            self.healer.first_finding = self.healer.first_finding or self.finding
+        self.finding = self._activity = self._found_at = self.patient = None
+        self._is_hearsay = False
+        if mended is not None:
+            self.history.correct_last(*mended)
 
     def _hear_while_stuck(self, found: dict[str, Any]) -> None:
         if self.settings.stop and self.active:
             with contextlib.suppress(OSError):
-                self._adopt(found, None)
+                self.publish(found, None, is_hearsay=True)
             self._stop_unless_told_not_to()
-
-    def _give_up(self) -> None:
-        self.note("partial", "A test that needs every rank did not return, so this report is partial.")
-        with contextlib.suppress(OSError):
-            self.save()
-        process.exit_now(FOUND_EXIT_STATUS)
 
     def _stop_unless_told_not_to(self) -> None:
         if self.council is not None:
@@ -228,17 +193,6 @@ class Session:
             self.council.close()
         if self.settings.stop:
             process.exit_now(FOUND_EXIT_STATUS)
-
-    def _save_capsule(self, bench: Bench) -> dict[str, Any] | None:
-        if not self.experiments_allowed:
-            return None
-        bench.announce("saving the capsule")
-        manifest = finding.capsule_manifest(bench.facts)
-        folder = os.path.join(self.settings.run_folder, f"capsule-{os.getpid()}")
-        try:
-            return bench.lab.save_capsule(folder, bench.facts.guilty_op(manifest["finding"]["cause"]), manifest)
-        except (NotRun, OSError) as reason:
-            return {"path": None, "script": None, "left_out": {"all": str(reason)}}
 
     def fail(self, error: BaseException) -> None:
         """Stop watching, and say so once."""
@@ -288,6 +242,7 @@ class Session:
             "found_at": self._found_at,
             "activity": self._activity,
             "finding": self.finding,
+            "heal": self.healer and self.healer.to_json(),
             "failure": self._failure,
             "notes": list(self._notes.values()),
             "random_marks": self.random_marks,

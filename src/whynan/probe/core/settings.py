@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 FOUND_EXIT_STATUS = 86
 DEFAULT_BUDGET_SECONDS = 60.0
@@ -16,6 +16,9 @@ class Settings:
     stop: bool = True
     budget_seconds: float = DEFAULT_BUDGET_SECONDS
     audit: bool = False
+    heal: bool = False
+    # As `Remedy.to_json` gives them, to apply from the first step.
+    remedies: list[dict[str, str]] = field(default_factory=list)
     # For comparing two runs: end after so many steps, start from this seed, and keep off the accelerators.
     steps: int | None = None
     seed: int | None = None

@@ -13,7 +13,7 @@ from typing import NamedTuple, Optional, Tuple
 
 PROBE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_USER, _LIBRARY, _MACHINERY = range(3)
+_USER, _LIBRARY, _MACHINERY = range(1, 4)
 
 # A code object and an instruction offset: cheap to take at every call, and resolved only for a finding.
 Position = Optional[Tuple[CodeType, int]]
@@ -64,6 +64,15 @@ class Locator:
                 inner = (code, frame.f_lasti)
             frame = frame.f_back
         return Where(None, inner)
+
+    def locate_inner(self, frame: FrameType | None) -> Position:
+        """Quicker than `locate` deep inside a library."""
+        while frame is not None:
+            file = frame.f_code.co_filename
+            if (self._kinds.get(file) or self._kinds.setdefault(file, self._classify(file))) != _MACHINERY:
+                return frame.f_code, frame.f_lasti
+            frame = frame.f_back
+        return None
 
     def choose(self, sites: Iterable[Site]) -> tuple[Site | None, Site | None]:
         """The user's site and the inner one, from a stack that the framework recorded, innermost first."""

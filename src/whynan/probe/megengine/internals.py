@@ -114,6 +114,10 @@ def snapshot(tensor: Any) -> Any:
     return Tensor(tensor)
 
 
+def overwrite(tensor: Any, value: Any) -> None:
+    tensor._reset(value)
+
+
 def to_array(tensor: Any) -> Any:
     return np.array(tensor.numpy())
 

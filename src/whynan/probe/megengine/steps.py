@@ -38,13 +38,17 @@ class BackwardStep(Step):
         self._program = Program(tape, [*backward.losses, *backward.statistics], "forward", is_first, backward.has_gap)
         self._seeds = [internals.to_array(seed) for seed in backward.seeds] or [1] * len(backward.losses)
         self.is_approximate = self._program.is_approximate
+        # Of the latest walk, by the id of the script's tensor.
+        self.gradients_by_owner: dict[int, Cell] = {}
 
     @property
     def has_erratic_kernel(self) -> bool:
         return any(call.kernel and call.kernel.has_erratic_weight_gradient for call in self._program.calls)
 
     def walk(self, replay: Replay) -> Ending:
-        return self._walk(replay, {})[0]
+        ending, by_leaf = self._walk(replay, {})
+        self.gradients_by_owner = {id(ref.owner): cell for ref, cell in by_leaf.items()}
+        return ending
 
     def _walk(self, replay: Replay, weights: Mapping[Ref, Any]) -> tuple[Ending, dict[Ref, Cell]]:
         backward, walk = self._backward, self._program.forward(replay, weights)

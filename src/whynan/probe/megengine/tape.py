@@ -61,6 +61,7 @@ class Tape:
         self.outermost_modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.managers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.statistics: dict[int, Any] = {}
+        self.earlier_statistics: dict[int, Any] = {}
         # Some ops of this step ran unseen, so a given tensor may in truth be their result.
         self.has_gap = not internals.SEES_EVERY_OP
         self.is_in_function = False
@@ -142,6 +143,7 @@ class Tape:
                     del self._refs[number]  # how a frozen weight was initialised is no part of the step
                 if name.startswith("running_"):
                     self.statistics[id(held)] = held
+                    self.earlier_statistics.setdefault(id(held), internals.snapshot(held))
 
     def enter_function(self, function: Any) -> Any:
         """A `Function` has a derivative of its own, so it is one entry. Its copy has none of the tensors it saves."""
@@ -163,6 +165,7 @@ class Tape:
         self.release()
         self._declared.clear()
         self.statistics.clear()
+        self.earlier_statistics.clear()
         self.has_gap = not internals.SEES_EVERY_OP
 
     def release(self) -> None:

@@ -17,6 +17,7 @@ from ..core.sites import Where
 from . import internals, measure
 from .framework import MEGENGINE
 from .optimizers import FirstWeights, Update
+from .patient import MegEnginePatient
 from .program import Names
 from .steps import Backward, BackwardStep, UpdateStep
 from .tape import Tape
@@ -39,6 +40,9 @@ class Watch:
         self._learning_rate: float | None = None
         self._update_where = Where()
         self._has_noted_trace = False
+        self._patient: MegEnginePatient | None = None
+        self._dropped: set[int] = set()
+        self._withheld: list[tuple[Any, Any]] = []
         self._unjudged: Callable[[], Seen] | None = None
         # The last backward pass's weights with their value numbers, until an update is seen.
         self._awaiting_update: list[tuple[Any, int]] = []
@@ -50,6 +54,10 @@ class Watch:
         statistics = [ref for ref in map(tape.ref, tape.statistics.values()) if ref.entry is not None]
         scale = float(self.scaler.scale_factor) if self.scaler is not None else 1.0
         loss = measure.total(losses) if losses else None
+        if self._session.healer is not None:
+            weights = internals.attached_to(manager)
+            self._dropped.difference_update(map(id, weights))
+            self._patient = MegEnginePatient(tape, weights, losses, self._dropped)
         return Backward([tape.ref(each) for each in losses], seeds, leaves, statistics, scale, tape.has_gap, loss)
 
     def after_backward(self, manager: Any, backward: Backward) -> None:
@@ -76,12 +84,13 @@ class Watch:
                 loss_scale=scale,
                 learning_rate=self._learning_rate,
                 update_site=lambda: self._update_where.site,
+                patient=self._patient,
             )
 
         self._unjudged = see
         # Under a finite loss, nothing does harm before the update. Waiting for the gradients now would leave the
         # device idle while Python issues the optimizer's ops.
-        if is_first or not math.isfinite(backward.loss or 0) or internals.updates_in_place():
+        if is_first or self._patient or not math.isfinite(backward.loss or 0) or internals.updates_in_place():
             self._judge_backward()
         self._awaiting_update = [(weight, internals.value_number(weight)) for weight in weights]
         tape.end_step()
@@ -96,6 +105,8 @@ class Watch:
     def _record(self, backward: Backward, is_first: bool, by_gradients: bool) -> BackwardStep:
         seconds = self._session.settings.budget_seconds * _RETRAINING_SHARE
         step = BackwardStep(self._tape, backward, is_first, self._first_weights, seconds)
+        if self._patient is not None:
+            self._patient.step = step
         if by_gradients and step.has_erratic_kernel:
             self._session.note("batch_norm", _ERRATIC_BATCH_NORM)
         return step
@@ -113,10 +124,18 @@ class Watch:
         self._learning_rate, self._update_where = float(rate) if isinstance(rate, (int, float)) else None, _here()
         if not self._tape.is_recording:
             self._tape.release()
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"] if self._dropped):
+            if id(weight) in self._dropped:  # an optimizer leaves a weight without a gradient alone
+                self._withheld.append((weight, weight.grad))
+                weight.grad = None
+        self._dropped.difference_update(id(weight) for weight, _ in self._withheld)
         return Update(optimizer)
 
     def after_update(self, update: Update) -> None:
         self._awaiting_update = []
+        while self._withheld:
+            skipped, zeros = self._withheld.pop()
+            skipped.grad = zeros
         weight_norms = measure.Norms(update.weights)
         self._judge_backward()
         if not update.weights:  # a GradScaler took the gradients away

@@ -14,6 +14,7 @@ from .sketch import Path, Sketch
 
 XLA, CLUSTERING, GRAPH_OPTIMIZER = "jit_compile", "auto_clustering", "graph_optimizer"
 _PASSES = ("constant_folding", "arithmetic_optimization", "remapping", "layout_optimizer")
+OPTIMISATIONS = (XLA, CLUSTERING, GRAPH_OPTIMIZER, *_PASSES)
 _OPTIONS = "tf.config.optimizer.set_experimental_options({{{!r}: {}}})"
 UNCOMPILED = Advice("Run the step eagerly, which is slower.", "tf.config.run_functions_eagerly(True)")
 

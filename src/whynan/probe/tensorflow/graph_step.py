@@ -32,6 +32,7 @@ class Call:
     before: dict[int, Any]
     # What it fetched or drew, by (path, reference).
     taps: dict[Any, Any]
+    results: Sequence[Any] = ()
 
     def values_now(self, states: Sequence[State]) -> dict[int, Any]:
         values = measure.values_of([self.inputs[s.at] for s in states], tuple(state.dtype for state in states))
@@ -48,7 +49,7 @@ class Call:
 
     def undo(self) -> None:
         for at, value in self.before.items():
-            internals.run("AssignVariableOp", 0, [self.inputs[at], value], ("dtype", value.dtype.as_datatype_enum))
+            measure.assign(self.inputs[at], value)
 
 
 class GraphStep(Step):
@@ -133,7 +134,8 @@ class GraphStep(Step):
                 if function.key_of(node.name) in peek:
                     sketch.expose(function.key_of(node.name), *function.outputs_of(node)[0])
             self._call.feed_taps(sketch, function, path)
-            _silence(sketch)
+            silence(sketch)
+            self._training.remedies(sketch, function, path)
             if without_xla:
                 compiler.without_xla(sketch, function, path)
 
@@ -161,7 +163,7 @@ class GraphStep(Step):
         return losses
 
 
-def _silence(sketch: Sketch) -> None:
+def silence(sketch: Sketch) -> None:
     """A replay prints nothing, writes no summary, runs no Python, and is not stopped by the script's own checks."""
     for node in sketch.definition.node_def:
         definition = internals.op_def(node.op)

@@ -164,10 +164,12 @@ class _Probe:
             results = None
             try:
                 results = original(tape, target, sources, *args, **kwargs)
-                return results
             finally:
-                self.guarded(self.watch.after_gradient, target, sources, results, internals.is_persistent(tape))
+                healed = self.guarded(
+                    self.watch.after_gradient, target, sources, results, internals.is_persistent(tape)
+                )
                 self._listen_if_wanted()
+            return results if healed is None else healed
 
         return gradient
 
@@ -189,7 +191,7 @@ class _Probe:
     def _run_twin(self, call: Call, run_original: Callable[[], Any]) -> Any:
         training = call.training
         try:
-            results = internals.run(training.twin.name, training.twin.outputs, call.inputs, call.attrs)
+            call.results = internals.run(training.twin.name, training.twin.outputs, call.inputs, call.attrs)
         except tf.errors.OpError as error:
             self.guarded(self.watch.call_raised, call, error)
             if training.has_run or (training.fetches and PREFIX not in error.message):
@@ -197,8 +199,8 @@ class _Probe:
             failure = error
         else:
             training.has_run = True
-            self.guarded(self.watch.end_call, call, results)
-            return results[: training.outputs] or None
+            self.guarded(self.watch.end_call, call)
+            return call.results[: training.outputs] or None
         # The copy may be at fault. If it is not, the original raises the error as the script would have seen it.
         self.guarded(call.undo)
         results = run_original()

@@ -72,6 +72,10 @@ def values_of(handles: Sequence[Any], dtypes: tuple[Any, ...]) -> list[Any]:
     return internals.run(_reader(dtypes).name, len(handles), handles) if handles else []
 
 
+def assign(handle: Any, value: Any) -> None:
+    internals.run("AssignVariableOp", 0, [handle, value], ("dtype", value.dtype.as_datatype_enum))
+
+
 @lru_cache(maxsize=64)
 def _meter(dtypes: tuple[Any, ...], losses: int) -> Sketch:
     sketch = Sketch()

@@ -43,8 +43,8 @@ def is_training_step(function: Function) -> bool:
 
 
 class Training:
-    def __init__(self, function: Function, inputs: Sequence[Any]) -> None:
-        self.function = function
+    def __init__(self, function: Function, inputs: Sequence[Any], remedies: Edit) -> None:
+        self.function, self.remedies = function, remedies
         self.outputs = len(function.definition.signature.output_arg)
         graph = function.notes.graph if function.notes else None
         self.first_capture = len(inputs) - len(graph.external_captures if graph else ())
@@ -57,7 +57,7 @@ class Training:
         self.statistics = [state for state in self.written if self._must_be_finite(state)]
         self._handle_devices = {state.at: inputs[state.at].device for state in self.states}
         self.fetches = any("IteratorGetNext" in n.op for each in function.everything() for n in each.nodes.values())
-        self.twin, self.has_run = self.watched(), False
+        self.twin, self.has_run = self.watched(remedies), False
 
     def _must_be_finite(self, state: State) -> bool:
         # Where one call takes several steps, Keras's running total is all that shows of their losses.

@@ -19,6 +19,7 @@ class Updates:
         self.where = Where()
         self._monitor = monitor
         self._weights: Sequence[tuple[Any, Any]] = ()
+        self._kept: list[tuple[Any, Any]] = []
         self._awaited: set[int] = set()
         self._is_unchecked = False
         self._written_arguments: dict[str, list[int]] = {}
@@ -27,8 +28,10 @@ class Updates:
     def is_awaiting(self) -> bool:
         return bool(self._awaited)
 
-    def expect(self, weights: Sequence[tuple[Any, Any]]) -> None:
-        """Each weight is a handle and a dtype."""
+    def expect(self, weights: Sequence[tuple[Any, Any]], undo: bool = False) -> None:
+        """Each weight is a handle and a dtype. With `undo`, they get their present values back after the update."""
+        handles, dtypes = zip(*weights) if undo else ((), ())
+        self._kept = list(zip(handles, measure.values_of(handles, dtypes)))
         self._weights, self._awaited = weights, {id(handle) for handle, _ in weights}
 
     def ran(self, op: str, inputs: Sequence[Any]) -> None:
@@ -52,6 +55,8 @@ class Updates:
         if not self._is_unchecked:
             return
         self._is_unchecked = False
+        while self._kept:
+            measure.assign(*self._kept.pop())
         handles, dtypes = zip(*self._weights)
         _, self.weight_norm = measure.read([], measure.values_of(handles, dtypes))
         self._monitor.after_unrecorded_update(math.isfinite(self.weight_norm), lambda: self.where.site)

@@ -6,7 +6,8 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -24,6 +25,8 @@ from .framework import FRAMEWORK
 from .functions import Function
 from .graph_step import Call, GraphStep
 from .measure import Readings
+from .patient import EagerPatient, GraphPatient, Standing
+from .sketch import Sketch
 from .training import GRADIENTS, LOSS, RATE, SCALE, WEIGHTS, Training
 from .updates import Updates
 
@@ -46,6 +49,9 @@ class Watch:
         self.monitor = Monitor(session, FRAMEWORK)
         self.updates = Updates(self.monitor)
         self.thread = _Thread()
+        self._standing = Standing()
+        for remedy in session.given_remedies:
+            self._standing.add(remedy)
         self._trainings: dict[str, Training | None] = {}
         self._first_values: dict[int, Any] = {}
         self._weight_norms: weakref.WeakKeyDictionary[Training, float] = weakref.WeakKeyDictionary()
@@ -71,44 +77,61 @@ class Watch:
         if step is None or self.thread.open_tapes:
             return None
         self.updates.check()
-        call = Call(step, inputs, attrs or (), devices.name_of(internals.current_device()), {}, {})
+        call = Call(
+            step, inputs, self._standing.attrs(attrs or ()), devices.name_of(internals.current_device()), {}, {}
+        )
         call.before = call.values_now(step.written)
         return call
 
     def _meet(self, name: str, inputs: Sequence[Any]) -> None:
         function = Function(name)
-        self._trainings[name] = Training(function, inputs) if training.is_training_step(function) else None
+        self._trainings[name] = (
+            Training(function, inputs, self._standing.edit) if training.is_training_step(function) else None
+        )
 
     def forget(self, name: str) -> None:
         self._trainings.pop(name, None)
 
-    def end_call(self, call: Call, results: Sequence[Any]) -> None:
-        step, twin = call.training, call.training.twin
-        extra = results[step.outputs :]
-        call.taps = {label: each for (label, _), each in zip(twin.exposed, extra) if not isinstance(label, Readings)}
-        readings = measure.readings_in(twin, extra)
-        if step.returned_loss is not None:
-            readings[LOSS] = [float(results[step.returned_loss])]
+    def end_call(self, call: Call) -> None:
+        step = call.training
+        exposed = zip(step.twin.exposed, call.results[step.outputs :])
+        call.taps = {label: each for (label, _), each in exposed if not isinstance(label, Readings)}
         if not self.session.steps:
             self._describe_graph_run(call)
-        self.monitor.after_step(self._seen_in(call, readings))
+        seen = self._seen_in(call, step.twin, call.results)
+        norm_after = seen.weight_norm
+        if step.updates_weights:
+            seen.weight_norm = self._weight_norms.get(step)
+        patient = None
+        # Gradients that were merely returned cannot be taken back.
+        if self.session.healer is not None and step.updates_weights:
+            seen.patient = patient = GraphPatient(call, self._standing, partial(self._seen_in, call))
+        self.monitor.after_step(seen)
+        if norm_after is not None and math.isfinite(norm_after):
+            self._weight_norms[step] = norm_after
+        for each in self._trainings.values() if patient is not None and patient.changes_function else ():
+            if each is not None:
+                each.twin = each.watched(self._standing.edit)
         if not step.updates_weights:
             self.updates.expect([(call.inputs[state.at], state.dtype) for state in step.weights])
 
-    def _seen_in(self, call: Call, readings: dict[Hashable, list[float]]) -> Seen:
-        step, scale = call.training, readings.get(SCALE, [None])[0]
+    def _seen_in(self, call: Call, copy: Sketch, results: Sequence[Any]) -> Seen:
+        """Its weight norm is the one after the call."""
+        step = call.training
+        readings = measure.readings_in(copy, results[step.outputs :])
+        if step.returned_loss is not None:
+            readings[LOSS] = [float(results[step.returned_loss])]
+        scale = readings.get(SCALE, [None])[0]
         weight_norm = measure.norm_of(readings.get(WEIGHTS, ()))
         if not math.isfinite(weight_norm):
             weight_norm = measure.careful_norm(list(call.values_now(step.weights).values()))
         gradient_norm = measure.norm_of(readings[GRADIENTS]) / (scale or 1) if GRADIENTS in readings else None
         if gradient_norm == math.inf and scale is None and step.updates_weights and math.isfinite(weight_norm):
             gradient_norm = _HUGE_NORM
-        norm_before = self._weight_norms.get(step) if step.updates_weights else weight_norm
-        self._weight_norms[step] = weight_norm
         return Seen(
             loss=sum(readings[LOSS]) if LOSS in readings else None,
             gradient_norm=gradient_norm,
-            weight_norm=norm_before,
+            weight_norm=weight_norm,
             site=_users_line,
             record=lambda by_gradients: self._graph_step(call, by_gradients),
             weights_are_sound=math.isfinite(weight_norm) if step.updates_weights else None,
@@ -154,7 +177,8 @@ class Watch:
         if recording is not None:
             recording.is_backward, recording.search_from = True, len(recording.entries) - 1
 
-    def after_gradient(self, targets: Any, sources: Any, results: Any, is_persistent: bool) -> None:
+    def after_gradient(self, targets: Any, sources: Any, results: Any, is_persistent: bool) -> Any:
+        """Returns other results for the script, if the step was healed."""
         thread, recording = self.thread, self.thread.recording or Recording()
         recording.is_backward = False
         thread.unspent_tapes -= not is_persistent
@@ -163,7 +187,7 @@ class Watch:
         weights, gradients = trained(sources, results)
         losses = [each for each in tf.nest.flatten(targets) if isinstance(each, tf.Tensor)]
         if not gradients or not losses:
-            return
+            return None
         *losses, scale = recording.scalings.get(internals.number_of(losses[0])) or (*losses, None)
         self.updates.check()
         loss, norm = measure.read(losses, gradients)
@@ -179,8 +203,13 @@ class Watch:
 
         seen = Seen(loss, norm / (scale or 1), self.updates.weight_norm, _users_line, record, loss_scale=scale)
         seen.update_site = lambda: self.updates.where.site
+        seen.patient = patient = EagerPatient(gradients) if self.session.healer else None
         self.monitor.after_step(seen)
-        self.updates.expect([(weight.handle, weight.dtype) for weight in weights])
+        is_healed = patient is not None and self.session.has_healed(self.session.steps - 1)
+        self.updates.expect(
+            [(w.handle, w.dtype) for w in weights], undo=patient is not None and is_healed and patient.is_skipped
+        )
+        return _with_gradients(results, gradients, patient.gradients) if patient is not None and is_healed else None
 
     def _describe_eager_run(self, recording: Recording, gradients: Sequence[Any]) -> None:
         used = {devices.name_of(each.device) for each in (*recording.entries, *gradients)}
@@ -201,6 +230,17 @@ def trained(sources: Any, results: Any) -> tuple[list[Any], list[Any]]:
     kept = [(weight, getattr(each, "values", each)) for weight, each in pairs if getattr(weight, "trainable", False)]
     kept = [(weight, gradient) for weight, gradient in kept if gradient is not None and gradient.dtype.is_floating]
     return [weight for weight, _ in kept], [gradient for _, gradient in kept]
+
+
+def _with_gradients(results: Any, old: Sequence[Any], new: Sequence[Any]) -> Any:
+    replacements = dict(zip(map(id, old), new))
+
+    def replaced(result: Any) -> Any:
+        if isinstance(result, tf.IndexedSlices):
+            return tf.IndexedSlices(replaced(result.values), result.indices, result.dense_shape)
+        return replacements.get(id(result), result)
+
+    return tf.nest.map_structure(replaced, results)
 
 
 def note_gradient_in_graph(targets: Any, sources: Any, results: Any, version_before: int) -> None:

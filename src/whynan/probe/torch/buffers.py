@@ -41,13 +41,16 @@ class Buffer(NamedTuple):
         return Program(with_ancestors([self.call]), read_goal=lambda: [self.now]).add_preparation(tape.ring)
 
 
-def float_buffers(calls: Iterable[Call], known_bad: set[tuple[int, str]]) -> list[Buffer]:
+def copied_buffers(calls: Iterable[Call]) -> list[Buffer]:
+    """Each as it was before the first of these calls."""
     found: dict[tuple[int, str], Buffer] = {}
     for call in calls:
         for reference, name, before in call.modules.buffers if call.modules is not None else ():
             module = reference()
-            if module is not None and before.is_floating_point():
-                key = (id(module), name)
-                if key not in known_bad and key not in found and internals.buffers_of(module)[name] is not None:
-                    found[key] = Buffer(call, module, name, before)
+            if module is not None and internals.buffers_of(module)[name] is not None:
+                found.setdefault((id(module), name), Buffer(call, module, name, before))
     return list(found.values())
+
+
+def float_buffers(calls: Iterable[Call], known_bad: set[tuple[int, str]]) -> list[Buffer]:
+    return [each for each in copied_buffers(calls) if each.before.is_floating_point() and each.key not in known_bad]

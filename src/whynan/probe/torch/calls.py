@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 WRITTEN, BASE_OF_WRITTEN = -1, -2
 # How the name of a call to a compiled function begins.
 COMPILED = "compiled "
+_WRITERS = frozenset({"__setitem__", "register_hook", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__",
+                      "__ipow__", "__imod__", "__ifloordiv__", "__iand__", "__ior__", "__ixor__"})  # fmt: skip
 
 
 class Escaped(NamedTuple):
@@ -82,7 +84,8 @@ class Call:
 
     __slots__ = (
         "__weakref__", "autocast", "backward_passes", "failure", "func", "grad_enabled", "held", "in_graph", "links",
-        "modules", "name", "nodes", "opaque", "order", "random_state", "results", "template", "where", "writes",
+        "modules", "name", "nodes", "opaque", "order", "outputs", "random_state", "results", "template", "where",
+        "writes",
     )  # fmt: skip
 
     def __init__(self, func: Any, name: str, order: int, where: Where, grad_enabled: bool) -> None:
@@ -105,6 +108,7 @@ class Call:
         self.failure: type[BaseException] | None = None
         # Kept only for calls outside the graph, by slot.
         self.results: dict[int, Held] = {}
+        self.outputs: dict[int, weakref.ref[Tensor]] | None = None
 
     def forget(self) -> None:
         """A script that sums its losses keeps every graph alive, and every call with it."""
@@ -126,3 +130,7 @@ def with_ancestors(calls: Iterable[Call | None]) -> list[Call]:
 
 def size_in_bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
+
+
+def writes_in_place(name: str, kwargs: dict[str, Any]) -> bool:
+    return (name[-1] == "_" and name[-2] != "_") or name in _WRITERS or bool(kwargs and kwargs.get("inplace"))

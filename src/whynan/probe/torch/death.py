@@ -28,6 +28,7 @@ _SPEAKS_OF_NAN = re.compile(
 def examine(watch: Watch) -> None:
     if watch.session.finding is not None:
         return
+    watch.report_doubted_loss()
     error = process.fatal_error()
     blames_nan = error is not None and _blames_nan(error)
     if watch.pending is not None:

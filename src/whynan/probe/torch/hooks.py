@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from ..core import process
 from ..core.lab import NotRun
 from ..core.session import Session
-from . import cpu_only, death, internals, parallel_internals, replay
+from . import cpu_only, death, internals, parallel_internals, remedies, replay, standing
 from .calls import COMPILED
 from .tape import Tape
 from .watch import Watch
@@ -46,6 +46,7 @@ def install(session: Session) -> None:
         process.seed_generators(session.settings.seed)
     if session.settings.cpu_only:
         cpu_only.install()
+    probe.apply_given_remedies()
     probe.tape.on = True  # last, so that hooks of a half-done installation stay idle
     probe.tape.start_on_this_thread()
 
@@ -84,6 +85,23 @@ class _Probe:
             return None
         finally:
             self.tape.resume(paused)
+
+    def apply_given_remedies(self) -> None:
+        """An out-of-tree device exists only once the script has loaded it, so what fails now waits for the model."""
+        waiting = self.session.given_remedies
+
+        def install(is_last_chance: bool) -> None:
+            for remedy in list(waiting):
+                try:
+                    remedies.install(remedy)
+                    waiting.remove(remedy)
+                except NotRun as reason:
+                    if is_last_chance:
+                        self.session.note(remedy.summary, f"A remedy was not applied: {reason}.")
+
+        install(False)
+        if waiting:
+            self.tape.before_first_module = functools.partial(install, True)
 
     def module_call(self, original: Function) -> Function:
         tape, thread = self.tape, self.tape.thread
@@ -129,7 +147,11 @@ class _Probe:
             begun = self.guarded(self.watch.before_backward, roots, args[0])
             paused = self.tape.pause()
             try:
-                result = original(roots, *args, **kwargs)
+                result = (
+                    standing.call(original, "backward", (roots, *args), kwargs)
+                    if standing.in_force
+                    else original(roots, *args, **kwargs)
+                )
             except RuntimeError as error:
                 if begun is not None:
                     self.guarded(self.watch.backward_raised, begun[0], error)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, Callable
@@ -179,6 +180,16 @@ def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict
 
 def has_kernel(op: Op) -> bool:
     return bool(_C._dispatch_has_kernel(op.name()))
+
+
+def replace_kernel(op: Op, device_type: str, kernel: Callable[..., Any]) -> tuple[Callable[..., Any], Any]:
+    """Both kernels take the dispatch keys first. The new one holds for as long as the second result is kept."""
+    key = _C._dispatch_key_for_device(device_type)
+    original, library = torch.library.get_kernel(op, key), torch.library.Library(op.namespace, "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+    return original.call_boxed, library
 
 
 def written_arguments(op: Op) -> list[str]:

@@ -126,21 +126,26 @@ class PinnedToCpu(Intervention):
         stays = intercept.only_reshapes(func) or intercept.draws_random(func, args, kwargs) or kwargs.get("device")
         if device is None or stays or intercept.name_of(func) == "copy" or not self._is_chosen(func, inputs):
             return proceed(func, args, kwargs)
-        host_args, host_kwargs = internals.tree_map(on_cpu, (args, kwargs))
         try:
-            result = func(*host_args, **host_kwargs)
+            return on_cpu_and_back(func, args, kwargs)
         except (RuntimeError, NotImplementedError):
             self.left_on_device[intercept.name_of(func)] = None
             return proceed(func, args, kwargs)
-        written = zip(intercept.written_by(func, host_args, host_kwargs), intercept.written_by(func, args, kwargs))
-        targets = {id(host): _take(target, host) for host, target in written}
 
-        def back(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            return targets[id(value)] if id(value) in targets else value.to(device)
 
-        return internals.tree_map(back, result)
+def on_cpu_and_back(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    device = next(filter(devices.is_accelerator, (tensor.device for tensor in intercept.tensors_of((args, kwargs)))))
+    host_args, host_kwargs = internals.tree_map(on_cpu, (args, kwargs))
+    result = func(*host_args, **host_kwargs)
+    written = zip(intercept.written_by(func, host_args, host_kwargs), intercept.written_by(func, args, kwargs))
+    targets = {id(host): _take(target, host) for host, target in written}
+
+    def back(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return targets[id(value)] if id(value) in targets else value.to(device)
+
+    return internals.tree_map(back, result)
 
 
 def _take(target: Tensor, host: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from ..core import lab, trials
 from ..core.advice import advise, at_guarded_op
 from ..core.lab import Advice, Audit, Batch, Change, NotRun, OnCpu, OtherKernel, Outcome, Sighting, Trial
 from ..core.origin import Origin, find_origin
+from ..core.remedy import Remedy
 from ..core.retraining import Retraining
 from ..core.sites import Site, Where
 from ..core.trace import Given, Op, Role, Trace, Value
@@ -79,6 +80,11 @@ class TorchLab:
     def run(self, intervention: Intervention | None = None) -> Result:
         self._replay.deadline = self.deadline
         return self._replay.run(intervention)
+
+    def redo(self, widening: Remedy | None, seed_factor: float) -> Result:
+        intervention = Recast(widening, self._draws) if widening else self._intervention(lab.AsItWas())
+        intervention.keeps_effects, intervention.seed_factor = True, seed_factor
+        return self.run(intervention)
 
     def modules(self) -> list[nn.Module]:
         """Those of the step, in an order that all ranks share."""

@@ -7,7 +7,7 @@ import math
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ..core.lab import NotRun
 from ..core.sites import Where
 from ..core.trace import Given, Role
-from . import ambient, internals, measure, threads
+from . import ambient, internals, measure, standing, threads
 from .arguments import rebuild, tensors_in
 from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link
 from .intercept import Interceptor, OpHook
@@ -48,6 +48,7 @@ class Intervention:
     # Fresh random numbers in place of the recorded ones.
     seed: int | None = None
     differentiates_bad_loss = False
+    keeps_effects = False
 
     def begin(self, run: Run) -> None:
         self.run = run
@@ -83,6 +84,9 @@ class Result:
     gradients: Sequence[Tensor | None] = ()
     goal: Sequence[Tensor] = ()
     raised: bool = False
+    # If the intervention `keeps_effects`: each call's results by its order, and the buffers by module and name.
+    outputs: dict[int, dict[Any, Tensor]] = field(default_factory=dict)
+    buffers: dict[tuple[int, str], Tensor] = field(default_factory=dict)
 
     @property
     def finite(self) -> bool:
@@ -193,6 +197,10 @@ class Run:
         if bad is not None:
             result = Result(loss, bad, "the result is not finite" if loss is None else f"loss {loss}")
         result.goal = goal
+        if self._intervention.keeps_effects:
+            modules = (module for call in program.calls if call.modules for module in call.modules.modules())
+            result.outputs = dict(self._results)
+            result.buffers = {(id(m), name): kept for m in modules for name, kept in internals.buffers_of(m).items()}
         return result
 
     def _differentiate(self, roots: list[Tensor], seeds: Sequence[Tensor | None], loss: float | None) -> Result:
@@ -281,7 +289,8 @@ class Run:
     @contextlib.contextmanager
     def _modes(self) -> Iterator[None]:
         function_mode = self._intervention.function_mode
-        with self._interceptor or contextlib.nullcontext(), function_mode or contextlib.nullcontext():
+        remedies = standing.around(self.call.name if self.call else "backward")
+        with self._interceptor or contextlib.nullcontext(), remedies, function_mode or contextlib.nullcontext():
             yield
 
     def _fill(self, placeholder: Link | Held) -> Tensor:

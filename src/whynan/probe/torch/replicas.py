@@ -17,8 +17,8 @@ from ..core.lab import NotRun, Trial
 from ..core.trace import Op
 from . import devices, internals
 from .burn_memory import mismatch_of
+from .calls import writes_in_place
 from .replay import Intervention, Run
-from .tape import writes_in_place
 
 _TRIES = 10
 

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from . import ambient, internals
+from . import ambient, internals, standing
 from .arguments import Placeholder, capture, tensors_in
-from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link
+from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link, writes_in_place
 from .module_state import ModuleState
 from .ring import Ring
 
@@ -38,16 +38,10 @@ _NOT_COMPUTATION = frozenset({
     "share_memory_", "record_stream", "untyped_storage", "_set_grad_enabled",
 })  # fmt: skip
 _INSPECTIONS = frozenset({"item", "isnan", "isinf", "isfinite", "__float__", "__format__"})
-_WRITERS = frozenset({"__setitem__", "register_hook", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__",
-                      "__ipow__", "__imod__", "__ifloordiv__", "__iand__", "__ior__", "__ixor__"})  # fmt: skip
 
 
 def is_random(name: str) -> bool:
     return any(part in name for part in _RANDOM) and name not in ("lgamma", "digamma")
-
-
-def writes_in_place(name: str, kwargs: dict[str, Any]) -> bool:
-    return (name[-1] == "_" and name[-2] != "_") or name in _WRITERS or bool(kwargs and kwargs.get("inplace"))
 
 
 class _ThreadState(threading.local):
@@ -66,6 +60,9 @@ class Tape(TorchFunctionMode):
         # The watch listens for a scalar of the graph being looked at, and for a module run without gradients.
         self.on_inspection: Callable[[Tensor], None] | None = None
         self.on_inference: Callable[[Call, Any], None] | None = None
+        # Healing overwrites the results that the script still holds.
+        self.keeps_outputs = False
+        self.before_first_module: Callable[[], None] | None = None
         self.failed_call: Call | None = None
         self.last_scalar: tuple[Link, Tensor] | None = None
         self._on_failure = on_failure
@@ -142,7 +139,7 @@ class Tape(TorchFunctionMode):
             draws = self._random_names[name] = is_random(name)
         writes = writes_in_place(name, kwargs)
         call = self._guarded(self._open_plain, func, name, args, kwargs, writes, draws) if writes or draws else None
-        result = func(*args, **kwargs)
+        result = standing.call(func, name, args, kwargs) if standing.in_force else func(*args, **kwargs)
         if call is None and not writes and _may_hold_tensors(result, name):
             call = self._guarded(self._open_plain, func, name, args, kwargs, False, False)
         if call is not None:
@@ -155,7 +152,7 @@ class Tape(TorchFunctionMode):
         paused = self.pause()
         call = self.thread.open_call = self._guarded(self._open_opaque, func, name, args, kwargs, module)
         try:
-            result = func(*args, **kwargs)
+            result = standing.call(func, name, args, kwargs, module) if standing.in_force else func(*args, **kwargs)
         except Exception as error:
             if call is not None:
                 call.failure, self.failed_call = type(error), call
@@ -214,6 +211,9 @@ class Tape(TorchFunctionMode):
             for held in call.held:
                 bytes_left -= held.copy_if_within(bytes_left)
         if module is not None:
+            if self.before_first_module is not None:
+                self.before_first_module()
+                self.before_first_module = None
             call.modules = ModuleState(module, self._stand_in_for_attribute, call.grad_enabled or module.training)
             call.autocast = ambient.autocast_now()  # its weights may be the first sign of an accelerator
         call.random_state = ambient.random_state_now()
@@ -286,6 +286,8 @@ class Tape(TorchFunctionMode):
                 self._opaque_calls.append(weakref.ref(call))
                 self._lingering.append(call)
                 in_graph = True
+        if in_graph and self.keeps_outputs:
+            call.outputs = {slot: weakref.ref(tensor) for slot, tensor in results.items()}
         if in_graph:
             self._last_graph_order = call.order
         elif results:

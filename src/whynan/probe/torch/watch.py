@@ -25,6 +25,7 @@ from .buffers import Buffer, float_buffers
 from .calls import Call, Link, with_ancestors
 from .lab import Suspect, TorchLab
 from .optimizers import Optimizers, weights_of
+from .patient import TorchPatient
 from .program import Program
 from .ranks import OwnGradients, TorchPeers
 from .scrutiny import Scrutiny
@@ -60,6 +61,12 @@ class Watch:
         self._own_gradients: OwnGradients | None = None
         self._is_reduced = False
         self._summons_awaited = 0
+        # Under healing: the step in its backward pass, and the weights whose next update is to be skipped.
+        self._patient: TorchPatient | None = None
+        self._dropped: set[int] = set()
+        self._withheld: list[tuple[Tensor, Tensor]] = []
+        self._doubted_loss: tuple[Link, Tensor] | None = None
+        self.tape.keeps_outputs = self.session.healer is not None
 
     def _join_job(self) -> None:
         if self.session.rank is None and parallel_internals.is_in_job() and torch.distributed.get_world_size() > 1:
@@ -89,6 +96,12 @@ class Watch:
             suspect.lab, replace(suspect.sighting, **changes), finding.traced_to(self._spoiled_buffers)
         )
 
+    def report_doubted_loss(self) -> None:
+        """Under healing, a bad loss waits for its backward pass. This one never had any."""
+        doubted, self._doubted_loss = self._doubted_loss, None
+        if doubted is not None and doubted[0].call is not None:
+            self.report_loss(*doubted)
+
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
         if isinstance(loss, Tensor) and scaler.is_enabled():
             self._scaling = (scaler, loss)
@@ -103,6 +116,13 @@ class Watch:
         self._join_job()
         step = Step(self.tape, self.optimizers, roots, seeds)
         self._is_reduced = self._own_gradients is not None and self._own_gradients.expect(step, differentiated)
+        if self.session.healer is not None:
+            if self._doubted_loss is not None and self._doubted_loss[0].call in step.calls:
+                self._doubted_loss = None
+            self.report_doubted_loss()
+            self._patient = TorchPatient(step, self._dropped)
+            self._patient.warn_other_ranks(differentiated)
+            self._dropped.difference_update(map(id, step.leaves))
         return step, scaling and scaling[0]
 
     def backward_raised(self, step: Step, error: BaseException) -> None:
@@ -136,6 +156,9 @@ class Watch:
 
         if spoiled_weights:
             self._weights_spoiled_by_hand(spoiled_weights[0], step.where, number - 1)
+        patient, self._patient = self._patient, None
+        if patient is not None and not returned and not step.is_sharded and (patient.is_ddp or not self._is_reduced):
+            patient.loss_scale, session.patient = None if scale is None else loss_scale, patient
         if loss is not None and not math.isfinite(loss):
             suspect = self.suspect(step.program(self.tape), "forward", f"the loss was {loss}", step.where, number)
             self.report(suspect, loss=loss, can_recover=math.isfinite(gradient_norm))
@@ -147,8 +170,9 @@ class Watch:
             if session.finding is None and session.experiments_allowed:
                 self.scrutiny.after_sound_step(step, number, loss, gradient_norm, self._is_reduced)
         for buffer, norm in zip(buffers, norms[len(gradients) :]):
-            if not math.isfinite(norm):
+            if not math.isfinite(norm) and not session.has_healed(number):
                 self._bad_buffer(buffer, number)
+        session.patient = None
         if not keeps_graph and (self.pending is None or self.pending.sighting.step != number):
             step.forget()
         self.tape.end_step()
@@ -196,7 +220,8 @@ class Watch:
     def _bad_gradients(self, step: Step, number: int, loss: float | None, loss_scale: float) -> None:
         suspect = self.suspect(step.program(self.tape), "backward", "a gradient was not finite", step.where, number)
         suspect.sighting = replace(suspect.sighting, loss=loss, is_reduced=self._is_reduced)
-        if not self.optimizers and not loss_scale:
+        # Healing cannot wait for the update: a gradient clip before it must see the corrected gradients.
+        if not loss_scale and (not self.optimizers or self.session.patient is not None):
             self.report(suspect)
             return
         due = self._overflows.is_worth_testing(number, under_scaler=bool(loss_scale))
@@ -215,6 +240,8 @@ class Watch:
         council = self.session.council
         if council is None or self.session.finding is not None:
             return False
+        if self.session.patient is not None:
+            return council.is_summoned(_SUMMONS_SECONDS)
         self._summons_awaited += wait
         return council.is_summoned(_SUMMONS_SECONDS * (wait and self._summons_awaited <= _MOST_SUMMONS_AWAITED))
 
@@ -258,9 +285,14 @@ class Watch:
         call = link.call if link else None
         self.last_inspected = call.order if call else None
         if link and call and site_key(call) in self.loss_sites and not measure.is_finite(value):
+            if self.session.healer is not None and self._doubted_loss is None:
+                self._doubted_loss = link, value  # the backward pass can heal it, if the script gets that far
+                return
+            if self._doubted_loss is not None and self._doubted_loss[1] is value:
+                return
             paused = self.tape.pause()
             try:
-                self.report_loss(link, value)
+                self.report_loss(*(self._doubted_loss or (link, value)))
             finally:
                 self.tape.resume(paused)
 
@@ -271,6 +303,11 @@ class Watch:
         self.report(suspect, loss=number)
 
     def before_update(self, optimizer: Optimizer) -> None:
+        for weight in weights_of(optimizer) if self._dropped else ():
+            if id(weight) in self._dropped and weight.grad is not None:  # an optimizer leaves such a weight alone
+                self._dropped.remove(id(weight))
+                self._withheld.append((weight, weight.grad))
+                weight.grad = None
         # A fused optimizer is told of overflows by the scaler, and skips them itself.
         if self.pending is None or hasattr(optimizer, "found_inf"):
             return
@@ -292,6 +329,11 @@ class Watch:
 
     def after_update(self, optimizer: Optimizer, had_state: bool, state_was_bad: bool) -> None:
         session = self.session
+        if self._withheld:
+            while self._withheld:
+                skipped, zeros = self._withheld.pop()
+                skipped.grad = zeros
+            return
         before = self.optimizers.weight_norm()
         bad = self.optimizers.measure(optimizer)
         if not bad and session.finding is None and session.experiments_allowed and session.steps:

@@ -15,6 +15,7 @@ import numpy as np
 from .. import lab, trials
 from ..advice import advise
 from ..guards import bound_for
+from ..healing import MOST_RETRIES, Mended
 from ..lab import Advice, Audit, Batch, Change, NotRun, OnCpu, OtherKernel, Outcome, Trial
 from ..origin import Origin, find_origin
 from ..retraining import Retraining
@@ -78,6 +79,17 @@ class OpListLab:
             if ceiling is not None and (norm := arrays.norm(cell.data for cell in ending.gradients)) > ceiling:
                 return _Result(loss, None, f"gradient norm {norm:.3g}")
         return _Result(loss, None, "")
+
+    def redo(self) -> tuple[Ending, Mended]:
+        """For a retry. A faulty device can return finite garbage, so two runs must agree."""
+        accepted: list[Mended] = []
+        for _ in range(MOST_RETRIES):
+            result = self._judge(ending := self._walk())
+            numbers = Mended(result.loss, arrays.norm(cell.data for cell in ending.gradients))
+            if not result.what and any(map(numbers.agrees_with, accepted)):
+                return ending, numbers
+            accepted += [] if result.what else [numbers]
+        raise NotRun("no two runs of the step were sound and agreed")
 
     def trace(self, on_cpu: OnCpu | None = None) -> Trace:
         tracer = Tracer()

@@ -11,6 +11,7 @@ from typing import Any, Callable
 import numpy as np
 
 from .. import scrutiny
+from ..healing import Patient
 from ..history import Reading
 from ..lab import Sighting
 from ..session import STEPS_MARKED, Session
@@ -37,6 +38,7 @@ class Seen:
     loss_scale: float | None = None
     learning_rate: float | None = None
     update_site: Callable[[], Site | None] = lambda: None
+    patient: Patient | None = None
 
 
 class Monitor:
@@ -59,6 +61,7 @@ class Monitor:
         session.add_step(Reading(number, seen.loss, seen.gradient_norm, seen.weight_norm, seen.learning_rate))
         gradients_are_sound = math.isfinite(seen.gradient_norm or 0)
         weights_hit = seen.weights_are_sound is False
+        session.patient = seen.patient
         if not math.isfinite(seen.loss or 0):
             recovers = gradients_are_sound and seen.gradient_norm is not None and not weights_hit
             self._report(seen, "forward", f"the loss was {seen.loss}", weights_hit=weights_hit, can_recover=recovers)
@@ -70,6 +73,7 @@ class Monitor:
             self._report(seen, "forward", f"the buffer {seen.bad_buffer} was not finite")
         else:
             self._sound_step(seen)
+        session.patient = None
         session.updates += seen.weights_are_sound is not None
         session.end_step()
 
@@ -116,6 +120,8 @@ class Monitor:
             self.session.skipped_steps += 1
         elif seen.weights_are_sound:
             self.session.note_discarded(self.session.steps - 1)
+        elif seen.patient is not None:
+            self._report(seen, "backward", what, by_gradients=True)
         elif self.pending is None:
             self.pending = self._suspect(seen, "backward", what, by_gradients=True)
 

@@ -1,0 +1,82 @@
+"""A function mode that computes the calls in its scope in another dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from . import ambient, internals
+from .calls import writes_in_place
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32}
+_LEFT_ALONE = frozenset({"__set__", "__len__", "__hash__", "dim", "size", "stride", "register_hook",
+                         "requires_grad_", "retain_grad", "data_ptr", "untyped_storage", "numel"})  # fmt: skip
+
+
+def narrower_than(dtype: torch.dtype) -> list[torch.dtype]:
+    return [each for each in _FLOATS if torch.finfo(each).bits < torch.finfo(dtype).bits]
+
+
+class Casting(TorchFunctionMode):
+    def __init__(self, target: torch.dtype, replaced: Sequence[torch.dtype], everywhere: bool) -> None:
+        super().__init__()
+        self._target, self._replaced, self._everywhere = target, replaced, everywhere
+        self._widens = all(dtype in narrower_than(target) for dtype in replaced)
+
+    def _in_scope(self) -> bool:
+        return True
+
+    def _convert(self, value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return self._target if value in self._replaced else value
+        if not isinstance(value, Tensor):
+            return value
+        if value.dtype is torch.complex64 and self._target is torch.float64:
+            return value.to(torch.complex128)
+        return value.to(self._target) if value.dtype in self._replaced else value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "function")
+        if name == "__get__":
+            # Recurrent layers compare their weights' dtype with their input's before they compute.
+            result = func(*args)
+            return self._convert(result) if isinstance(result, torch.dtype) and self._in_scope() else result
+        if name in _LEFT_ALONE or (name == "grad" and not self._everywhere):
+            return func(*args, **kwargs)
+        if not self._in_scope():
+            return _call_narrowing_on_mismatch(func, args, kwargs)
+        if _CASTS.get(name) in self._replaced:
+            return args[0].to(self._target)
+        if writes_in_place(name, kwargs) and args and isinstance(args[0], Tensor):
+            rest, kwargs = internals.tree_map(self._convert, (args[1:], kwargs))
+            return _call_narrowing_on_mismatch(func, (args[0], *rest), kwargs)
+        if kwargs.get("out") is not None:
+            return _call_narrowing_on_mismatch(func, args, kwargs)
+        args, kwargs = internals.tree_map(self._convert, (args, kwargs))
+        autocast = () if self._widens else tuple((kind, self._convert(dtype)) for kind, dtype in ambient.autocast_now())
+        with ambient.autocast_as(autocast):
+            result = func(*args, **kwargs)
+        # A factory answers in the default dtype.
+        return self._convert(result) if isinstance(result, Tensor) and not result.requires_grad else result
+
+
+def _call_narrowing_on_mismatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A wide value stays wide until an op refuses to mix it, which is where the user would cast it back."""
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError:
+        floats = [t for t in internals.tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.dtype in _FLOATS]
+        if len({tensor.dtype for tensor in floats}) < 2:
+            raise
+    in_place = writes_in_place(func.__name__, kwargs)
+    dtype = floats[0].dtype if in_place else min((tensor.dtype for tensor in floats), key=lambda dtype: dtype.itemsize)
+    args, kwargs = internals.tree_map(lambda a: a.to(dtype) if any(a is t for t in floats) else a, (args, kwargs))
+    return func(*args, **kwargs)
