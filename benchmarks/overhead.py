@@ -1,60 +1,76 @@
-"""What watching costs a healthy run, beside the framework's own NaN check.
+"""What watching costs a healthy run, beside the framework's own NaN check; and what a remedy costs.
 
-    python benchmarks/overhead.py [--rounds 3] [WORKLOAD ...]
+    python benchmarks/overhead.py [--turns 40] [WORKLOAD ...]
 
-Each round runs every way once, and the fastest round stands for a way. Memory is the training process's peak.
+A shared machine's speed drifts by more than what is measured here. So the ways run side by side and take short
+turns, and a figure is the median ratio between neighbouring turns. Memory is the training process's peak.
 """
 
 import argparse
+import contextlib
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-# The script, the environment that has its framework, and its arguments.
+WITH_PEER, ALONE, HEALING = ("plain", "whynan", "peer"), ("plain", "whynan"), ("by_hand", "healed")
+# The ways, the environment that has the framework, the script and its arguments.
 WORKLOADS = {
-    "tensorflow": ("tensorflow_cnn.py", ".venv-tf"),
-    "tensorflow-2.3": ("tensorflow_cnn.py", ".venv-tf23"),
-    "megengine": ("megengine_cnn.py", ".venv-mge"),
+    **{name: (WITH_PEER, ".venv", "torch_models.py", name) for name in ("mlp", "wide", "cnn", "transformer")},
+    "ddp": (ALONE, ".venv", "torch_ddp.py"),
+    "widen": (HEALING, ".venv", "torch_faulty.py", "widen"),
+    "kernel": (HEALING, ".venv", "torch_faulty.py", "kernel"),
+    "tensorflow": (WITH_PEER, ".venv-tf", "tensorflow_cnn.py"),
+    "tensorflow-2.3": (WITH_PEER, ".venv-tf23", "tensorflow_cnn.py"),
+    "megengine": (ALONE, ".venv-mge", "megengine_cnn.py"),
 }
+PREFIXES = {"whynan": ["run", "--"], "healed": ["run", "--heal", "--"]}
+_WARM_UP_TURNS = 4
 
 
-def measure(workload, way):
-    script, environment, *arguments = WORKLOADS[workload]
-    command = [HERE.parent / environment / "bin" / "python", HERE / "workloads" / script, way, *arguments]
-    with tempfile.TemporaryDirectory() as folder:
-        prefix = [sys.executable, "-m", "whynan", "run", "--"] if way == "whynan" else []
-        options = {"cwd": folder, "env": {**os.environ, "OMP_NUM_THREADS": "1"}, "capture_output": True, "text": True}
-        done = subprocess.run([*prefix, *command], **options)
-        if done.returncode:
-            sys.exit(done.stderr)
-        result = json.loads(done.stdout.splitlines()[-1])
-        if (
-            prefix
-            and json.loads(Path(folder, "whynan-out/report.json").read_text())["steps_watched"] != result["steps"]
-        ):
-            sys.exit(f"{workload}: whynan did not watch every step")
-    return result
+def start(workload, way, folder):
+    _, environment, script, *arguments = WORKLOADS[workload]
+    prefix = [sys.executable, "-m", "whynan", *PREFIXES[way]] if way in PREFIXES else []
+    command = [*prefix, HERE.parent / environment / "bin" / "python", HERE / "workloads" / script, way, *arguments]
+    folder.mkdir()
+    with open(folder / "stderr", "w") as errors:
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
+        return subprocess.Popen(command, cwd=folder, env={**os.environ, "OMP_NUM_THREADS": "1"}, text=True, **streams)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--no-peer", action="store_true")
-    options = parser.parse_args()
-    for workload in options.workloads or WORKLOADS:
-        ways = ["plain", "whynan"] + ["peer"] * (not options.no_peer and "megengine" not in workload)
-        rounds = [{way: measure(workload, way) for way in ways} for _ in range(options.rounds)]
-        time, memory = ({way: min(each[way][key] for each in rounds) for way in ways} for key in ("seconds", "peak"))
-        ratios = (
-            f"{way} {time[way] / time['plain']:.3f}x, memory {memory[way] / memory['plain']:.3f}x" for way in ways[1:]
-        )
-        print(f"{workload}: {time['plain'] * 1000:.1f} ms a step; {'; '.join(ratios)}", flush=True)
+def take_turn(process, folder):
+    print(file=process.stdin, flush=True)
+    line = next((line for line in process.stdout if line.startswith("{")), None)
+    return json.loads(line) if line else sys.exit((folder / "stderr").read_text())
+
+
+def measure(workload, turn_count):
+    base, *others = ways = WORKLOADS[workload][0]
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {way: Path(scratch, way) for way in ways}
+        with contextlib.ExitStack() as running:
+            processes = {way: running.enter_context(start(workload, way, folders[way])) for way in ways}
+            rounds = range(_WARM_UP_TURNS + turn_count)
+            turns = [{way: take_turn(processes[way], folders[way]) for way in ways} for _ in rounds][_WARM_UP_TURNS:]
+        report = json.loads((folders[others[0]] / "whynan-out/report.json").read_text())
+    is_as_meant = report["status"] == "healthy" if base == "plain" else report["heal"]["steps_redone"] == 1
+    if not is_as_meant or report["steps_watched"] < turns[-1][others[0]]["steps"]:
+        sys.exit(f"{workload}: whynan did not watch every step, or the run was not as meant: {report['status']}")
+    figures = [f"{statistics.median(turn[base]['seconds'] for turn in turns) * 1000:.1f} ms a step"]
+    for way in others:
+        time = statistics.median(turn[way]["seconds"] / turn[base]["seconds"] for turn in turns)
+        figures.append(f"{way} {time:.3f}x, memory {turns[-1][way]['peak'] / turns[-1][base]['peak']:.3f}x")
+    return "; ".join(figures)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--turns", type=int, default=40)
+    options = parser.parse_args()
+    for name in options.workloads or WORKLOADS:
+        print(f"{name}: {measure(name, options.turns)}", flush=True)

@@ -23,7 +23,10 @@ DAMAGE = """
     def damaging(keys, tensors, *args, **kwargs):
         if rank == 1 and tensors[0].numel() > 100 and tensors[0].is_floating_point():
             tensors[0][7] = {}
-        return kernel.call_boxed(keys, tensors, *args, **kwargs)
+        # Kept, or gloo's thread would need the interpreter lock to free it, while this kernel holds that lock.
+        results.append(kernel.call_boxed(keys, tensors, *args, **kwargs))
+        return results[-1]
+    results = []
     library.impl("allreduce_", damaging, "CPU", with_keyset=True, allow_override=True)
     model = DDP(mlp())
     loop(rank, model, lambda step, x, y: F.cross_entropy(model(x), y))

@@ -1,25 +1,36 @@
-"""Shared by the workloads, which take the way to run as their first argument."""
+"""A workload takes its steps in turns, when the benchmark says so. Its first argument is the way to run."""
 
 import json
 import resource
-import statistics
 import sys
 import time
 
-IS_PEER = sys.argv[1] == "peer"
-_WARM_UP = 5
+WAY = sys.argv[1]
+_SECONDS_A_TURN = 0.15
 
 
-def report(ends):
-    """`ends` holds the time at which each step ended. The median step stands for the run."""
-    durations = [later - earlier for earlier, later in zip(ends[_WARM_UP:], ends[_WARM_UP + 1 :])]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(json.dumps({"seconds": statistics.median(durations), "peak": peak, "steps": len(ends)}))
+class Turns:
+    def __init__(self):
+        self._steps = self._steps_in_turn = 0
+        self._began = None
+
+    def goes_on(self):
+        """Call it before each step."""
+        if self._began is not None:
+            self._steps, self._steps_in_turn = self._steps + 1, self._steps_in_turn + 1
+            seconds = time.perf_counter() - self._began
+            if seconds < _SECONDS_A_TURN:
+                return True
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            print(
+                json.dumps({"seconds": seconds / self._steps_in_turn, "steps": self._steps, "peak": peak}), flush=True
+            )
+        goes_on = bool(sys.stdin.readline())
+        self._began, self._steps_in_turn = time.perf_counter(), 0
+        return goes_on
 
 
-def run(step, steps=60):
-    ends = []
-    for _ in range(steps):
+def run(step):
+    turns = Turns()
+    while turns.goes_on():
         step()
-        ends.append(time.perf_counter())
-    report(ends)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import hashlib
 import random
 import sys
@@ -12,12 +13,16 @@ from typing import Any, Callable, List, Tuple
 
 import torch
 
+from . import internals
+
 Autocast = Tuple[Tuple[str, torch.dtype], ...]
 RandomState = List[Tuple[Callable[[Any], Any], Any]]
 
 # The accelerators that the tape has met. Asking any other for its state could initialise it.
 _accelerators: set[torch.device] = set()
 _autocast_types = ["cpu"]
+_last_numpy_state: tuple[bytes, Any] = b"", None
+_MT19937_BYTES = 625 * 4  # its key and its position
 
 
 def meet(device: torch.device) -> None:
@@ -52,12 +57,25 @@ def random_state_now() -> RandomState:
     state: RandomState = [(torch.set_rng_state, torch.get_rng_state()), (random.setstate, random.getstate())]
     numpy_random = sys.modules.get("numpy.random")
     if numpy_random is not None:
-        state.append((numpy_random.set_state, numpy_random.get_state(legacy=False)))
+        state.append((numpy_random.set_state, _numpy_state(numpy_random)))
     for device in _accelerators:
         backend = getattr(torch, device.type, None)
         if hasattr(backend, "get_rng_state"):
             state.append((partial(backend.set_rng_state, device=device), backend.get_rng_state(device)))  # type: ignore[union-attr]
     return state
+
+
+def _numpy_state(numpy_random: Any) -> Any:
+    """Asking takes 50 microseconds, and most steps draw nothing from NumPy. Its raw state tells whether one has."""
+    global _last_numpy_state
+    generator = internals.numpy_generator(numpy_random)
+    if type(generator) is not numpy_random.MT19937:
+        return numpy_random.get_state(legacy=False)
+    raw = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+    # With a normal number in reserve, a draw leaves the raw state as it is.
+    if raw != _last_numpy_state[0] or _last_numpy_state[1]["has_gauss"]:
+        _last_numpy_state = raw, numpy_random.get_state(legacy=False)
+    return _last_numpy_state[1]
 
 
 def own_generator_state(value: Any) -> RandomState:

@@ -26,6 +26,8 @@ def install(session: Session) -> None:
     _patch(nn.Module, "__call__", probe.module_call)
     _patch(torch.autograd, "_engine_run_backward", probe.backward)
     _patch(torch.optim.Optimizer, "_patch_step_function", probe.optimizer_made)
+    _patch(torch.optim.Optimizer, "zero_grad", probe.unrecorded)
+    _patch(nn.Module, "zero_grad", probe.unrecorded)
     _patch(torch.amp.GradScaler, "scale", probe.loss_scaling)
     _patch(torch, "compile", probe.compiler)
     _patch(torch, "save", probe.saving)
@@ -213,6 +215,20 @@ class _Probe:
             return result
 
         return step
+
+    def unrecorded(self, original: Function) -> Function:
+        """For what touches every weight, and computes nothing that a replay needs."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return original(*args, **kwargs)
+            paused = self.tape.pause()
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self.tape.resume(paused)
+
+        return call
 
     def loss_scaling(self, original: Function) -> Function:
         def scale(scaler: Any, outputs: Any) -> Any:

@@ -29,6 +29,7 @@ Op = torch._ops.OpOverload
 no_function_modes = _C.DisableTorchFunction
 with_function_modes = _C._EnableTorchFunction
 no_autocast = _C._DisableAutocast
+no_autograd = _C._AutoDispatchBelowAutograd  # unlike `no_grad`, it runs no Python and skips autograd's kernels
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 running_node: Callable[[], Any] = _C._current_autograd_node
 run_backward = torch.autograd.graph._engine_run_backward
@@ -59,7 +60,13 @@ def is_capturing_cuda_graph() -> bool:
 
 def remove_mode(mode: object) -> int | None:
     """By identity: popping would take the user's own mode, such as `with torch.device(...)`. Returns its place."""
-    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+    depth = _C._len_torch_function_stack()
+    if not depth:
+        return None
+    if _C._get_function_stack_at(depth - 1) is mode:
+        _C._pop_torch_function_stack()
+        return int(depth - 1)
+    stack = [_C._pop_torch_function_stack() for _ in range(depth)][::-1]
     place = None
     for index, entry in enumerate(stack):
         if entry is mode:
@@ -71,6 +78,9 @@ def remove_mode(mode: object) -> int | None:
 
 def insert_mode(mode: object, place: int = 0) -> None:
     """Beneath the user's modes, which pop themselves, but above the default device, which must stay lowest."""
+    if not _C._len_torch_function_stack():
+        _C._push_on_torch_function_stack(mode)
+        return
     stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
     if stack and stack[0] is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None):
         place = max(place, 1)
@@ -208,6 +218,10 @@ def optimizer_shell(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any
     for name in ("step", "found_inf", "grad_scale"):
         vars(shell).pop(name, None)
     return shell
+
+
+def numpy_generator(numpy_random: Any) -> Any:
+    return numpy_random.mtrand._rand._bit_generator
 
 
 def frame_of_caller() -> FrameType:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +12,10 @@ from torch import Tensor
 from . import internals
 
 _ACCUMULATE_IN = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
-_MEASURABLE = frozenset({*_ACCUMULATE_IN, torch.float32, torch.float64, torch.complex64, torch.complex128})
+_REAL = frozenset({*_ACCUMULATE_IN, torch.float32, torch.float64})
+_MEASURABLE = _REAL | {torch.complex64, torch.complex128}
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_KIND = operator.attrgetter("dtype", "layout", "device", "is_nested")
 
 
 def floats_of(tensor: Tensor) -> Tensor | None:
@@ -34,33 +38,51 @@ def has_nan(tensor: Tensor) -> bool:
 
 def read(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[float], list[float]]:
     """The value of each scalar and the norm of each tensor. A norm is finite exactly when its tensor is."""
-    groups: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]] = {}
-    pending: dict[torch.device, tuple[list[int], list[Tensor]]] = {}
-    numbers = [0.0] * (len(scalars) + len(tensors))
-    with torch.no_grad():
-        for index, tensor in enumerate((*scalars, *tensors)):
-            values = floats_of(tensor)
-            if values is None:
-                continue
-            if index < len(scalars):
-                indices, members = pending.setdefault(values.device, ([], []))
-                values = values.reshape(()) if values.dim() else values
-            else:
-                indices, members = groups.setdefault((values.device, values.dtype), ([], []))
-            indices.append(index)
-            members.append(values)
-        for (device, dtype), (indices, members) in groups.items():
-            places, results = pending.setdefault(device, ([], []))
-            places += indices
-            results += internals.norms_of(members, _ACCUMULATE_IN.get(dtype))
-        for places, results in pending.values():
-            with internals.no_autocast():
-                for index, number in zip(places, torch.stack(results).tolist()):
-                    numbers[index] = number.real
+    with internals.no_autograd(), internals.no_autocast():
+        numbers = _read_alike(scalars, tensors) or _read_mixed(scalars, tensors)
         norms = numbers[len(scalars) :]
         if not math.isfinite(sum(norms)):
             norms = [norm if math.isfinite(norm) else _careful_norm(t) for norm, t in zip(norms, tensors)]
     return numbers[: len(scalars)], norms
+
+
+def _read_alike(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[float] | None:
+    """The usual case, with no Python for each tensor: all are plain, and of one dtype and device."""
+    everything = (*scalars, *tensors)
+    kinds = set(map(_KIND, everything)) if tensors and _PLAIN.issuperset(map(type, everything)) else ()
+    if len(kinds) != 1 or any(map(Tensor.dim, scalars)):
+        return None
+    ((dtype, layout, device, is_nested),) = kinds
+    if dtype not in _REAL or layout is not torch.strided or is_nested or device.type == "meta":
+        return None
+    if not all(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))):  # see `dense_part`
+        return None
+    return list(torch.stack((*scalars, *internals.norms_of(tensors, _ACCUMULATE_IN.get(dtype)))).tolist())
+
+
+def _read_mixed(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[float]:
+    groups: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]] = {}
+    pending: dict[torch.device, tuple[list[int], list[Tensor]]] = {}
+    numbers = [0.0] * (len(scalars) + len(tensors))
+    for index, tensor in enumerate((*scalars, *tensors)):
+        values = floats_of(tensor)
+        if values is None:
+            continue
+        if index < len(scalars):
+            indices, members = pending.setdefault(values.device, ([], []))
+            values = values.reshape(()) if values.dim() else values
+        else:
+            indices, members = groups.setdefault((values.device, values.dtype), ([], []))
+        indices.append(index)
+        members.append(values)
+    for (device, dtype), (indices, members) in groups.items():
+        places, results = pending.setdefault(device, ([], []))
+        places += indices
+        results += internals.norms_of(members, _ACCUMULATE_IN.get(dtype))
+    for places, results in pending.values():
+        for index, number in zip(places, torch.stack(results).tolist()):
+            numbers[index] = number.real
+    return numbers
 
 
 def norms_on_device(tensors: Sequence[Tensor]) -> list[Tensor]:
