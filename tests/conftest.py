@@ -30,6 +30,15 @@ def warm_python():
         yield command if sys.platform == "linux" else None
 
 
+@pytest.fixture(autouse=True)
+def warm_host(request, warm_python, monkeypatch):
+    is_about_launching = request.module.__name__ in ("test_launch", "test_fallback", "test_install", "test_burn")
+    if warm_python is not None and not is_about_launching:
+        modules = ("whynan.cli", "whynan.launch.watched", "whynan.render.html", "whynan.stack.audit")
+        command = staticmethod(lambda: [*warm_python(sys.executable, modules), str(TESTS / "host.py")])
+        monkeypatch.setattr(Job, "warm_host", command)
+
+
 @pytest.fixture
 def job(tmp_path, warm_python):
     return Job(tmp_path, warm_python)

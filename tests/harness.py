@@ -81,6 +81,9 @@ class Ran:
 
 
 class Job:
+    # Returns the command that stands for `whynan`, without the cost of importing its libraries.
+    warm_host = None
+
     def __init__(self, folder, warm_python=None, prelude=PRELUDE):
         """`warm_python` returns the command that runs a script without the cost of importing its framework."""
         self.folder = folder
@@ -115,7 +118,7 @@ class Job:
         return json.loads(path.read_text()) if path.exists() else None
 
     def whynan(self, *words, **options):
-        return self.execute(*WHYNAN, *words, **options)
+        return self.execute(*(self.warm_host() if self.warm_host else WHYNAN), *words, **options)
 
     def run(self, source, *flags, **options):
         return self.write(source).watched(*flags, **options)

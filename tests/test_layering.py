@@ -32,7 +32,9 @@ def is_allowed(parts, name, relative):
     if parts[0] in GUEST_SCRIPTS:
         return top != "whynan"
     if parts[0] != "probe":
-        enters_adapter = name.startswith("whynan.probe.") and not name.startswith("whynan.probe.core")
+        enters_adapter = name.startswith("whynan.probe.") and not name.startswith(
+            ("whynan.probe.core", "whynan.probe.startup")
+        )
         return top not in FRAMEWORKS and not enters_adapter
     if relative:
         return name.startswith(("whynan.probe.core.", f"whynan.probe.{parts[1]}."))

@@ -18,7 +18,7 @@ def open_report(places: list[Path]) -> Json:
     if len(runs) > 1 and not set.intersection(*map(_jobs_of, runs)):
         raise UsageError("These folders are not from one job. To set two runs side by side, use `whynan compare`.")
     launches = [load_report(run) for run in runs if (run / REPORT_NAME).exists()]
-    if len(runs) == len(launches) == 1 and launches[0].get("exit_status") is not None:
+    if len(runs) == len(launches) == 1 and (launches[0].get("exit_status") is not None or "kind" in launches[0]):
         return launches[0]
     files = [file for run in runs for file in sorted(run.glob(f"*{evidence.SUFFIX}"))]
     if not files:

@@ -1,5 +1,6 @@
 """The output folder. Each run has a folder of its own in it, so runs that share one lose nothing."""
 
+import filecmp
 import json
 import os
 import tempfile
@@ -12,6 +13,7 @@ from whynan.probe.core import evidence, remedy
 
 Json = dict[str, Any]
 REPORT_NAME = "report.json"
+PAGE_NAME = "report.html"
 REPORT_FORMAT = 1
 _MOST_FILE_BYTES = 256 << 20
 
@@ -60,21 +62,36 @@ class RunFolder:
             return None
         return str(self.out / remedy.FILE_NAME)
 
-    def publish(self, report: Json) -> Path | OSError:
+    def publish(self, report: Json, with_page: bool = False) -> Path | OSError:
         """A full disk must not cost the verdict on the screen, so the error is returned."""
+        folders = self.path, self.path.parents[1]
         try:
-            for folder in (self.path, self.path.parents[1]):
+            for folder in folders:
                 evidence.write_json(str(folder / REPORT_NAME), report, indent=1)
+            if not with_page:
+                _drop_stale_page(folders[1] / PAGE_NAME)
+                return self.out / REPORT_NAME
+            from whynan.render import html, pages
+
+            page = html.document(pages.page_of(report))
+            for folder in folders:
+                (folder / PAGE_NAME).write_text(page, encoding="utf-8")
         except OSError as error:
             return error
-        return self.out / REPORT_NAME
+        return self.out / PAGE_NAME
+
+
+def _drop_stale_page(page: Path) -> None:
+    """An earlier run's page must not stand beside this run's report. That run's own folder keeps a copy."""
+    if page.is_file() and any(filecmp.cmp(page, kept, False) for kept in page.parent.glob(f"runs/*/{PAGE_NAME}")):
+        page.unlink(missing_ok=True)
 
 
 def load_report(place: Path) -> Json:
     """From an output folder, a run's folder, or the file itself."""
     path = place / REPORT_NAME if place.is_dir() else place
     report = load_json(path, "report", REPORT_FORMAT)
-    if "status" not in report:
+    if "status" not in report and "kind" not in report:
         raise UsageError(f"{path} is no report of whynan's.")
     return report
 

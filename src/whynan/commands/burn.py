@@ -36,14 +36,15 @@ def burn(
     import json
 
     from whynan.burn import session
-    from whynan.render import burned, console
+    from whynan.render import burned, console, formats, pages
     from whynan.store import RunFolder
 
     if not 0 < minutes <= _MOST_MINUTES:
         raise UsageError(f"--minutes takes a number above 0, and at most {_MOST_MINUTES:,}.")
     name, worker = session.choose_engine(engine and engine.value, python, imports or [])
     request = {"devices": device or [], "seconds": minutes * 60, "imports": imports or []}
-    folder = RunFolder.create(out).path
+    run = RunFolder.create(out)
+    folder = run.path
     try:
         with burned.progress(minutes * 60) as show_progress:
             result = session.burn(name, worker, request, show_progress)
@@ -58,8 +59,10 @@ def burn(
     try:
         (folder / "burn.json").write_text(as_text, encoding="utf-8")
         (folder / "burn.txt").write_text(burned.for_the_vendor(result), encoding="utf-8")
-        console.say(f"Report: {out / folder.relative_to(out.absolute()) / 'burn.txt'}")
+        console.say(f"For the vendor: {out / folder.relative_to(out.absolute()) / 'burn.txt'}")
     except OSError as error:
-        console.say(f"The report could not be written: {error.strerror}.")
+        formats.announce(error)
+    else:
+        formats.announce(run.publish({"kind": pages.BURN, **result}, with_page=result["status"] == "failed"))
     unfinished = _INTERRUPTED_EXIT_STATUS if result["interrupted"] else UsageError.exit_status
     raise typer.Exit({"passed": 0, "failed": FOUND_EXIT_STATUS, "incomplete": unfinished}[result["status"]])

@@ -25,11 +25,12 @@ def compare(
     from whynan.comparison import compare_runs
     from whynan.launch.command import resolve
     from whynan.launch.twice import run_on_both
-    from whynan.render import compared, console
-    from whynan.store import load_report
+    from whynan.render import compared, console, formats, pages
+    from whynan.store import RunFolder, load_report
 
     saved = [Path(word) for word in command if Path(word).is_dir() or word.endswith(".json")]
-    if saved and str(saved[0]) == str(Path(command[0])):
+    is_saved = bool(saved) and saved[0] == Path(command[0])
+    if is_saved:
         if "--json" in command:  # options after a script are the script's, but a folder takes none
             command.remove("--json")
             as_json = True
@@ -43,5 +44,9 @@ def compare(
         typer.echo(json.dumps(comparison, indent=1))
     else:
         console.show(compared.comparison(comparison), stderr=False)
-    differ = comparison["parted_at"] is not None or not all(run["finite"] for run in comparison["runs"])
-    raise typer.Exit(FOUND_EXIT_STATUS if differ else 0)
+    kept = {"kind": pages.COMPARE, **comparison, "environment": reports[0][1]["environment"]}
+    kept["histories"] = [report["history"] for _, report in reports]
+    # Beside saved runs, the comparison must not take the place of a run's report.
+    folder = RunFolder.create(out / "comparison" if is_saved else out)
+    formats.announce(folder.publish(kept, with_page=True))
+    raise typer.Exit(FOUND_EXIT_STATUS if pages.is_fault(kept) else 0)

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,6 +18,7 @@ def log(
         ),
     ],
     as_json: AsJson = False,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Also save report.html and report.json here.")] = None,
 ) -> None:
     """Diagnose a run from its log: the first bad step, the pattern, and the likeliest causes.
 
@@ -25,11 +27,14 @@ def log(
     import json
 
     from whynan.logs.files import diagnose_file
-    from whynan.render import console, logged
+    from whynan.render import console, formats, logged, pages
+    from whynan.store import RunFolder
 
     result = diagnose_file(file)
     if as_json:
         typer.echo(json.dumps(result, indent=1))
     else:
         console.show(logged.diagnosis(result), stderr=False)
+    if out is not None:
+        formats.announce(RunFolder.create(out).publish({"kind": pages.LOG, **result}, with_page=True))
     raise typer.Exit(_EXIT_STATUSES[result["status"]])

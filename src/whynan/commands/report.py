@@ -10,6 +10,8 @@ from whynan.probe.core.settings import FOUND_EXIT_STATUS
 
 class Format(str, Enum):
     terminal = "terminal"
+    html = "html"
+    markdown = "markdown"
     json = "json"
 
 
@@ -18,23 +20,19 @@ def report(
         list[Path],
         typer.Argument(metavar="DIR...", help="An output folder; for a job on several machines, each one's."),
     ],
-    style: Annotated[Format, typer.Option("--format")] = Format.terminal,
+    style: Annotated[Format, typer.Option("--format", help="markdown is made for a bug report.")] = Format.terminal,
 ) -> None:
-    """Show a saved run again, merging the folders of all its ranks.
+    """Show a saved run, comparison, log or burn test again, merging the folders of all its ranks.
 
-    Exits with 86 if the run had a fault.
+    Exits with 86 if it had a fault.
     """
-    import json
-
-    from whynan.render import console, terminal
+    from whynan.render import formats, pages
     from whynan.saved import open_report
 
     try:
-        merged = open_report(places)
-        if style is Format.json:
-            typer.echo(json.dumps(merged, indent=1))
-        else:
-            console.show(terminal.saved_run(merged), stderr=False)
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        saved = open_report(places)
+        formats.write(saved, style.value, places[0] if places[0].is_dir() else places[0].parent)
+        is_fault = pages.is_fault(saved)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise UsageError(f"What is saved in {places[0]} is damaged ({type(error).__name__}: {error}).") from None
-    raise typer.Exit(FOUND_EXIT_STATUS if merged["status"] == "nonfinite" else 0)
+    raise typer.Exit(FOUND_EXIT_STATUS if is_fault else 0)

@@ -48,7 +48,8 @@ def run_watched(command: list[str], out: Path, **choices: Any) -> int:
         if report["heal"] and report["heal"]["remedies"]:
             report["heal"]["remedies_file"] = folder.save_remedies([*settings.remedies, *report["heal"]["remedies"]])
         report = with_log(report, log) if log and not folder.processes() else with_stack_problems(report)
-        view.finish(report, folder.publish(report))
+        folder.publish(report)
+        view.finish(report, lambda: folder.publish(report, with_page=report["finding"] is not None))
     return FOUND_EXIT_STATUS if report["status"] == "nonfinite" else child.returncode
 
 

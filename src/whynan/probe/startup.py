@@ -13,22 +13,29 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+    from .core.guest import Guest
+    from .core.settings import Settings
+
 ADAPTERS = ("torch", "tensorflow", "megengine")
 
 
-def start() -> None:
+def start(settings: Settings | None = None, guest: Guest | None = None) -> None:
+    """By default, the settings are the launcher's, and the probe stays."""
     for framework in ADAPTERS:
+        watcher = _ImportWatcher(framework, settings, guest)
         if framework in sys.modules:
-            _attach(framework)
+            watcher.attach()
         else:
-            sys.meta_path.insert(0, _ImportWatcher(framework))
+            sys.meta_path.insert(0, watcher)
+            if guest is not None:
+                guest.on_leaving(watcher.give_up)
 
 
 class _ImportWatcher:
     """Lets the usual finders find a framework, and attaches once its import has finished."""
 
-    def __init__(self, framework: str) -> None:
-        self._framework = framework
+    def __init__(self, framework: str, settings: Settings | None, guest: Guest | None) -> None:
+        self._framework, self._settings, self._guest = framework, settings, guest
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != self._framework:
@@ -46,26 +53,29 @@ class _ImportWatcher:
             execute(module)
             if module.__name__ == self._framework and self in sys.meta_path:
                 del loader.exec_module
-                sys.meta_path.remove(self)
-                _attach(self._framework)
+                self.give_up()
+                self.attach()
 
         loader.exec_module = execute_and_attach
 
+    def give_up(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
 
-def _attach(framework: str) -> None:
-    from importlib import import_module
+    def attach(self) -> None:
+        from importlib import import_module
 
-    from .core.session import Session
-    from .core.settings import Settings
+        from .core.session import Session
+        from .core.settings import Settings
 
-    try:
-        session = Session(
-            Settings.from_environment(), framework, str(getattr(sys.modules[framework], "__version__", ""))
-        )
-    except Exception as error:
-        sys.stderr.write(f"whynan: the probe could not start, so this process runs unwatched: {error!r}\n")
-        return
-    try:
-        import_module(f".{framework}.hooks", __package__).install(session)
-    except Exception as error:
-        session.fail(error)
+        framework = self._framework
+        try:
+            version = str(getattr(sys.modules[framework], "__version__", ""))
+            session = Session(self._settings or Settings.from_environment(), framework, version, self._guest)
+        except Exception as error:
+            sys.stderr.write(f"whynan: the probe could not start, so this process runs unwatched: {error!r}\n")
+            return
+        try:
+            import_module(f".{framework}.hooks", __package__).install(session)
+        except Exception as error:
+            session.fail(error)

@@ -12,7 +12,7 @@ from rich.text import Text
 from whynan.burn.cards import risen_counters
 from whynan.probe.core.burn_verdict import label_of
 from whynan.render.console import console, count, plain, say
-from whynan.render.terminal import indented, table
+from whynan.render.terminal import indented, table, titled
 from whynan.store import Json
 
 _SECONDS_BETWEEN_LOG_LINES = 30
@@ -60,24 +60,25 @@ def _name_of(card: Json) -> str:
 
 
 def outcome(result: Json, every_check: bool = False) -> RenderableType:
+    title = plain(headline(result), _STATUS_STYLES[result["status"]])
+    return Group(title, indented(plain(result["summary"], "bold")), *titled(sections(result, every_check)))
+
+
+def headline(result: Json) -> str:
     cause = {None: "", "unknown": ", cause: unknown"}.get(
         result["cause"], f", cause: {result['cause']} ({result['confidence']})"
     )
-    sections: dict[str, list[tuple[Text, ...]]] = {
+    return f"{result['status']} after {_clock(result['seconds'])}{cause}"
+
+
+def sections(result: Json, every_check: bool = False) -> dict[str, list[tuple[Text, ...]]]:
+    return {
         "Devices": list(_devices(result)),
         "Checks": list(_each_check(result["checks"]) if every_check else _checks_by_name(result["checks"])),
         "First wrong values": list(_wrong_values(result["checks"])),
         "Try first": [(Text(f"{number}."), plain(fix)) for number, fix in enumerate(result["try_first"], 1)],
         "What this does not prove": [(Text("-"), plain(limit)) for limit in result["not_proven"]],
     }
-    parts: list[RenderableType] = [
-        plain(f"{result['status']} after {_clock(result['seconds'])}{cause}", _STATUS_STYLES[result["status"]]),
-        indented(plain(result["summary"], "bold")),
-    ]
-    for title, rows in sections.items():
-        if rows:
-            parts += [Text(), Text(title, "bold"), indented(table(rows))]
-    return Group(*parts)
 
 
 def for_the_vendor(result: Json) -> str:

@@ -8,22 +8,23 @@ from whynan.render.replayed import differences
 from whynan.render.terminal import indented, table
 from whynan.store import Json
 
+NEXT = "To find the op, use `whynan run --audit` where it goes wrong."
 _MOST_STEPS_LISTED = 40
 
 
 def comparison(result: Json) -> RenderableType:
-    parts: list[RenderableType] = [plain(_headline(result), "bold")]
+    parts: list[RenderableType] = [plain(headline(result), "bold")]
     if not result["same_random_numbers"]:
         parts.append(plain("The runs drew different random numbers, so only a large and lasting gap counts."))
     for run in result["runs"]:
-        parts += [Text(), plain(run["name"], "bold"), indented(table(_rows(run)))]
+        parts += [Text(), plain(run["name"], "bold"), indented(table(rows_of(run)))]
     parts += differences(result["differences"], "What differs")
     if result["parted_at"] is not None or not all(run["finite"] for run in result["runs"]):
-        parts += [Text(), plain("To find the op, use `whynan run --audit` where it goes wrong.")]
+        parts += [Text(), plain(NEXT)]
     return Group(*parts)
 
 
-def _headline(result: Json) -> str:
+def headline(result: Json) -> str:
     if result["parted_at"] is None:
         return f"The losses agree over {count(result['steps_compared'], 'step')}, as far as can be expected."
     places = zip(result["losses_there"], result["runs"], strict=True)
@@ -31,7 +32,7 @@ def _headline(result: Json) -> str:
     return f"The losses part at step {result['parted_at']}: {losses}."
 
 
-def _rows(run: Json) -> list[tuple[Text, ...]]:
+def rows_of(run: Json) -> list[tuple[Text, ...]]:
     listed = ", ".join(map(str, run["bad_steps"][:_MOST_STEPS_LISTED])) + ", ..." * (
         run["bad_step_count"] > _MOST_STEPS_LISTED
     )

@@ -12,7 +12,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 @cache
 def console(stderr: bool = True) -> Console:
     width = None if Console(stderr=stderr).is_terminal else 110
-    return Console(stderr=stderr, highlight=False, markup=False, emoji=False, width=width)
+    return Console(stderr=stderr, force_jupyter=False, highlight=False, markup=False, emoji=False, width=width)
 
 
 def plain(value: object, style: str = "") -> Text:

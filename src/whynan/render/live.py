@@ -1,5 +1,6 @@
 """What whynan says while the command runs, and when it ends."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from rich.status import Status
@@ -56,20 +57,18 @@ class LiveView:
         if not report["hearsay"]:
             show(terminal.finding_in_full(report))
 
-    def finish(self, report: Json, saved: Path | OSError) -> None:
+    def finish(self, report: Json, save: Callable[[], Path | OSError]) -> None:
+        """The verdict comes first, as drawing the page takes a moment."""
         self._show_failure(report)
         self._announce_actions(report)
         if report["finding"] and not self.has_shown_finding:
             self.show_finding(report)
-        say(terminal.closing_line(report, saved))
+        say(terminal.closing_line(report, save()))
 
     def _show_failure(self, report: Json) -> None:
         if report["probe_failure"] and not self._has_shown_failure:
             self._has_shown_failure = True
-            say(
-                f"the probe failed and has switched itself off ({report['probe_failure']['summary']}). "
-                "This is a fault in whynan, not in your script; report.json has the traceback."
-            )
+            say(terminal.probe_failure(report))
 
     def _leave_progress_bar(self) -> None:
         if console().is_terminal:

@@ -3,9 +3,10 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from whynan.render import manual, stack
 from whynan.render.console import count, plain
 from whynan.render.log_curve import curve
-from whynan.render.terminal import indented, table
+from whynan.render.terminal import indented, table, titled
 from whynan.store import Json
 
 _STYLES = {"healthy": "bold green", "warning": "bold yellow", "nonfinite": "bold red", "unreadable": "bold yellow"}
@@ -18,29 +19,26 @@ _PATTERNS = {
 
 
 def diagnosis(result: Json) -> RenderableType:
-    parts: list[RenderableType] = [plain(result["summary"], _STYLES[result["status"]]), indented(_facts(result))]
+    parts: list[RenderableType] = [plain(result["summary"], _STYLES[result["status"]]), indented(table(facts(result)))]
     if len(result["curve"]) > 1:
         parts += ["", *curve(result["curve"])]
+    return Group(*parts, *titled(sections(result)))
+
+
+def sections(result: Json) -> dict[str, list[tuple[Text, ...]]]:
     quoted: set[tuple[int, str]] = set()
-    for title, causes in (("Suspects, likeliest first", result["suspects"]), ("Ruled out", result["ruled_out"])):
-        if causes:
-            parts += _section(title, _causes(causes, quoted))
-    if result["problems"]:
-        from whynan.render.stack import problems
-
-        parts += _section("The stack, from the log's banner", problems(result["problems"]))
-    if result["notes"]:
-        parts += _section("Notes", Group(*map(plain, result["notes"])))
-    if result["next"]:
-        parts += _section("Next", table([(plain(result["next"]["command"], "cyan"), plain(result["next"]["why"]))]))
-    return Group(*parts)
+    following, likeliest = result["next"], [each["cause"] for each in result["suspects"][:1]]
+    return {
+        "Suspects, likeliest first": _causes(result["suspects"], quoted),
+        "Ruled out": _causes(result["ruled_out"], quoted),
+        "The stack, from the log's banner": list(stack.rows_of(result["problems"])),
+        "Notes": [(plain(note),) for note in result["notes"]],
+        "Next": [(plain(following["command"], "cyan"), plain(following["why"]))] if following else [],
+        "More": [(manual.link(cause),) for cause in likeliest],
+    }
 
 
-def _section(title: str, content: RenderableType) -> list[RenderableType]:
-    return ["", Text(title, "bold"), indented(content)]
-
-
-def _facts(result: Json) -> RenderableType:
+def facts(result: Json) -> list[tuple[Text, ...]]:
     rows = [("Read", count(result["steps_read"], "logged step"))]
     if result["first_bad_step"] is not None:
         epoch = "" if result["epoch"] is None else f", in epoch {result['epoch']:g}"
@@ -49,12 +47,12 @@ def _facts(result: Json) -> RenderableType:
         rows.append(("Pattern", _PATTERNS[result["pattern"]]))
     if result["line"]:
         rows.append((f"Line {result['line']['number']}", result["line"]["text"]))
-    return table((Text(label, "dim"), plain(value)) for label, value in rows)
+    return [(Text(label, "dim"), plain(value)) for label, value in rows]
 
 
-def _causes(causes: list[Json], quoted: set[tuple[int, str]]) -> RenderableType:
+def _causes(causes: list[Json], quoted: set[tuple[int, str]]) -> list[tuple[Text, ...]]:
     """A line is quoted once, and referred to by number afterwards."""
-    rows = []
+    rows: list[tuple[Text, ...]] = []
     for cause in causes:
         lines = [(line["number"], line["text"]) for line in cause["lines"]]
         repeated = ", ".join(str(number) for number, text in lines if (number, text) in quoted)
@@ -62,4 +60,4 @@ def _causes(causes: list[Json], quoted: set[tuple[int, str]]) -> RenderableType:
         rows.append((plain(cause["cause"], "bold"), plain(cause["because"]) + Text(reference, "dim")))
         rows += [(Text(), plain(f"line {line[0]}: {line[1]}", "dim")) for line in lines if line not in quoted]
         quoted.update(lines)
-    return table(rows)
+    return rows

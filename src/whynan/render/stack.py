@@ -13,10 +13,10 @@ _STYLES = {"error": "bold red", "warning": "bold yellow", "hint": "cyan"}
 
 
 def problems(problems: list[Json]) -> RenderableType:
-    return table(_rows(problems))
+    return table(rows_of(problems))
 
 
-def _rows(problems: list[Json]) -> Iterator[tuple[Text, Text]]:
+def rows_of(problems: list[Json]) -> Iterator[tuple[Text, Text]]:
     for number, problem in enumerate(problems):
         if number:
             yield Text(), Text()

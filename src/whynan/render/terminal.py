@@ -1,8 +1,6 @@
 """A finding on one screen, and the line that closes a run."""
 
-import os
-import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from rich.console import Group, RenderableType
@@ -10,14 +8,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from whynan.render import mended
+from whynan.render import manual, mended, rows
 from whynan.render.console import count, plain
 from whynan.store import Json
-
-_OUTCOMES = {"finite": ("sound", "green"), "nonfinite": ("broken", "red"), "not_run": ("not run", "yellow")}
-_MOST_OPERANDS = 5
-_MOST_SAMPLES = 12
-_MOST_RANKS = 8
 
 
 def saved_run(report: Json) -> RenderableType:
@@ -36,145 +29,40 @@ def finding_in_full(report: Json) -> RenderableType:
 
 def verdict(report: Json) -> RenderableType:
     finding = report["finding"]
-    cause = finding["cause"] if finding["cause"] == "unknown" else f"{finding['cause']} ({finding['confidence']})"
     parts: list[RenderableType] = [
         Text(),
-        Text.assemble(("whynan: ", "bold"), plain(f"cause: {cause}", "bold red")),
+        Text.assemble(("whynan: ", "bold"), plain(rows.headline(finding), "bold red")),
         indented(plain(finding["summary"], "bold")),
         Text(),
-        indented(table(_facts(finding))),
+        indented(table(rows.facts(finding))),
     ]
-    experiments = [
-        (plain(done["name"]), Text(*_OUTCOMES[done["outcome"]]), plain(done["detail"]))
-        for done in finding["experiments"]
-    ]
-    if report["activity"]:
-        experiments.append(
-            (Text("the rest"), Text(*_OUTCOMES["not_run"]), plain(f"it ended while {report['activity']}"))
-        )
-    sections: dict[str, Sequence[tuple[Text, ...]]] = {
-        "Experiments": experiments,
-        "Ranks, before their gradients were merged": list(_ranks(report)),
-        "Fixes": list(_fixes(finding)),
-        "Healing, and the edits that would make it permanent": list(_actions(report)),
-        "Capsule (it holds weights and training data)": list(_capsule(finding["capsule"])),
+    sections = {
+        "Experiments": rows.experiments(report),
+        rows.RANKS: rows.ranks(report),
+        "Fixes": rows.fixes(finding),
+        rows.HEALING: rows.actions(report),
+        "Capsule (it holds weights and training data)": rows.capsule(finding["capsule"]),
     }
-    for title, rows in sections.items():
-        if rows:
-            parts += [Text(), Text(title, "bold"), indented(table(rows))]
-    return Group(*parts, Text())
+    return Group(
+        *parts, *titled(sections), Text(), Text.assemble(("More: ", "dim"), manual.link(finding["cause"])), Text()
+    )
 
 
-def _facts(finding: Json) -> Iterator[tuple[Text, ...]]:
-    step = f"{finding['step']}, {finding['phase']}"
-    if finding["updates"] != finding["step"]:
-        step += f" (after {count(finding['updates'], 'update')})"
-    op = finding["op"] and finding["op"] + (f" on {finding['device']}" if finding["device"] else "")
-    facts = {
-        "step": [f"{step}: {finding['symptom']}"],
-        "replica" if finding["replica"] is not None and not finding["host"] else "rank": [whose(finding)],
-        "update": _place(finding if finding["surfaced"] else {}),
-        "op": [op],
-        "module": [finding["module"]],
-        "line": _place(finding["surfaced"] or finding),
-        "inside": _place(finding["library"] or {}),
-        "operands": finding["operands"][:_MOST_OPERANDS],
-        "matrix": [_condition(finding["condition"])],
-        "samples": [_samples(finding)],
-        "history": [finding["growth"]],
-        "weights": ["hit: some are not finite" if finding["weights_hit"] else "not hit"],
-        "note": finding["remarks"],
-        "caveat": [finding["approximate_replay"] and "the replay could only approximate the original step"],
-    }
-    for label, lines in facts.items():
-        for number, line in enumerate(filter(None, lines)):
-            is_code = number and label in ("line", "update", "inside")
-            yield Text("" if number else label, "dim"), plain(line, "cyan" if is_code else "")
+def titled(sections: Mapping[str, Iterable[tuple[Text, ...]]]) -> list[RenderableType]:
+    filled = {title: listed for title, content in sections.items() if (listed := list(content))}
+    return [part for title, listed in filled.items() for part in (Text(), Text(title, "bold"), indented(table(listed)))]
 
 
-def whose(finding: Json) -> str | None:
-    if finding["rank"] is None:
-        return None
-    places = ", ".join(filter(None, (finding["host"], finding["device"], finding["device_uuid"])))
-    return f"{finding['rank']}" + f" on {places}" * bool(places)
+def probe_failure(report: Json) -> str:
+    return (
+        f"the probe failed and has switched itself off ({report['probe_failure']['summary']}). "
+        "This is a fault in whynan, not in your script; report.json has the traceback."
+    )
 
 
-def _ranks(report: Json) -> Iterator[tuple[Text, ...]]:
-    def shown(number: float | str | None) -> str:
-        return "not known" if number is None else f"{float(number):.4g}"
-
-    def is_bad(row: Json) -> bool:
-        return isinstance(row["loss"], str) or isinstance(row["gradient_norm"], str)
-
-    rows = sorted(report["ranks"], key=lambda row: (row["rank"] != report["finding"]["rank"], not is_bad(row)))
-    for row in sorted(rows[:_MOST_RANKS], key=lambda row: row["rank"]):
-        numbers = f"loss {shown(row['loss'])}, gradient norm {shown(row['gradient_norm'])}"
-        yield plain(row["rank"]), plain(row["host"]), plain(numbers, "red" if is_bad(row) else "")
-    left = (report["world_size"] or 0) - len(rows[:_MOST_RANKS])
-    if left > 0:
-        elsewhere = "; `whynan report` merges the folders of all machines" * (len(rows) < report["world_size"])
-        yield Text("..."), Text(), Text(f"{left:,} more{elsewhere}")
-
-
-def _place(place: Json) -> list[str]:
-    if not place.get("file"):
-        return []
-    return [f"{_near(place['file']).rpartition('site-packages' + os.sep)[2]}:{place['line']}", place["source"]]
-
-
-def _condition(condition: Json | None) -> str | None:
-    if condition is None:
-        return None
-    number = float(condition["number"])
-    return f"condition number {number:.3g} in {condition['dtype']}, for {condition['op']} at {condition['site']}"
-
-
-def _capsule(saved: Json | None) -> Iterator[tuple[Text, ...]]:
-    if saved is None:
-        return
-    if saved["path"] is None:
-        yield Text("not saved", "yellow"), plain(saved["left_out"]["all"])
-        return
-    yield Text("replay", "dim"), plain(f"whynan replay {shlex.quote(_near(saved['path']))}", "cyan")
-    if saved["script"]:
-        yield Text("alone", "dim"), plain(f"python {shlex.quote(_near(saved['script']))}", "cyan")
-    if "step" in saved["left_out"]:
-        yield Text("op only", "dim"), plain(f"the whole step is left out: {saved['left_out']['step']}")
-
-
-def _near(path: str) -> str:
-    return str(Path(path).relative_to(os.getcwd())) if Path(path).is_relative_to(os.getcwd()) else path
-
-
-def _samples(finding: Json) -> str | None:
-    samples = finding["samples"]
-    if not samples:
-        return None
-    listed = ", ".join(map(str, samples[:_MOST_SAMPLES])) + ", ..." * (len(samples) > _MOST_SAMPLES)
-    return f"{listed} (of {finding['batch_size']}, counted from 0)"
-
-
-def _fixes(finding: Json) -> Iterator[tuple[Text, ...]]:
-    for fix in finding["fixes"]:
-        if fix["verified"]:
-            mark = Text("tried, works", "green")
-        else:
-            mark = Text("tried, not enough", "red") if fix["tried"] else Text("not tried", "yellow")
-        yield mark, plain(fix["summary"])
-        if fix["code"]:
-            yield Text(), plain(fix["code"], "cyan")
-
-
-def _actions(report: Json) -> Iterator[tuple[Text, ...]]:
-    for action in report["heal"]["actions"] if report["heal"] else ():
-        yield plain(action["cause"], "green"), plain(mended.tally(action))
-        if action["edit"]:
-            yield Text(), plain(action["edit"], "cyan")
-
-
-def table(rows: Iterable[tuple[Text, ...]]) -> Table:
+def table(content: Iterable[tuple[Text, ...]]) -> Table:
     grid = Table.grid(padding=(0, 2))
-    for row in rows:
+    for row in content:
         while len(grid.columns) < len(row):
             grid.add_column(overflow="fold", no_wrap=len(grid.columns) < len(row) - 1)
         grid.add_row(*row)
@@ -215,7 +103,7 @@ def closing_line(report: Json, saved: Path | OSError | None) -> str:
         sentences.append(f"{report['bad_step_count']:,} of {steps} were bad, from step {report['finding']['step']}.")
     if report["hearsay"] and saved is not None:
         finding = report["finding"]
-        where = f" on rank {whose(finding)}" * (finding["rank"] is not None)
+        where = f" on rank {rows.whose(finding)}" * (finding["rank"] is not None)
         sentences.append(f"Another rank's output has the full verdict{where}: {finding['cause']}. {finding['summary']}")
     if report["activity"]:
         partial = [note for note in report["notes"] if "partial" in note]

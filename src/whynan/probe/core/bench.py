@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import Callable, TypeVar
 
+from . import landscape
 from .breakage import explain
 from .facts import FINITE, NONFINITE, NOT_RUN, Experiment, Facts
 from .lab import Change, Lab, NotRun, OnCpu, Outcome
@@ -64,5 +65,6 @@ class Bench:
         self.ops = trace.ops
         self.facts.origin = origin = find_origin(trace.symptom) if trace.symptom else None
         self.facts.breakage = explain(origin) if origin else None
+        self.facts.magnitudes = landscape.magnitudes(trace.ops, origin)
         conditioned = [op for op in trace.ops if op.condition is not None]
         self.facts.worst_conditioned = max(conditioned, key=lambda op: op.condition or 0, default=None)

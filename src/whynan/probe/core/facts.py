@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from .breakage import Breakage
 from .history import Growth
@@ -64,6 +65,7 @@ class Facts:
     # The loss in the wider dtype, where that replay came out finite.
     wide_loss: float | None = None
     same_loss: bool = False
+    magnitudes: list[dict[str, Any]] = field(default_factory=list)
     worst_conditioned: Op | None = None
     device: str | None = None
     trial: Trial | None = None

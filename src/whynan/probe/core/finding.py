@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any, Callable, Dict
 
-from . import source
+from . import landscape, source
 from .evidence import number
 from .facts import CPU, MACHINE_CAUSES, REPLAY, Facts
 from .link_verdict import remarks_on_ranks
@@ -44,6 +44,8 @@ def to_json(facts: Facts) -> dict[str, Any]:
         **(_origin_fields(origin) if origin else {}),
         **(_op_fields(guilty, by_own_name=verdict.cause in MACHINE_CAUSES) if guilty else {}),
         "condition": _condition(facts.worst_conditioned),
+        "magnitudes": facts.magnitudes,
+        "bad_values": landscape.bad_values(origin),
         "remarks": _remarks(facts, verdict.cause),
         "capsule": None,
         "recurrence": None,

@@ -11,6 +11,7 @@ import random
 import sys
 import traceback
 import warnings
+from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any, Callable, NoReturn
 
@@ -79,8 +80,23 @@ def _is_probe(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(PROBE_FOLDER)
 
 
+_known_errors: list[BaseException | None] = []
+
+
+@contextlib.contextmanager
+def dying_of(error: BaseException | None) -> Iterator[None]:
+    """A notebook's `sys.last_value` is that of some earlier cell."""
+    _known_errors.append(error)
+    try:
+        yield
+    finally:
+        _known_errors.pop()
+
+
 def fatal_error() -> BaseException | None:
     """What the script died of, for an exit handler. In a child process it is still on its way up."""
+    if _known_errors:
+        return _known_errors[-1]
     error = getattr(sys, "last_value", None) or sys.exc_info()[1]
     return error.__context__ if isinstance(error, SystemExit) else error
 

@@ -13,6 +13,7 @@ from . import evidence, finding, plan, process, recurrence
 from .bench import Bench
 from .council import Council, Peers, Silence
 from .facts import Facts
+from .guest import Guest
 from .healing import Healer, Mended, Patient
 from .history import History, Reading
 from .inquest import Inquest
@@ -27,8 +28,8 @@ STEPS_MARKED = 3
 
 
 class Session:
-    def __init__(self, settings: Settings, framework: str, version: str) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, framework: str, version: str, guest: Guest | None = None) -> None:
+        self.settings, self.guest = settings, guest or Guest()
         self.environment: dict[str, Any] = {"framework": framework, "version": version}
         self.active = True
         self.restart()
@@ -180,7 +181,7 @@ class Session:
             self.history.correct_last(*mended)
 
     def _hear_while_stuck(self, found: dict[str, Any]) -> None:
-        if self.settings.stop and self.active:
+        if self.settings.stop and self.active and not self.guest.is_temporary:
             with contextlib.suppress(OSError):
                 self.publish(found, None, is_hearsay=True)
             self._stop_unless_told_not_to()
@@ -192,7 +193,7 @@ class Session:
                     self.council.adjourn()
             self.council.close()
         if self.settings.stop:
-            process.exit_now(FOUND_EXIT_STATUS)
+            self.guest.stop(FOUND_EXIT_STATUS)
 
     def fail(self, error: BaseException) -> None:
         """Stop watching, and say so once."""

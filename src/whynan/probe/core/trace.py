@@ -49,6 +49,8 @@ class Value:
     on_accelerator: bool = False
     uses_weights: bool = False
     uses_batch: bool = False
+    # Where a fault may begin: which blocks hold NaN or Inf, with the first axis down and the others across.
+    bad_map: list[list[bool]] = field(default_factory=list)
 
     @property
     def bad(self) -> bool:

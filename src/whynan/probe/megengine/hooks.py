@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import os
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -14,6 +12,7 @@ from megengine.module import Module
 from megengine.optimizer import Optimizer
 
 from ..core import process
+from ..core.guest import Guest
 from ..core.session import Session
 from . import internals
 from .tape import Tape
@@ -23,45 +22,36 @@ Function = Callable[..., Any]
 
 
 def install(session: Session) -> None:
-    probe = _Probe(session)
-    _patch(GradManager, "record", probe.recording)
-    _patch(GradManager, "_do_record", probe.attaching)
-    _patch(GradManager, "backward", probe.backward)
-    _patch(Optimizer, "step", probe.optimizer_step)
-    _patch(Module, "__call__", probe.module_call)
-    _patch(internals.Function, "__call__", probe.function_call)
-    _patch(megengine.Tensor, "detach", probe.detach)
-    _patch(megengine.Tensor, "_reset", probe.assignment)
+    probe, patch = _Probe(session), session.guest.wrap
+    patch(GradManager, "record", probe.recording)
+    patch(GradManager, "_do_record", probe.attaching)
+    patch(GradManager, "backward", probe.backward)
+    patch(Optimizer, "step", probe.optimizer_step)
+    patch(Module, "__call__", probe.module_call)
+    patch(internals.Function, "__call__", probe.function_call)
+    patch(megengine.Tensor, "detach", probe.detach)
+    patch(megengine.Tensor, "_reset", probe.assignment)
     if hasattr(megengine.Tensor, "_set_name"):
-        _patch(megengine.Tensor, "_set_name", probe.naming)
-    _patch(megengine.jit.trace, "__call__", probe.traced_call)
-    _patch(megengine, "save", probe.saving)
+        patch(megengine.Tensor, "_set_name", probe.naming)
+    patch(megengine.jit.trace, "__call__", probe.traced_call)
+    patch(megengine, "save", probe.saving)
     if hasattr(megengine, "amp"):
-        _patch(megengine.amp.GradScaler, "backward", probe.scaled_backward)
-    process.at_exit(probe.finish)
-    process.hide_probe_in_tracebacks()
-    process.hide_probe_in_warnings()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=probe.forked)
+        patch(megengine.amp.GradScaler, "backward", probe.scaled_backward)
+    session.guest.follow(probe.forked, probe.finish)
     if session.settings.seed is not None:
         megengine.random.seed(session.settings.seed)
         process.seed_generators(session.settings.seed)
     if session.settings.cpu_only:
-        _keep_on_cpu()
+        _keep_on_cpu(session.guest)
     probe.listen(True)  # last, so that hooks of a half-done installation stay idle
 
 
-def _patch(owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
-    original = getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(wrap(original)))
-
-
-def _keep_on_cpu() -> None:
+def _keep_on_cpu(guest: Guest) -> None:
     """For `whynan compare`, in a script that names its accelerator outright."""
     set_default_device = megengine.set_default_device
     set_default_device("cpu0")
     internals.rebind(set_default_device, lambda device="xpux": set_default_device("cpu0"))
-    _patch(megengine.Tensor, "to", lambda to: lambda tensor, device, **options: to(tensor, "cpu0", **options))
+    guest.wrap(megengine.Tensor, "to", lambda to: lambda tensor, device, **options: to(tensor, "cpu0", **options))
 
 
 def _listed(tensors: Any) -> list[Any]:

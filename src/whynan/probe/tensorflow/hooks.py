@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import os
 import sys
 import threading
 from typing import Any, Callable
@@ -22,33 +20,33 @@ _FORWARD_OP = "_whynan_forward_op"
 
 
 def install(session: Session) -> None:
-    probe = _Probe(session)
-    _patch(internals.pywrap_tf_session, "TF_GraphToFunction_wrapper", probe.function_made)
-    _patch(internals.Context, "remove_function", probe.function_removed)
-    _patch(execute, "record_gradient", probe.op_recorded)
-    _patch(internals.gradients_util, "_MaybeCompile", probe.symbolic_derivative)
-    internals.pywrap_tfe.TFE_Py_RegisterGradientFunction(probe.derivative(backprop._gradient_function))
-    _patch(tf.GradientTape, "__enter__", probe.tape_opening)
-    _patch(tf.GradientTape, "__exit__", probe.tape_closing)
-    _patch(tf.GradientTape, "gradient", probe.gradient)
-    # TensorFlow's own debugging tools replace the first by a function that calls the second.
-    execute.execute = execute.quick_execute = probe.execution(execute.quick_execute)
-    process.at_exit(probe.finish)
-    process.hide_probe_in_tracebacks()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=probe.forked)
+    probe, guest = _Probe(session), session.guest
+
+    def patch(owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
+        guest.wrap(owner, name, wrap)
+        getattr(owner, name).autograph_info__ = None  # AutoGraph must not rewrite it
+
+    patch(internals.pywrap_tf_session, "TF_GraphToFunction_wrapper", probe.function_made)
+    patch(internals.Context, "remove_function", probe.function_removed)
+    patch(execute, "record_gradient", probe.op_recorded)
+    patch(internals.gradients_util, "_MaybeCompile", probe.symbolic_derivative)
+    register = internals.pywrap_tfe.TFE_Py_RegisterGradientFunction
+    register(probe.derivative(backprop._gradient_function))
+    guest.on_leaving(lambda: register(backprop._gradient_function))
+    patch(tf.GradientTape, "__enter__", probe.tape_opening)
+    patch(tf.GradientTape, "__exit__", probe.tape_closing)
+    patch(tf.GradientTape, "gradient", probe.gradient)
+    # TensorFlow's own debugging tools replace the second by a function that calls the first.
+    patch(execute, "quick_execute", probe.execution)
+    guest.replace(execute, "execute", execute.quick_execute)
+    guest.follow(probe.forked, probe.finish)
+    for name, graph in internals.functions_traced_so_far() if guest.is_temporary else ():
+        notes.by_function[name] = notes.notes_of(graph)
     if session.settings.seed is not None:
         tf.random.set_seed(session.settings.seed)
         process.seed_generators(session.settings.seed)
     if session.settings.cpu_only:
         tf.config.set_visible_devices([], "GPU")
-
-
-def _patch(owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
-    original = getattr(owner, name)
-    wrapper = functools.wraps(original)(wrap(original))
-    wrapper.autograph_info__ = None  # type: ignore[attr-defined]  # AutoGraph must not rewrite it
-    setattr(owner, name, wrapper)
 
 
 class _Busy(threading.local):
@@ -214,3 +212,6 @@ class _Probe:
     def finish(self) -> None:
         self.guarded(self.watch.updates.check)
         self.session.finish()
+        self.watch = watch.Watch(self.session)  # lets go of every tensor
+        if self.session.guest.is_temporary:
+            self._listen_if_wanted()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -73,3 +74,11 @@ def variable_holding(value: Any) -> Any:
 
 def is_persistent(tape: Any) -> bool:
     return bool(tape._persistent)
+
+
+def functions_traced_so_far() -> list[tuple[str, Any]]:
+    """The name and the graph of each."""
+    found = [
+        each for each in gc.get_objects() if type(each).__name__ == "ConcreteFunction" and "_func_graph" in vars(each)
+    ]
+    return [(tf.compat.as_str(each.name), each.graph) for each in found]

@@ -33,13 +33,13 @@ class State:
 
 
 def is_training_step(function: Function) -> bool:
-    """A function loaded from a SavedModel has no notes, but its ops keep their names."""
+    """A function that was loaded, or traced before the probe came, has no notes. Its ops' names still tell."""
     if any(each.differentiations for each in function.everything()):
         return True
     has_gradients = any(
         name.startswith(("gradient_tape/", "gradients/")) for f in function.everything() for name in f.nodes
     )
-    return has_gradients and any(variable.is_weight for variable in function.variables.values())
+    return has_gradients and any(variable.is_written for variable in function.variables.values())
 
 
 class Training:

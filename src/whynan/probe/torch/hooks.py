@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-import os
+import gc
+import weakref
 from typing import Any, Callable
 
 import torch
@@ -22,27 +23,25 @@ Function = Callable[..., Any]
 
 
 def install(session: Session) -> None:
-    probe = _Probe(session)
-    _patch(nn.Module, "__call__", probe.module_call)
-    _patch(torch.autograd, "_engine_run_backward", probe.backward)
-    _patch(torch.optim.Optimizer, "_patch_step_function", probe.optimizer_made)
-    _patch(torch.optim.Optimizer, "zero_grad", probe.unrecorded)
-    _patch(nn.Module, "zero_grad", probe.unrecorded)
-    _patch(torch.amp.GradScaler, "scale", probe.loss_scaling)
-    _patch(torch, "compile", probe.compiler)
-    _patch(torch, "save", probe.saving)
-    _patch(torch.utils.data._utils.worker, "_worker_loop", probe.loader_worker)
-    _patch(torch.overrides, "has_torch_function", probe.override_test)
-    internals.scripts_as(torch.overrides.has_torch_function, "aten::has_torch_function")
+    probe, guest = _Probe(session), session.guest
+    probe.patch(nn.Module, "__call__", probe.module_call)
+    probe.patch(torch.autograd, "_engine_run_backward", probe.backward)
+    probe.patch(torch.optim.Optimizer, "_patch_step_function", probe.optimizer_made)
+    probe.patch(torch.optim.Optimizer, "zero_grad", probe.unrecorded)
+    probe.patch(nn.Module, "zero_grad", probe.unrecorded)
+    probe.patch(torch.amp.GradScaler, "scale", probe.loss_scaling)
+    probe.patch(torch, "compile", probe.compiler)
+    probe.patch(torch, "save", probe.saving)
+    probe.patch(torch.utils.data._utils.worker, "_worker_loop", probe.loader_worker)
+    probe.patch(torch.overrides, "has_torch_function", probe.override_test)
+    guest.on_leaving(internals.scripts_as(torch.overrides.has_torch_function, "aten::has_torch_function"))
     apply = vars(torch.autograd.Function)["apply"].__func__
-    torch.autograd.Function.apply = classmethod(_wrapped(apply, probe.function_apply))  # type: ignore[assignment]
+    guest.replace(torch.autograd.Function, "apply", classmethod(_wrapped(apply, probe.function_apply)))
     if torch.distributed.is_available():
-        parallel_internals.on_receipt(probe.tape.note_received)
-    process.at_exit(probe.finish)
-    process.hide_probe_in_tracebacks(trampoline="handle_torch_function")
-    process.hide_probe_in_warnings()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=probe.forked)
+        parallel_internals.on_receipt(probe.tape.note_received, guest)
+    guest.follow(probe.forked, probe.finish, trampoline="handle_torch_function")
+    if guest.is_temporary:
+        probe.adopt_optimizers()
     if session.settings.seed is not None:
         torch.manual_seed(session.settings.seed)
         process.seed_generators(session.settings.seed)
@@ -51,10 +50,6 @@ def install(session: Session) -> None:
     probe.apply_given_remedies()
     probe.tape.on = True  # last, so that hooks of a half-done installation stay idle
     probe.tape.start_on_this_thread()
-
-
-def _patch(owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
-    setattr(owner, name, _wrapped(getattr(owner, name), wrap))
 
 
 def _wrapped(original: Function, wrap: Callable[[Function], Function]) -> Function:
@@ -71,6 +66,29 @@ class _Probe:
         self.tape = Tape(self._fail)
         self.watch = Watch(session, self.tape, self.guarded)
         self._updating: set[int] = set()
+        self._adopted: weakref.WeakSet[Any] = weakref.WeakSet()
+        session.guest.on_leaving(self.release_optimizers)  # the last thing undone
+
+    def patch(self, owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
+        self.session.guest.replace(owner, name, _wrapped(getattr(owner, name), wrap))
+
+    def adopt_optimizers(self) -> None:
+        """Those that an earlier cell made. A scheduler's wrapper holds on to the `step` that it first found."""
+        for optimizer in [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]:
+            self._adopt(optimizer)
+            internals.point_scheduler_at(optimizer, type(optimizer).step)
+
+    def _adopt(self, optimizer: Any) -> None:
+        self.watch.optimizers.add(optimizer)
+        self._adopted.add(optimizer)
+        kind = type(optimizer)
+        if getattr(kind.step, "watched_by", None) is not self:
+            self.patch(kind, "step", self.optimizer_step)
+            kind.step.watched_by = self
+
+    def release_optimizers(self) -> None:
+        for optimizer in self._adopted:
+            internals.point_scheduler_at(optimizer, type(optimizer).step)
 
     def _fail(self, error: BaseException) -> None:
         self.session.fail(error)
@@ -169,11 +187,7 @@ class _Probe:
     def optimizer_made(self, original: Function) -> Function:
         def patch_step(optimizer: Any) -> None:
             original(optimizer)
-            self.watch.optimizers.add(optimizer)
-            kind = type(optimizer)
-            if not hasattr(kind.step, "watched_by_whynan"):
-                _patch(kind, "step", self.optimizer_step)
-                kind.step.watched_by_whynan = True
+            self._adopt(optimizer)
 
         return patch_step
 
@@ -280,6 +294,7 @@ class _Probe:
         self.guarded(death.examine, self.watch)
         self.tape.stop()
         self.session.finish()
+        self.watch.release()
 
 
 def _is_training_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -108,8 +108,18 @@ def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or type(module).__name__ == "OptimizedModule"
 
 
-def scripts_as(function: Callable[..., Any], builtin: str) -> None:
+def scripts_as(function: Callable[..., Any], builtin: str) -> Callable[[], object]:
+    """Returns how to undo that. The table goes by `id`, which another function could come to have."""
     torch.jit._builtins._register_builtin(function, builtin)
+    return lambda: torch.jit._builtins._get_builtin_table().pop(id(function))
+
+
+def point_scheduler_at(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> None:
+    wrapper = vars(optimizer).get("step")
+    if wrapper is not None and hasattr(wrapper, "_wrapped_by_lr_sched") and "func" in wrapper.__code__.co_freevars:
+        wrapper.__closure__[wrapper.__code__.co_freevars.index("func")].cell_contents = step
+        wrapper.__wrapped__ = step
+        vars(wrapper).pop("watched_by", None)
 
 
 def version_of(tensor: Tensor) -> int:

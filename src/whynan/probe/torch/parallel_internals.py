@@ -8,6 +8,8 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, nn
 
+from ..core.guest import Guest
+
 _FSDP_GROUPS = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 
 
@@ -29,7 +31,7 @@ def after_gradients_before_reduction(root: Tensor, callback: Callable[[], None])
     return root.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(callback))
 
 
-def on_receipt(note: Callable[[Tensor], None]) -> None:
+def on_receipt(note: Callable[[Tensor], None], guest: Guest) -> None:
     """Every collective checks its arguments through these two, however the script imported it."""
     c10d = torch.distributed.distributed_c10d
 
@@ -44,7 +46,7 @@ def on_receipt(note: Callable[[Tensor], None]) -> None:
         return check_and_note
 
     for name in ("_check_single_tensor", "_check_tensor_list"):
-        setattr(c10d, name, noting(getattr(c10d, name)))
+        guest.wrap(c10d, name, noting)
 
 
 def on_sharded_reduction(see: Callable[[list[Tensor]], None]) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.breakage import is_matrix_op
+from ..core.landscape import MAP_SIZE
 from ..core.origin import ALLOCATIONS, find_origin
 from ..core.sites import site_of
 from ..core.trace import Given, Op, Role, Trace, Value
@@ -182,6 +183,8 @@ class Tracer(Intervention):
         if view not in memory.views:
             value = memory.views[view] = summarise(tensor)
             value.producer = memory.last_bad_writer if value.bad else memory.last_writer
+            if value.bad and value.producer is None:
+                value.bad_map = _bad_map(tensor)
             value.given, value.uses_weights, value.uses_batch = memory.given, memory.uses_weights, memory.uses_batch
         return memory.views[view]
 
@@ -214,6 +217,7 @@ def _locate_breakage(op: Op, specimen: Specimen, outputs: list[Tensor]) -> None:
     value, output = next((value, output) for value, output in zip(op.outputs, outputs) if value.bad)
     if internals.storage_of(output) is None or output.is_complex():
         return
+    value.bad_map = _bad_map(output)
     broken = (output.isnan() if value.nan else output.isinf()).cpu()
     if output.dim():
         op.broken_rows = broken.reshape(len(output), -1).any(1).nonzero().flatten().tolist()
@@ -225,6 +229,15 @@ def _locate_breakage(op: Op, specimen: Specimen, outputs: list[Tensor]) -> None:
         op.broken_element = [
             float(arg.expand(output.shape)[at] if isinstance(arg, Tensor) else arg) for arg in (*operands, output)
         ]
+
+
+def _bad_map(tensor: Tensor) -> list[list[bool]]:
+    if internals.storage_of(tensor) is None:
+        return []
+    bad = (~tensor.detach().isfinite()).cpu().reshape(len(tensor) if tensor.dim() else 1, -1)
+    for axis, most in enumerate(MAP_SIZE):
+        bad = torch.stack([part.any(axis) for part in bad.tensor_split(min(most, bad.shape[axis]), axis)], axis)
+    return list(bad.tolist())
 
 
 def _condition_number(matrices: Tensor) -> float | None:

@@ -68,6 +68,10 @@ class Watch:
         self._doubted_loss: tuple[Link, Tensor] | None = None
         self.tape.keeps_outputs = self.session.healer is not None
 
+    def release(self) -> None:
+        self.restart()
+        self.optimizers = Optimizers()
+
     def _join_job(self) -> None:
         if self.session.rank is None and parallel_internals.is_in_job() and torch.distributed.get_world_size() > 1:
             peers = TorchPeers()

@@ -9,6 +9,7 @@ from typing import Any, Callable
 import numpy as np
 
 from ..breakage import is_elementwise, is_matrix_op
+from ..landscape import MAP_SIZE
 from ..trace import Op, Role, Value
 from . import arrays
 from .nodes import CPU, Cell, Node
@@ -67,6 +68,7 @@ class Tracer(Intervention):
 def value_of(cell: Cell) -> Value:
     if cell.value is None:
         cell.value = value = arrays.summarise(cell.data)
+        value.bad_map = _bad_map(cell.data) if value.bad else []
         value.given, role = cell.given, cell.given and cell.given.role
         value.uses_weights, value.uses_batch = role in (Role.WEIGHT, Role.SLOT, Role.UNTRACED), role is Role.BATCH
     return cell.value
@@ -88,12 +90,20 @@ def _locate_breakage(op: Op, specimen: Specimen) -> None:
     value, output = next((value, data) for value, data in zip(op.outputs, specimen.seen) if value.bad)
     if not arrays.is_float(output):
         return
+    value.bad_map = _bad_map(output)
     broken = (np.isnan if value.nan else np.isinf)(arrays.numbers_of(output))
     if output.ndim:
         op.broken_rows = np.flatnonzero(broken.reshape(len(output), -1).any(1)).tolist()
     if is_elementwise(op.kind) and specimen.is_repeatable:
         at = np.unravel_index(np.argmax(broken), output.shape)
         op.broken_element = [float(np.broadcast_to(each, output.shape)[at]) for each in (*specimen.inputs, output)]
+
+
+def _bad_map(data: Any) -> list[list[bool]]:
+    bad = ~np.isfinite(arrays.numbers_of(data)).reshape(len(data) if data.ndim else 1, -1)
+    for axis, most in enumerate(MAP_SIZE):
+        bad = np.stack([part.any(axis) for part in np.array_split(bad, min(most, bad.shape[axis]), axis)], axis)
+    return list(bad.tolist())
 
 
 def _condition_number(matrices: Any) -> float | None:

@@ -1,0 +1,137 @@
+"""A finding as rows of text, for the terminal, the page and Markdown alike."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.text import Text
+
+from whynan.render import mended
+from whynan.render.console import count, plain
+from whynan.store import Json
+
+RANKS = "Ranks, before their gradients were merged"
+HEALING = "Healing, and the edits that would make it permanent"
+_OUTCOMES = {"finite": ("sound", "green"), "nonfinite": ("broken", "red"), "not_run": ("not run", "yellow")}
+_MOST_OPERANDS = 5
+_MOST_SAMPLES = 12
+_MOST_RANKS = 8
+
+
+def headline(finding: Json) -> str:
+    return "cause: unknown" if finding["cause"] == "unknown" else f"cause: {finding['cause']} ({finding['confidence']})"
+
+
+def experiments(report: Json) -> Iterator[tuple[Text, ...]]:
+    for done in report["finding"]["experiments"]:
+        yield plain(done["name"]), Text(*_OUTCOMES[done["outcome"]]), plain(done["detail"])
+    if report["activity"]:
+        yield Text("the rest"), Text(*_OUTCOMES["not_run"]), plain(f"it ended while {report['activity']}")
+
+
+def facts(finding: Json) -> Iterator[tuple[Text, ...]]:
+    step = f"{finding['step']}, {finding['phase']}"
+    if finding["updates"] != finding["step"]:
+        step += f" (after {count(finding['updates'], 'update')})"
+    op = finding["op"] and finding["op"] + (f" on {finding['device']}" if finding["device"] else "")
+    lines_by_label = {
+        "step": [f"{step}: {finding['symptom']}"],
+        "replica" if finding["replica"] is not None and not finding["host"] else "rank": [whose(finding)],
+        "update": _place(finding if finding["surfaced"] else {}),
+        "op": [op],
+        "module": [finding["module"]],
+        "line": _place(finding["surfaced"] or finding),
+        "inside": _place(finding["library"] or {}),
+        "operands": finding["operands"][:_MOST_OPERANDS],
+        "matrix": [_condition(finding["condition"])],
+        "samples": [_samples(finding)],
+        "history": [finding["growth"]],
+        "weights": ["hit: some are not finite" if finding["weights_hit"] else "not hit"],
+        "note": finding["remarks"],
+        "caveat": [finding["approximate_replay"] and "the replay could only approximate the original step"],
+    }
+    for label, lines in lines_by_label.items():
+        for number, line in enumerate(filter(None, lines)):
+            is_code = number and label in ("line", "update", "inside")
+            yield Text("" if number else label, "dim"), plain(line, "cyan" if is_code else "")
+
+
+def whose(finding: Json) -> str | None:
+    if finding["rank"] is None:
+        return None
+    places = ", ".join(filter(None, (finding["host"], finding["device"], finding["device_uuid"])))
+    return f"{finding['rank']}" + f" on {places}" * bool(places)
+
+
+def ranks(report: Json, most: int = _MOST_RANKS) -> Iterator[tuple[Text, ...]]:
+    def shown(number: float | str | None) -> str:
+        return "not known" if number is None else f"{float(number):.4g}"
+
+    def is_bad(row: Json) -> bool:
+        return isinstance(row["loss"], str) or isinstance(row["gradient_norm"], str)
+
+    rows = sorted(report["ranks"], key=lambda row: (row["rank"] != report["finding"]["rank"], not is_bad(row)))
+    for row in sorted(rows[:most], key=lambda row: row["rank"]):
+        numbers = f"loss {shown(row['loss'])}, gradient norm {shown(row['gradient_norm'])}"
+        yield plain(row["rank"]), plain(row["host"]), plain(numbers, "red" if is_bad(row) else "")
+    left = (report["world_size"] or 0) - len(rows[:most])
+    if left > 0:
+        elsewhere = "; `whynan report` merges the folders of all machines" * (len(rows) < report["world_size"])
+        yield Text("..."), Text(), Text(f"{left:,} more{elsewhere}")
+
+
+def _place(place: Json) -> list[str]:
+    if not place.get("file"):
+        return []
+    return [f"{near(place['file']).rpartition('site-packages' + os.sep)[2]}:{place['line']}", place["source"]]
+
+
+def _condition(condition: Json | None) -> str | None:
+    if condition is None:
+        return None
+    number = float(condition["number"])
+    return f"condition number {number:.3g} in {condition['dtype']}, for {condition['op']} at {condition['site']}"
+
+
+def capsule(saved: Json | None) -> Iterator[tuple[Text, ...]]:
+    if saved is None:
+        return
+    if saved["path"] is None:
+        yield Text("not saved", "yellow"), plain(saved["left_out"]["all"])
+        return
+    yield Text("replay", "dim"), plain(f"whynan replay {shlex.quote(near(saved['path']))}", "cyan")
+    if saved["script"]:
+        yield Text("alone", "dim"), plain(f"python {shlex.quote(near(saved['script']))}", "cyan")
+    if "step" in saved["left_out"]:
+        yield Text("op only", "dim"), plain(f"the whole step is left out: {saved['left_out']['step']}")
+
+
+def near(path: str) -> str:
+    return str(Path(path).relative_to(os.getcwd())) if Path(path).is_relative_to(os.getcwd()) else path
+
+
+def _samples(finding: Json) -> str | None:
+    samples = finding["samples"]
+    if not samples:
+        return None
+    listed = ", ".join(map(str, samples[:_MOST_SAMPLES])) + ", ..." * (len(samples) > _MOST_SAMPLES)
+    return f"{listed} (of {finding['batch_size']}, counted from 0)"
+
+
+def fixes(finding: Json) -> Iterator[tuple[Text, ...]]:
+    for fix in finding["fixes"]:
+        if fix["verified"]:
+            mark = Text("tried, works", "green")
+        else:
+            mark = Text("tried, not enough", "red") if fix["tried"] else Text("not tried", "yellow")
+        yield mark, plain(fix["summary"])
+        if fix["code"]:
+            yield Text(), plain(fix["code"], "cyan")
+
+
+def actions(report: Json) -> Iterator[tuple[Text, ...]]:
+    for action in report["heal"]["actions"] if report["heal"] else ():
+        yield plain(action["cause"], "green"), plain(mended.tally(action))
+        if action["edit"]:
+            yield Text(), plain(action["edit"], "cyan")
