@@ -38,8 +38,9 @@ def is_allowed(parts, name, relative):
         return top not in FRAMEWORKS and not enters_adapter
     if relative:
         return name.startswith(("whynan.probe.core.", f"whynan.probe.{parts[1]}."))
-    has_numpy = parts[1] in FRAMEWORKS or parts[2:3] in (("oplist",), ("process.py",))
-    return top in sys.stdlib_module_names or top == parts[1] or (has_numpy and top == "numpy")
+    framework = parts[1].rstrip("1")
+    has_numpy = framework in FRAMEWORKS or parts[2:3] in (("oplist",), ("process.py",))
+    return top in sys.stdlib_module_names or top == framework or (has_numpy and top == "numpy")
 
 
 def test_import_rules():

@@ -75,7 +75,8 @@ class _ImportWatcher:
         except Exception as error:
             sys.stderr.write(f"whynan: the probe could not start, so this process runs unwatched: {error!r}\n")
             return
+        adapter = "torch1" if framework == "torch" and version.startswith(("0.", "1.")) else framework
         try:
-            import_module(f".{framework}.hooks", __package__).install(session)
+            import_module(f".{adapter}.hooks", __package__).install(session)
         except Exception as error:
             session.fail(error)
