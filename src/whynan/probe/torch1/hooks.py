@@ -1,0 +1,206 @@
+"""Every place where the probe enters PyTorch 1. Each hook runs the original, whatever happens to the probe."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core import process
+from ..core.lab import NotRun
+from ..core.session import Session
+from . import internals
+from .calls import Function, NativeFunction, overheard, tensors_in
+from .replay import Replay
+from .tape import Tape
+from .watch import Watch
+
+# TorchScript knows them by their addresses, which must not be used again.
+_wrappers: list[NativeFunction] = []
+
+
+def install(session: Session) -> None:
+    probe, guest = _Probe(session), session.guest
+    probe.overhear_kernels()
+    guest.wrap(nn.Module, "__call__", probe.module_call)
+    guest.wrap(torch.autograd, "backward", probe.backward)
+    guest.wrap(torch.optim.Optimizer, "_hook_for_profile", probe.optimizer_made)
+    guest.wrap(torch.optim.Optimizer, "zero_grad", probe.unrecorded)
+    guest.wrap(torch.cuda.amp.GradScaler, "scale", partial(probe.preceded_by, probe.loss_scaled))
+    guest.wrap(torch, "save", partial(probe.preceded_by, probe.saving))
+    guest.follow(probe.forked, probe.finish)
+    if session.settings.seed is not None:
+        torch.manual_seed(session.settings.seed)
+        process.seed_generators(session.settings.seed)
+    probe.tape.on = True  # last, so that hooks of a half-done installation stay idle
+
+
+class _Probe:
+    """Each method that takes `original` returns its replacement."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.tape = session, Tape(session.fail)
+        self.ear = self.tape.ear
+        self.watch = Watch(session, self.ear)
+        self._in_backward = False
+        self._updating: set[int] = set()
+
+    def _guarded(self, check: Function, *args: Any) -> None:
+        if not self.tape.on or not self.session.active or isinstance(self.ear.listener, Replay):
+            return
+        try:
+            with self.ear.lent_to(None):
+                if not internals.is_being_compiled():
+                    check(*args)
+        except Exception as error:
+            self.tape.on = False
+            self.session.fail(error)
+
+    def _refuse_in_replay(self) -> None:
+        if isinstance(self.ear.listener, Replay):
+            raise NotRun("the step trains inside a module's forward pass")
+
+    def overhear_kernels(self) -> None:
+        guest, ear, wrappers = self.session.guest, self.ear, {}
+        for owner, name, native in list(internals.native_functions()):
+            if native not in wrappers:
+                wrappers[native] = NativeFunction(ear, native)
+                internals.introduce_to_compilers(wrappers[native], native)
+            guest.replace(owner, name, wrappers[native])
+        _wrappers.extend(wrappers.values())
+        for name in internals.tensor_methods():
+            guest.wrap(Tensor, name, partial(overheard, ear, name))
+        self._overhear_indexing()
+        for name in ("data", "T"):
+            field = getattr(Tensor, name)
+            read, write = overheard(ear, name, field.__get__), overheard(ear, f"set_{name}_", field.__set__)
+            guest.replace(Tensor, name, property(read, write))
+        guest.wrap(torch.autograd, "grad", partial(overheard, ear, "grad"))
+        native_apply = internals.function_apply()
+
+        def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+            return overheard(ear, kind.__name__, native_apply.__get__(None, kind))(*args, **kwargs)
+
+        guest.replace(torch.autograd.Function, "apply", classmethod(apply))
+
+    def _overhear_indexing(self) -> None:
+        def subclassed(kind: Any, **kwargs: Any) -> None:
+            super(Tensor, kind).__init_subclass__(**kwargs)
+            internals.keep_from_being_sequence(kind)
+
+        internals.keep_from_being_sequence(Tensor)  # raises while nothing has changed, if it cannot be done
+        self.session.guest.wrap(Tensor, "__getitem__", partial(overheard, self.ear, "__getitem__"))
+        self.session.guest.replace(Tensor, "__init_subclass__", classmethod(subclassed))
+        internals.keep_from_being_sequence(Tensor)
+
+    def module_call(self, original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            listener = self.ear.listener
+            return original(*args, **kwargs) if listener is None else listener.module(original, args, kwargs)
+
+        return call
+
+    def backward(self, original: Function) -> Function:
+        def run_backward(
+            tensors: Any,
+            grad_tensors: Any = None,
+            retain_graph: Any = None,
+            create_graph: bool = False,
+            *rest: Any,
+            **kwargs: Any,
+        ) -> None:
+            self._refuse_in_replay()
+            run = partial(original, tensors, grad_tensors, retain_graph, create_graph, *rest, **kwargs)
+            if self._in_backward:  # a checkpoint runs one of its own
+                return run()
+            roots = tensors_in(tensors)
+            seeds = list(grad_tensors) if isinstance(grad_tensors, (tuple, list)) else [grad_tensors] * len(roots)
+            check = partial(self._guarded, self.watch.after_backward, roots, seeds, retain_graph or create_graph)
+            self._in_backward = True
+            try:
+                with self.ear.lent_to(None):
+                    run()
+            except RuntimeError as error:
+                if "nan values" in str(error):
+                    check(True)
+                raise
+            finally:
+                self._in_backward = False
+            return check()
+
+        return run_backward
+
+    def optimizer_made(self, original: Function) -> Function:
+        def hook(optimizer: Any) -> None:
+            original(optimizer)
+            self._guarded(self._adopt, optimizer)
+
+        return hook
+
+    def _adopt(self, optimizer: Any) -> None:
+        self.watch.optimizers.add(optimizer)
+        kind = type(optimizer)
+        if getattr(kind.step, "watched_by", None) is not self:
+            self.session.guest.wrap(kind, "step", self.optimizer_step)
+            kind.step.watched_by = self
+
+    def optimizer_step(self, original: Function) -> Function:
+        def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            self._refuse_in_replay()
+            if id(optimizer) in self._updating:  # a subclass calls its parent's
+                return original(optimizer, *args, **kwargs)
+            closure, listener = args[0] if args else kwargs.get("closure"), self.ear.listener
+
+            def watched_closure() -> Any:
+                with self.ear.lent_to(listener):
+                    loss = closure()  # type: ignore[misc]
+                self._guarded(self.watch.before_update, optimizer)
+                return loss
+
+            if not callable(closure):
+                self._guarded(self.watch.before_update, optimizer)
+            elif args:
+                args = (watched_closure, *args[1:])
+            else:
+                kwargs["closure"] = watched_closure
+            self._updating.add(id(optimizer))
+            try:
+                with self.ear.lent_to(None):
+                    result = original(optimizer, *args, **kwargs)
+            finally:
+                self._updating.discard(id(optimizer))
+            self._guarded(self.watch.after_update, optimizer)
+            return result
+
+        return step
+
+    def unrecorded(self, original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self.ear.lent_to(None):
+                return original(*args, **kwargs)
+
+        return call
+
+    def preceded_by(self, check: Function, original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._guarded(check, (*args, *kwargs.values()))
+            return original(*args, **kwargs)
+
+        return call
+
+    def loss_scaled(self, arguments: tuple[Any, ...]) -> None:
+        self.watch.loss_scaled(*arguments)
+
+    def saving(self, _: object) -> None:
+        self.watch.check_weights_updated_by_hand()
+
+    def forked(self) -> None:
+        self.session.restart()
+        self.watch.restart()
+
+    def finish(self) -> None:
+        self._guarded(self.watch.check_weights_updated_by_hand)
+        self.tape.on = False
+        self.session.finish()

@@ -1,0 +1,192 @@
+"""Check each backward pass and each update, and decide when a NaN or Inf is harmful."""
+
+from __future__ import annotations
+
+import math
+import time
+import weakref
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import machine
+from ..core.facts import Fix
+from ..core.history import Reading
+from ..core.lab import Sighting
+from ..core.overflows import Overflows
+from ..core.session import Session
+from ..core.sites import Where
+from . import internals, measure
+from .calls import Ear
+from .lab import WholeStepLab
+from .tape import Step
+
+_UPGRADE = (
+    "Upgrade to PyTorch 2.0 or later. whynan then also checks the device op by op, tries fixes at the guilty line, "
+    "saves a capsule, heals the run, and compares the ranks of a job."
+)
+_SECONDS_LEFT_TO_GUILTY_RANK = 10.0
+
+
+class Watch:
+    def __init__(self, session: Session, ear: Ear) -> None:
+        self._session, self._ear = session, ear
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.restart()
+
+    def restart(self) -> None:
+        # Bad gradients under a finite loss. They do harm only if an update takes them: the script may skip it.
+        self._pending: tuple[WholeStepLab, Sighting] | None = None
+        self._overflows = Overflows()
+        self._scaling: tuple[Any, Tensor] | None = None
+        # By id: each weight, its norm when last read, and whether it was bad when first read.
+        self._weights: dict[int, tuple[weakref.ref[Tensor], float, bool]] = {}
+        self._updated_by_hand: list[Tensor] = []
+        self._update = Where()
+
+    def loss_scaled(self, scaler: Any, loss: Any) -> None:
+        if scaler.is_enabled() and isinstance(loss, Tensor):
+            self._scaling = scaler, loss
+
+    def after_backward(self, roots: list[Tensor], seeds: list[Any], keeps_graph: bool, raised: bool = False) -> None:
+        """`raised` means that anomaly detection ended the pass."""
+        session, number = self._session, self._session.steps
+        (scaler, unscaled), self._scaling = self._scaling or (None, None), None
+        if unscaled is not None and unscaled.numel() == 1:
+            roots, seeds = [unscaled], [None]
+        step, where = Step(roots, seeds), internals.where_called()
+        scalars = [root for root in roots if root.numel() == 1] + ([internals.scale_of(scaler)] if scaler else [])
+        values, norms = measure.read(scalars, [leaf.grad for leaf in step.leaves if leaf.grad is not None])
+        scale = (values.pop() or 1.0) if scaler else 1.0
+        loss, gradient_norm = sum(values) if values else None, math.nan if raised else math.hypot(*norms) / scale
+        if not number:
+            self._describe_run(step)
+        self.check_weights_updated_by_hand()
+        optimized = {id(weight) for optimizer in self.optimizers for weight in _weights_of(optimizer)}
+        self._updated_by_hand = [] if optimized & set(map(id, step.leaves)) else step.leaves
+        weights = self._updated_by_hand or [w for w in step.leaves if id(w) in optimized or _is_parameter(w)]
+        self._weigh([weight for weight in weights if not self._is_known(weight)])
+        if not math.isfinite(gradient_norm) and not scaler:
+            self._weigh(weights)  # L-BFGS moves them between the calls of its closure
+        self._weights = {key: kept for key, kept in self._weights.items() if kept[0]() is not None}
+        weight_norm = math.hypot(*(norm for _, norm, _ in self._weights.values() if math.isfinite(norm)))
+        session.add_step(Reading(number, loss, gradient_norm, weight_norm, self._learning_rate()))
+
+        if not math.isfinite(loss or 0):
+            suspect = self._suspect(step, "forward", f"the loss was {loss}", where, loss)
+            self._report(*suspect, can_recover=math.isfinite(gradient_norm))
+        elif not math.isfinite(gradient_norm):
+            suspect = self._suspect(step, "backward", "a gradient was not finite", where, loss)
+            self._bad_gradients(*suspect, scale if scaler else None, raised)
+        else:
+            self._gradients_sound()
+        if not keeps_graph and not (self._pending and self._pending[0].step is step):
+            for call in step.calls:
+                call.forget()
+        session.end_step()
+
+    def _bad_gradients(self, lab: WholeStepLab, sighting: Sighting, scale: float | None, raised: bool) -> None:
+        if raised:
+            self._report(lab, sighting)
+        elif scale is not None:
+            # A replay has no loss scale, so it fails only where no scale would help.
+            is_due = self._overflows.is_worth_testing(sighting.step, True) and self._session.experiments_allowed
+            if is_due and (lab.fails_again() or scale < 1):
+                self._report(lab, sighting)
+            else:
+                self._session.skipped_steps += 1
+        elif self._pending is None:
+            lab.step.weights_then = {id(weight): weight.detach().clone() for weight in self._updated_by_hand}
+            self._pending = lab, sighting
+
+    def _gradients_sound(self) -> None:
+        self._overflows.end_streak()
+        if self._pending is not None:
+            self._session.note_discarded(self._pending[1].step)
+            self._pending = None
+
+    def before_update(self, optimizer: Any) -> None:
+        if self._pending is None:
+            return
+        if not measure.are_finite(_gradients_of(_weights_of(optimizer))):
+            self._report(*self._pending)
+        elif measure.are_finite(_gradients_of(self._pending[0].step.leaves)):  # else they are another optimizer's
+            self._gradients_sound()
+
+    def after_update(self, optimizer: Any) -> None:
+        self._update = internals.where_called()
+        self._check(_weights_of(optimizer), self._update)
+        self._session.updates += 1
+
+    def check_weights_updated_by_hand(self) -> None:
+        self._check(self._updated_by_hand, Where())
+
+    def _check(self, weights: list[Tensor], where: Where) -> None:
+        if self._weigh(weights) and self._session.finding is None:
+            what = "an update left a weight that is not finite"
+            self._report(*(self._pending or self._suspect(Step([], []), "update", what, where)), weights_hit=True)
+
+    def _is_known(self, weight: Tensor) -> bool:
+        return id(weight) in self._weights and self._weights[id(weight)][0]() is weight
+
+    def _weigh(self, weights: list[Tensor]) -> bool:
+        """Whether one that was finite no longer is."""
+        is_spoiled = False
+        for weight, norm in zip(weights, measure.read([], weights)[1]):
+            _, before, from_start = self._weights[id(weight)] if self._is_known(weight) else (None, norm, None)
+            is_spoiled = is_spoiled or (math.isfinite(before) and not math.isfinite(norm))
+            from_start = not math.isfinite(norm) if from_start is None else from_start
+            self._weights[id(weight)] = weakref.ref(weight), norm, from_start
+        return is_spoiled
+
+    def _suspect(
+        self, step: Step, phase: str, what: str, where: Where, loss: float | None = None
+    ) -> tuple[WholeStepLab, Sighting]:
+        session = self._session
+        lab = WholeStepLab(self._ear, step, {key: kept[2] for key, kept in self._weights.items()})
+        number, update_site = session.steps - 1, self._update.site
+        return lab, Sighting(number, session.updates, phase, what, where.site, False, loss, update_site=update_site)
+
+    def _report(self, lab: WholeStepLab, sighting: Sighting, **details: Any) -> None:
+        session, self._pending = self._session, None
+        distributed = torch.distributed
+        rank = distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
+        may_be_innocent = rank is not None and sighting.phase == "backward" and session.finding is None
+        if may_be_innocent and session.settings.stop and session.experiments_allowed and not lab.fails_again():
+            time.sleep(_SECONDS_LEFT_TO_GUILTY_RANK)  # a launcher ends every rank when one exits
+
+        def amend(finding: dict[str, Any]) -> None:
+            finding["fixes"].append(asdict(Fix(_UPGRADE)))
+            if lab.origin is not None:
+                finding["rank"] = rank
+            if finding["cause"] == "backend" and lab.met_singularity:
+                finding["cause"] = "unknown"
+                finding["summary"] += " It meets a singularity, where ordinary rounding can make that difference."
+
+        session.diagnose(lab, replace(sighting, **details), amend)
+
+    def _learning_rate(self) -> float | None:
+        rates = [group.get("lr") for optimizer in self.optimizers for group in optimizer.param_groups]
+        return max((float(rate) for rate in rates if isinstance(rate, (int, float))), default=None)
+
+    def _describe_run(self, step: Step) -> None:
+        versions: dict[str, object] = {"torch": torch.__version__}
+        used = sorted({leaf.device for leaf in step.leaves if leaf.device.type == "cuda"}, key=str)
+        if used:
+            versions.update(cuda=torch.version.cuda, hip=torch.version.hip, cudnn=torch.backends.cudnn.version())
+        cards = [machine.describe_card(str(device), torch.cuda.get_device_name(device)) for device in used]
+        self._session.environment.update(machine.describe_stack(versions, cards))
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter)
+
+
+def _weights_of(optimizer: Any) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+
+
+def _gradients_of(weights: list[Tensor]) -> list[Tensor]:
+    return [weight.grad for weight in weights if weight.grad is not None]

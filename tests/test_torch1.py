@@ -1,0 +1,245 @@
+"""PyTorch 1.9, in an environment with no whynan in it."""
+
+import pytest
+from harness import Job, assert_blames, environment_python
+
+pytestmark = pytest.mark.old
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job(tmp_path, lambda: [environment_python("torch1.9")])
+
+
+def test_awkward_healthy_script_is_untouched(job):
+    source = """
+    import copy, gc, pickle, torch.fx
+    from torch.utils.checkpoint import checkpoint
+    @torch.jit.script
+    def swish(x):
+        return x * torch.sigmoid(F.linear(x, torch.eye(x.size(1))))
+    class Net(nn.Module):
+        squash = torch.tanh
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.3))
+            self.rnn, self.head, self.act = nn.GRU(8, 8), torch.jit.script(mlp()), torch.relu
+            self.register_buffer("mask", torch.tensor([0, 0, 0, -math.inf]))
+        def forward(self, x):
+            self.kept = checkpoint(self.rnn.forward, self.body(x)[None])[0][0]
+            return F.pad(self.head(swish(self.act(self.squash(self.kept)))), (0, 1)) + self.mask
+    class Tagged(torch.Tensor):
+        pass
+    print(pickle.loads(pickle.dumps([torch.relu, F.gelu, F.softplus]))[0](X[0]), copy.deepcopy(torch.exp)(X[0]))
+    print(torch.fx.symbolic_trace(lambda x: torch.relu(x) + 1).code, torch.jit.trace(mlp(), X)(X).sum())
+    print(type(torch.exp(X.as_subclass(Tagged).data.T[0] * 2)), torch.tensor([X[0, 0], X[0, 1]]))
+    model = Net()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    def live_tensors():
+        return sum(type(each) is torch.Tensor for each in gc.get_objects())
+    total = 0
+    for step in range(30):
+        x, y = batch(step)
+        loss = F.cross_entropy(model(x), y) * random.random()
+        optimizer.zero_grad()
+        loss.backward(torch.tensor(math.inf if step == 4 else 1.0))
+        if all(weight.grad.isfinite().all() for weight in model.parameters()):
+            optimizer.step()
+        schedule.step()
+        total += loss
+        print(loss.item(), torch.rand(1))
+        if step == 9:
+            early = live_tensors()
+    print(live_tensors() - early)
+    """
+    ran = job.run(source)
+    assert (ran.status, ran.report["status"], ran.report["steps_watched"]) == (0, "healthy", 30), (
+        ran.stderr,
+        ran.report["probe_failure"],
+    )
+    assert ran.stdout == job.unwatched().stdout
+    assert "skipped or replaced" in ran.stderr
+
+
+SINGULAR = """
+    class Distance(nn.Module):
+        def forward(self, h):
+            return (h - h[:1]).pow(2).sum(1).sqrt()  # guilty
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.distance = nn.Sequential(mlp(), nn.BatchNorm1d(3), nn.Dropout(0.1)), Distance()
+        def forward(self, x, far):
+            h = self.body(x)
+            return h + self.distance(h)[:, None] if far else h
+    model = Net()
+"""
+
+
+def test_backward_singularity_is_math_and_heal_only_stops(job):
+    ran = job.run(SINGULAR + "    train(model, lambda step, x, y: F.cross_entropy(model(x, step == 5), y))", "--heal")
+    assert_blames(ran, "math", "sqrt", fix=False, step=5, phase="backward", module="distance", weights_hit=False)
+    assert (ran.outcomes["replay"], ran.outcomes["float64"]) == ("nonfinite", "nonfinite")
+    assert "Upgrade to PyTorch 2.0" in ran.stderr
+
+
+def test_update_by_hand_is_replayed_from_the_earlier_weights(job):
+    ran = job.run(
+        """
+        w = torch.ones(8, requires_grad=True)
+        for step in range(6):
+            (X[step] * w * (step != 3)).abs().pow(0.5).sum().backward()  # guilty
+            w.data -= 0.01 * w.grad
+            w.grad = None
+        """
+    )
+    assert_blames(ran, "math", "pow", fix=False, step=3, weights_hit=True)
+
+
+def test_bad_sample_is_data_and_replays_leave_the_run_as_it_was(job):
+    ran = job.run(
+        """
+        model = nn.Sequential(mlp(), nn.BatchNorm1d(3), nn.Dropout(0.2))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(6):
+            x, _ = batch(step)
+            target = x[:, :3].clone()
+            target[2, 1] = math.nan if step == 3 else 0
+            loss = F.mse_loss(model(x), target)  # guilty
+            optimizer.zero_grad()
+            loss.backward()
+            if loss.isfinite():
+                optimizer.step()
+            print(loss.item(), model[1].running_mean, model[1].bias.grad, torch.rand(1), random.random())
+        """,
+        "--no-stop",
+    )
+    assert_blames(ran, "data", step=3, samples=[2], phase="input", confidence="proven")
+    assert ran.stdout == job.unwatched().stdout
+
+
+def test_overflow_behind_a_random_draw_is_precision(job):
+    ran = job.run(
+        """
+        model = mlp()
+        def loss_of(step, x, y):
+            scores = F.dropout(model(x), 0.2) + 100 * (step == 4)
+            odds = scores.exp()  # guilty
+            return F.nll_loss((odds / odds.sum(1, keepdim=True)).log(), y)
+        train(model, loss_of)
+        """
+    )
+    assert_blames(ran, "precision", "exp", step=4, phase="forward")
+
+
+def test_high_rate_is_divergence(job):
+    ran = job.run(
+        """
+        model = nn.Linear(8, 8)
+        train(model, lambda step, x, y: F.mse_loss(model(x), x), 200, torch.optim.SGD(model.parameters(), 30))
+        """
+    )
+    assert (ran.finding["cause"], ran.finding["source"]) == ("divergence", "optimizer.step()")
+
+
+def test_bad_initial_weight_is_state(job):
+    ran = job.run(
+        """
+        model = mlp()
+        model[2].bias.data[1] = math.nan
+        train(model, lambda step, x, y: F.cross_entropy(model(x), y))
+        """
+    )
+    found = ran.finding
+    assert (found["cause"], found["tensor"], found["phase"], ran.outcomes["reset_state"]) == (
+        "state",
+        "2.bias",
+        "init",
+        "finite",
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcomes"),
+    [
+        ("model(x) / next(divisors)", {"replay": "finite", "repeat": "finite"}),
+        ("model(x) + (model(x).detach() * 0 / (step != 3))", {"replay": "nonfinite"}),
+    ],
+    ids=["hidden state", "computed outside the graph"],
+)
+def test_what_a_replay_cannot_decide_is_unknown(job, fault, outcomes):
+    ran = job.run(
+        f"""
+        model, divisors = mlp(), iter([1, 1, 1, 0] + [1] * 99)
+        class Scores(nn.Module):
+            def forward(self, x, step):
+                return {fault}
+        scores = Scores() if "divisors" in {fault!r} else Scores().forward
+        train(model, lambda step, x, y: F.cross_entropy(scores(x, step), y))
+        """
+    )
+    assert (ran.finding["cause"], ran.finding["step"]) == ("unknown", 3)
+    assert outcomes.items() <= ran.outcomes.items()
+
+
+def test_loss_scaler_may_skip_overflows_but_not_a_singularity(job):
+    ran = job.run(
+        SINGULAR
+        + """
+    # GradScaler has kernels for CUDA alone.
+    scaler = torch.cuda.amp.GradScaler(enabled=False)
+    scaler._enabled, scaler._scale, scaler._growth_tracker = True, torch.tensor(3e38), torch.tensor(0)
+    torch.Tensor.is_cuda = True
+    for step in range(12):
+        x, y = batch(step)
+        model.zero_grad()
+        scaler.scale(1e3 * F.cross_entropy(model(x, step == 8), y)).backward()
+        if not all(weight.grad.isfinite().all() for weight in model.parameters()):
+            scaler._scale /= 1e20
+            print("skipped", step)
+    """
+    )
+    assert_blames(ran, "math", "sqrt", fix=False, step=8)
+    assert ran.stdout == "skipped 0\n"
+
+
+@pytest.mark.parametrize(("talks", "cause"), [(False, "data"), (True, "unknown")])
+def test_one_rank_replays_without_a_collective(job, talks, cause):
+    ran = job.run(
+        f"""
+        import os, torch.distributed as dist, torch.multiprocessing as mp
+        from torch.distributed import all_reduce
+        def work(rank):
+            dist.init_process_group("gloo", f"file://{{os.getcwd()}}/store", rank=rank, world_size=2)
+            inner = mlp()
+            if {talks}:
+                inner.register_forward_pre_hook(lambda *_: all_reduce(torch.ones(1)))
+            model = nn.parallel.DistributedDataParallel(inner)
+            X[26, 0] = math.nan if rank else 0
+            train(model, lambda step, x, y: F.cross_entropy(model(x), y))
+        mp.start_processes(work, nprocs=2, start_method="fork")
+        """
+    )
+    assert (ran.status, ran.finding["cause"], ran.finding["step"]) == (86, cause, 3), ran.stderr
+    assert ran.outcomes["replay"] == ("not_run" if talks else "nonfinite")
+    assert talks or (ran.finding["rank"], ran.finding["samples"]) == (1, [2])
+
+
+def test_failure_of_the_probe_lets_training_go_on(job):
+    ran = job.run(
+        """
+        sys.modules["_whynan_probe.torch1.measure"].read = None
+        model = mlp()
+        train(model, lambda step, x, y: F.cross_entropy(model(x), y))
+        """
+    )
+    assert (ran.status, ran.report["status"], len(ran.stdout.splitlines())) == (0, "unwatched", 12)
+    assert "TypeError" in ran.report["probe_failure"]["summary"]
+
+
+def test_older_release_is_unwatched(job):
+    (job.folder / "torch.py").write_text('__version__ = "1.8.2"')
+    ran = job.write("import torch", prelude="").watched()
+    assert (ran.status, ran.report["status"]) == (0, "unwatched")
+    assert "needs PyTorch 1.9 or later" in ran.stderr
