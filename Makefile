@@ -6,10 +6,10 @@ BIN := .venv/bin
 demo: .venv/.demo
 	$(BIN)/whynan demo
 
-test: .venv/.dev .venv-tf/.ready
+test: .venv/.dev .venv-tf/.ready .venv-jax/.ready
 	$(BIN)/python -m pytest -n auto -m "not old"
 
-test-old: .venv/.dev .venv-3.7/.ready .venv-tf23/.ready .venv-mge/.ready
+test-old: .venv/.dev .venv-torch2.0/.ready .venv-torch1.9/.ready .venv-3.7/.ready .venv-tf23/.ready .venv-mge/.ready
 	$(BIN)/python -m pytest -n auto -m old
 
 lint: .venv/.dev
@@ -37,6 +37,11 @@ lint: .venv/.dev
 	$(@D)/bin/python -m pip install -q tensorflow-cpu
 	touch $@
 
+.venv-jax/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q jax optax flax equinox keras
+	touch $@
+
 .venv-tf23/.ready: .venv-3.8/.ready
 	.venv-3.8/bin/python -m venv $(@D)
 	$(@D)/bin/python -m pip install -q 'tensorflow-cpu==2.3.*' 'protobuf<3.21'
@@ -45,6 +50,14 @@ lint: .venv/.dev
 .venv-mge/.ready: .venv-3.8/.ready
 	.venv-3.8/bin/python -m venv $(@D)
 	$(@D)/bin/python -m pip install -q 'megengine==1.13.*'
+	touch $@
+
+.venv-torch2.0/.ready:
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.10 pytorch-cpu=2.0 'numpy<2' rich tomli packaging >/dev/null
+	touch $@
+
+.venv-torch1.9/.ready:
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.8 pytorch-cpu=1.9.1 >/dev/null
 	touch $@
 
 .PRECIOUS: .venv-3.%/.ready

@@ -26,6 +26,7 @@ WORKLOADS = {
     "kernel": (HEALING, ".venv", "torch_faulty.py", "kernel"),
     "tensorflow": (WITH_PEER, ".venv-tf", "tensorflow_cnn.py"),
     "tensorflow-2.3": (WITH_PEER, ".venv-tf23", "tensorflow_cnn.py"),
+    "jax": (WITH_PEER, ".venv-jax", "jax_mlp.py"),
     "megengine": (ALONE, ".venv-mge", "megengine_cnn.py"),
 }
 PREFIXES = {"whynan": ["run", "--"], "healed": ["run", "--heal", "--"]}

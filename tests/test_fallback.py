@@ -76,3 +76,18 @@ def test_terminal_stays_a_terminal_of_the_same_size(job):
     command = [*WHYNAN, "run", "--", "sh", "-c", "test -t 1 && stty size <&1"]
     subprocess.run(command, cwd=job.folder, env=ENVIRONMENT, stdin=theirs, stdout=theirs, stderr=theirs)
     assert os.read(ours, 4096).startswith(b"31 97\r\n")
+
+
+@pytest.mark.parametrize(("bad_step", "status"), [(99, "unwatched"), (20, "nonfinite")])
+def test_a_framework_whose_hooks_have_moved_falls_back_to_the_log(cold_job, bad_step, status):
+    (cold_job.folder / "torch").mkdir()
+    cold_job.write("__version__ = '9.0.0'", "torch/__init__.py", prelude="")
+    source = f"""
+        import torch
+        for step in range(40):
+            print("step", step, "loss", 1.5 if step < {bad_step} else "nan")
+    """
+    ran = cold_job.write(source, prelude="").watched()
+    assert (ran.status, ran.report["status"]) == (86 * (status == "nonfinite"), status)
+    assert ran.stderr.count("the probe failed and has switched itself off") == 1 and "Traceback" not in ran.stderr
+    assert (ran.report["finding"] or {"step": 99})["step"] == bad_step

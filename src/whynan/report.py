@@ -4,14 +4,14 @@ from whynan import __version__, healed
 from whynan.probe.core.evidence import FRAMEWORK_MARK
 from whynan.store import REPORT_FORMAT, Json
 
-_FRAMEWORKS = {"torch": "PyTorch", "tensorflow": "TensorFlow", "megengine": "MegEngine"}
+_FRAMEWORKS = {"torch": "PyTorch", "tensorflow": "TensorFlow", "megengine": "MegEngine", "jax": "JAX"}
 
 
 def build_report(processes: list[Json], marks: set[str], command: list[str], exit_status: int | None) -> Json:
     """`exit_status` is None while the command runs."""
     guilty = min((p for p in processes if p["finding"]), key=lambda p: (p["hearsay"], p["found_at"]), default=None)
     main = guilty or max(processes, key=lambda p: p["steps"], default={})
-    failure = next((p["failure"] for p in processes if p["failure"]), None)
+    failure = _failure_in(processes)
     steps = _count(processes, "steps")
     status = "nonfinite" if guilty else "healthy" if steps and not failure else "unwatched"
     heal = healed.merge(processes, main)
@@ -48,6 +48,20 @@ def build_report(processes: list[Json], marks: set[str], command: list[str], exi
         "problems": [],
         "history": main.get("history"),
     }
+
+
+def _failure_in(processes: list[Json]) -> Json | None:
+    """A library may import a second framework and never use it. That one's probe does not matter."""
+    training = {(p["host"], p["pid"]) for p in processes if p["steps"]}
+    failed = (p for p in processes if p["failure"] and (p["steps"] or (p["host"], p["pid"]) not in training))
+    return next((p["failure"] for p in failed), None)
+
+
+def needs_log(processes: list[Json], is_tapped: bool) -> bool:
+    """What the probe sees outranks what a log says."""
+    if not processes:
+        return is_tapped
+    return _failure_in(processes) is not None and not any(p["finding"] for p in processes)
 
 
 def _count(processes: list[Json], field: str) -> int:
@@ -95,6 +109,8 @@ def with_log(report: Json, log: Json) -> Json:
     """For a command that the probe did not watch: what its output showed."""
     if log["status"] == "unreadable":
         return {**report, "unwatched_because": f"{report['unwatched_because']}, and its output showed no loss"}
+    if report["probe_failure"] and log["status"] != "nonfinite":
+        return {**report, "unwatched_because": f"{report['unwatched_because']}. The losses that it printed were finite"}
     report = {**report, "status": "healthy", "steps_watched": log["steps_read"], "unwatched_because": None, "log": log}
     if log["status"] != "nonfinite":
         return report
@@ -118,6 +134,7 @@ def _why_unwatched(marks: set[str], failure: Json | None, exit_status: int | Non
     imported = [name for module, name in _FRAMEWORKS.items() if FRAMEWORK_MARK + module in marks]
     if imported:
         ending = "the command failed first" if exit_status else "the script never computed a gradient"
+        ending += " inside jax.jit" * (imported == ["JAX"] and not exit_status)
         return f"{' and '.join(imported)} {'were' if imported[1:] else 'was'} imported, but {ending}"
     if "python" in marks:
         return f"the script imported none of {', '.join(_FRAMEWORKS.values())}"

@@ -6,9 +6,10 @@ from typing import Any
 
 from whynan.launch import signals, tap
 from whynan.launch.command import environment_with_probe, start
+from whynan.launch.spool import Spool
 from whynan.probe.core.settings import FOUND_EXIT_STATUS, Settings
 from whynan.render.live import LiveView
-from whynan.report import build_report, with_log, with_stack_problems
+from whynan.report import build_report, needs_log, with_log, with_stack_problems
 from whynan.store import RunFolder
 
 _LOOK_EVERY_SECONDS = 0.05
@@ -29,25 +30,25 @@ def run_watched(command: list[str], out: Path, **choices: Any) -> int:
         relay.child = child = start(words, close_fds=False, **options)
         if output:
             output.start()
-        stopped_by_log = False
+        stopped_by_log, log_source = False, output or Spool(folder.path)
         while not signals.has_ended(child, _LOOK_EVERY_SECONDS):
             relay.pass_on()
             if folder.refresh():
                 _follow_evidence(folder, command, child, view, stop)
-            # What the probe sees outranks what a log says.
-            if stop and output and not folder.processes() and output.is_fatal:
+            if stop and needs_log(folder.processes(), is_tapped=output is not None) and log_source.is_fatal:
                 stopped_by_log = True
                 signals.end_tree(child)
             if output:
                 output.follow_window_size()
-        log = output.finish() if output else None
         folder.refresh()
+        is_read = needs_log(folder.processes(), is_tapped=output is not None)
+        log = log_source.finish() if output or is_read else None
         report = build_report(folder.processes(), folder.marks(), command, child.returncode)
         report["stopped"] = stopped_by_log or (stop and any(process["finding"] for process in folder.processes()))
         report["remedies"] = settings.remedies
         if report["heal"] and report["heal"]["remedies"]:
             report["heal"]["remedies_file"] = folder.save_remedies([*settings.remedies, *report["heal"]["remedies"]])
-        report = with_log(report, log) if log and not folder.processes() else with_stack_problems(report)
+        report = with_log(report, log) if log and is_read else with_stack_problems(report)
         folder.publish(report)
         view.finish(report, lambda: folder.publish(report, with_page=report["finding"] is not None))
     return FOUND_EXIT_STATUS if report["status"] == "nonfinite" else child.returncode

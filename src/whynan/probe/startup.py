@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .core.guest import Guest
     from .core.settings import Settings
 
-ADAPTERS = ("torch", "tensorflow", "megengine")
+ADAPTERS = ("torch", "tensorflow", "megengine", "jax")
 
 
 def start(settings: Settings | None = None, guest: Guest | None = None) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 
 FORMAT = 1
 SUFFIX = ".evidence.json"
+# What a process printed after its probe had failed.
+OUTPUT_SUFFIX = ".output"
 MARK_SUFFIX = ".seen"
 # Begins the mark that all runs of one job share, such as those that srun starts.
 JOB_MARK = "job-"

@@ -17,6 +17,8 @@ from typing import Any, Callable, NoReturn
 
 from .sites import PROBE_FOLDER
 
+_MOST_OUTPUT_BYTES = 1 << 30
+
 
 def exit_now(status: int) -> NoReturn:
     """Exit without unwinding, since a `finally` or an exit handler may save a checkpoint over the good one."""
@@ -108,3 +110,23 @@ def seed_generators(seed: int) -> None:
         import numpy
 
         numpy.random.seed(seed)
+
+
+def copy_output_to(path: str) -> None:
+    """Whatever Python code prints from now on. Loggers hold the streams themselves, so those stay the same objects."""
+    descriptor, room = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), _MOST_OUTPUT_BYTES
+
+    def copying(write: Callable[[str], int]) -> Callable[[str], int]:
+        def write_and_copy(text: str) -> int:
+            nonlocal room
+            written = write(text)
+            if room > 0:
+                with contextlib.suppress(OSError):
+                    room -= os.write(descriptor, text.encode(errors="replace"))
+            return written
+
+        return write_and_copy
+
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and "write" not in vars(stream):
+            stream.write = copying(stream.write)  # type: ignore[method-assign,assignment]

@@ -205,6 +205,8 @@ class Session:
         self._failure = {"summary": summary, "traceback": details}
         try:
             self.save()
+            if not self.guest.is_temporary:
+                process.copy_output_to(self._path[: -len(evidence.SUFFIX)] + evidence.OUTPUT_SUFFIX)
         except OSError:
             with contextlib.suppress(OSError):
                 os.write(2, f"whynan: stopped watching, as no evidence can be written ({summary}).\n".encode())

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from ..core.lab import NotRun
-from ..core.oplist import arrays
+from ..core.oplist import afresh, arrays
 from ..core.oplist.nodes import Cell, Ending, Step
 from ..core.oplist.replay import Replay
 from ..core.trace import Given, Role
@@ -144,23 +142,17 @@ class GraphStep(Step):
         return self._copies[without_xla, peek]
 
     def train_afresh(self, divisor: float, updates: int) -> list[float]:
-        """The common optimizers move a weight in proportion to the rate, so the move is divided in its place."""
         training, inputs = self._training, self._call.inputs
         first = {state.at: self._first_values.get(internals.number_of(inputs[state.at])) for state in training.written}
         if not training.updates_weights or any(value is None for value in first.values()):
             raise NotRun("the first weights were not kept, or the update is not part of the function")
+
+        def advance(state: afresh.State) -> tuple[Ending, afresh.State]:
+            ending = self._run_whole({**self._values, **state}, None, frozenset())
+            return ending, {at: cell.data for at, cell in self._last_state.items()}
+
         values = {at: kernels.to_data(value) for at, value in first.items()}
-        losses: list[float] = []
-        while len(losses) <= updates and all(map(math.isfinite, losses[-1:])):
-            ending = self._run_whole({**self._values, **values}, None, frozenset())
-            if not ending.losses:
-                raise NotRun("the step shows no loss")
-            losses.append(sum(float(cell.data.sum()) for cell in ending.losses))
-            for state in training.written:
-                old, new = values[state.at], self._last_state[state.at].data
-                is_weight = state.role is Role.WEIGHT
-                values[state.at] = np.asarray(old + (new - old) / divisor).astype(old.dtype) if is_weight else new
-        return losses
+        return afresh.train(advance, values, {state.at for state in training.weights}, divisor, updates)
 
 
 def silence(sketch: Sketch) -> None:

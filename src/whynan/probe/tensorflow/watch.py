@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from ..core.lab import NotRun
-from ..core.oplist import arrays
+from ..core.oplist import afresh, arrays
 from ..core.oplist.monitor import Monitor, Seen
 from ..core.oplist.nodes import CPU
 from ..core.oplist.replay import Baseline, Replay
@@ -30,8 +30,6 @@ from .sketch import Sketch
 from .training import GRADIENTS, LOSS, RATE, SCALE, WEIGHTS, Training
 from .updates import Updates
 
-# The first values of the variables serve to try a lower learning rate.
-_MOST_BYTES_KEPT = 16 << 20
 # A gradient whose squares overflow float32 has at least this norm.
 _HUGE_NORM = 1.8e19
 
@@ -146,7 +144,10 @@ class Watch:
 
     def _describe_graph_run(self, call: Call) -> None:
         self.monitor.describe_run(call.training.devices_used(call.device), call.training.narrowest_dtype())
-        if sum(value.shape.num_elements() * value.dtype.size for value in call.before.values()) <= _MOST_BYTES_KEPT:
+        if (
+            sum(value.shape.num_elements() * value.dtype.size for value in call.before.values())
+            <= afresh.MOST_BYTES_KEPT
+        ):
             self._first_values = {internals.number_of(call.inputs[at]): value for at, value in call.before.items()}
 
     def call_raised(self, call: Call, error: Any) -> None:

@@ -30,11 +30,11 @@ class Guarded(Intervention):
         is_here = self._change.everywhere or (place.inner_site, place.module) == (op.inner_site, op.module)
         if place.forward is not None:
             kept = [self._guarded.get(cell, (None, cell)) for cell in inputs]
-            inputs = [guarded if key == place.forward else cell for cell, (key, guarded) in zip(inputs, kept)]
+            inputs = [guarded if site == place.inner_site else cell for cell, (site, guarded) in zip(inputs, kept)]
         elif is_here and node.kind == op.kind and place.phase == op.phase:
             at = self._bound.operand
             guarded = Cell(_bounded(inputs[at].data, self._bound))
-            self._guarded[inputs[at]] = node.key, guarded
+            self._guarded[inputs[at]] = place.inner_site, guarded
             inputs = [*inputs[:at], guarded, *inputs[at + 1 :]]
         return proceed(node, inputs)
 

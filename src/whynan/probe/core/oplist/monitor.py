@@ -66,7 +66,8 @@ class Monitor:
             recovers = gradients_are_sound and seen.gradient_norm is not None and not weights_hit
             self._report(seen, "forward", f"the loss was {seen.loss}", weights_hit=weights_hit, can_recover=recovers)
         elif weights_hit and gradients_are_sound:
-            self._report(seen, "update", "the update left a weight that is not finite", weights_hit=True)
+            culprit = "step" if seen.gradient_norm is None else "update"
+            self._report(seen, "update", f"the {culprit} left a weight that is not finite", weights_hit=True)
         elif not gradients_are_sound:
             self._bad_gradients(seen, weights_hit)
         elif seen.bad_buffer:

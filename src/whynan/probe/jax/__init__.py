@@ -1,0 +1,1 @@
+"""The adapter for JAX: any training step under `jax.jit` or `jax.pmap`."""
