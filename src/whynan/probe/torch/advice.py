@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..core.advice import Spelling
 from ..core.lab import Advice
+from . import compat
 from .calls import COMPILED, Call
 
 
@@ -34,6 +35,4 @@ def leave_uncompiled(calls: list[Call]) -> Advice | None:
     names = list(dict.fromkeys(call.name.replace(COMPILED, "", 1) for call in calls))
     if not names:
         return None
-    return Advice(
-        f"Leave {', '.join(names)} uncompiled.", 'torch.compiler.set_stance("force_eager")  # or drop torch.compile'
-    )
+    return Advice(f"Leave {', '.join(names)} uncompiled.", f"{compat.HOW_TO_LEAVE_UNCOMPILED}  # or drop torch.compile")

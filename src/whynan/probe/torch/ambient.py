@@ -13,14 +13,14 @@ from typing import Any, Callable, List, Tuple
 
 import torch
 
-from . import internals
+from . import compat, internals
 
 Autocast = Tuple[Tuple[str, torch.dtype], ...]
 RandomState = List[Tuple[Callable[[Any], Any], Any]]
 
 # The accelerators that the tape has met. Asking any other for its state could initialise it.
 _accelerators: set[torch.device] = set()
-_autocast_types = ["cpu"]
+_autocasts: dict[str, compat.AutocastSwitch] = {}
 _last_numpy_state: tuple[bytes, Any] = b"", None
 _MT19937_BYTES = 625 * 4  # its key and its position
 
@@ -28,29 +28,35 @@ _MT19937_BYTES = 625 * 4  # its key and its position
 def meet(device: torch.device) -> None:
     if device not in _accelerators and device.type not in ("cpu", "meta"):
         _accelerators.add(device)
-        if device.type not in _autocast_types and torch.amp.is_autocast_available(device.type):
-            _autocast_types.append(device.type)
+        _follow_autocast(device.type)
+
+
+def _follow_autocast(kind: str) -> None:
+    switch = compat.autocast_switch(kind)
+    if switch is not None:
+        _autocasts[kind] = switch
+
+
+_follow_autocast("cpu")
 
 
 def autocast_now() -> Autocast:
-    return tuple(
-        [(kind, torch.get_autocast_dtype(kind)) for kind in _autocast_types if torch.is_autocast_enabled(kind)]
-    )
+    return tuple([(kind, switch.dtype()) for kind, switch in _autocasts.items() if switch.is_enabled()])
 
 
 @contextlib.contextmanager
 def autocast_as(wanted: Autocast) -> Iterator[None]:
-    before = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _autocast_types]
+    before = [(kind, switch, switch.is_enabled(), switch.dtype()) for kind, switch in _autocasts.items()]
     dtypes = dict(wanted)
-    for kind, _, dtype in before:
-        torch.set_autocast_enabled(kind, kind in dtypes)
-        torch.set_autocast_dtype(kind, dtypes.get(kind, dtype))
+    for kind, switch, _, dtype in before:
+        switch.set_enabled(kind in dtypes)
+        switch.set_dtype(dtypes.get(kind, dtype))
     try:
         yield
     finally:
-        for kind, enabled, dtype in before:
-            torch.set_autocast_enabled(kind, enabled)
-            torch.set_autocast_dtype(kind, dtype)
+        for _, switch, enabled, dtype in before:
+            switch.set_enabled(enabled)
+            switch.set_dtype(dtype)
 
 
 def random_state_now() -> RandomState:

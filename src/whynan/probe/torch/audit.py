@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.lab import NotRun
 from ..core.trace import Op
 from ..core.trials import WELL_SCALED, AuditSchedule
-from . import devices, intercept, internals, measure
+from . import compat, devices, intercept, measure
 from .specimen import Specimen, on_cpu
 
 
@@ -22,7 +22,7 @@ class Found(BaseException):
 
 
 def signature_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    leaves = internals.tree_leaves((args, kwargs))
+    leaves = compat.tree_leaves((args, kwargs))
     return func, *((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves)
 
 

@@ -17,7 +17,7 @@ _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
 def burn(asked: list[str], seconds: float, publish: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
-    names, rank = asked or _all_devices(), burn_ranks.local_rank()
+    names, rank = asked or devices.available(), burn_ranks.local_rank()
     if rank is None:
         return _burn(list(dict.fromkeys(map(_device_named, names))), [], seconds, publish)
     own = _device_named(names[rank % len(names)])
@@ -51,16 +51,6 @@ def _checks_on(device: torch.device) -> Iterator[Check]:
     # The ordinary cores, and the tensor cores.
     for dtype in _DTYPES[:2]:
         yield Check("load", "sustained matmul", here, partial(burn_compute.load, device, dtype), dtype)
-
-
-def _all_devices() -> list[str]:
-    # An old PyTorch has no torch.accelerator, and a new one names its build's even when none is plugged in.
-    current = torch.accelerator.current_accelerator() if hasattr(torch, "accelerator") else None
-    for kind in (*([current.type] if current else []), "cuda", "xpu"):
-        backend = getattr(torch, kind, None)
-        if backend is not None and backend.is_available():
-            return [f"{kind}:{index}" for index in range(backend.device_count())]
-    return ["mps"] if hasattr(torch.backends, "mps") and torch.backends.mps.is_available() else ["cpu"]
 
 
 def _device_named(name: str) -> torch.device:

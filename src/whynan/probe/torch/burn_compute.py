@@ -55,10 +55,7 @@ def _batch_norm(images: Tensor, upstream: Tensor, weight: Tensor) -> list[Tensor
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, upstream: Tensor) -> list[Tensor]:
-    if hasattr(functional, "scaled_dot_product_attention"):
-        output = functional.scaled_dot_product_attention(query, key, value)
-    else:
-        output = (query @ key.transpose(-1, -2) / math.sqrt(query.shape[-1])).softmax(-1) @ value
+    output = functional.scaled_dot_product_attention(query, key, value)
     return _with_gradients(output, upstream, query, key, value)
 
 

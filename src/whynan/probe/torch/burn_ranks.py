@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from ..core.burn import Check, Mismatch, Setup, in_mebibytes
 from ..core.lab import NotRun
+from . import parallel_internals
 from .burn_memory import mismatch_of
 from .reduction import known_values
 
@@ -31,7 +32,7 @@ def checks_with_other_ranks(device: torch.device) -> Iterator[list[Check]]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     try:
-        dist.init_process_group(dist.Backend.default_device_backend_map.get(device.type, "gloo"), timeout=_TIMEOUT)
+        dist.init_process_group(parallel_internals.usual_backend(device.type), timeout=_TIMEOUT)
     except (RuntimeError, ValueError) as error:
         raise NotRun(f"The ranks could not meet: {str(error).splitlines()[0][:200]}") from None
     name, here = f"all-reduce over {dist.get_world_size()} ranks", (str(device),)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 from ..core.sites import Where
-from . import internals
+from . import compat, internals
 from .ambient import Autocast, RandomState
 from .arguments import Placeholder
 
@@ -132,5 +132,6 @@ def size_in_bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
+@compat.hidden_from_compiler
 def writes_in_place(name: str, kwargs: dict[str, Any]) -> bool:
     return (name[-1] == "_" and name[-2] != "_") or name in _WRITERS or bool(kwargs and kwargs.get("inplace"))

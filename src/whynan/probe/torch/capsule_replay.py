@@ -36,9 +36,7 @@ def replay(manifest: dict[str, Any], arrays: dict[str, bytes], asked_device: str
 
 
 def _choose_device(asked: str | None) -> torch.device:
-    if asked is None:
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        asked = accelerator.type if accelerator else "cpu"
+    asked = asked or devices.available()[0]
     try:
         probe = torch.zeros(1).to(asked)
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import ambient, internals
+from . import ambient, compat, internals
 from .calls import writes_in_place
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -18,8 +18,12 @@ _LEFT_ALONE = frozenset({"__set__", "__len__", "__hash__", "dim", "size", "strid
                          "requires_grad_", "retain_grad", "data_ptr", "untyped_storage", "numel"})  # fmt: skip
 
 
+def _bits(dtype: torch.dtype) -> int:
+    return torch.finfo(dtype).bits
+
+
 def narrower_than(dtype: torch.dtype) -> list[torch.dtype]:
-    return [each for each in _FLOATS if torch.finfo(each).bits < torch.finfo(dtype).bits]
+    return [each for each in _FLOATS if _bits(each) < _bits(dtype)]
 
 
 class Casting(TorchFunctionMode):
@@ -42,7 +46,7 @@ class Casting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
+        if compat.is_compiling():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "function")
         if name == "__get__":
@@ -73,10 +77,10 @@ def _call_narrowing_on_mismatch(func: Any, args: Any, kwargs: dict[str, Any]) ->
     try:
         return func(*args, **kwargs)
     except RuntimeError:
-        floats = [t for t in internals.tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.dtype in _FLOATS]
+        floats = [t for t in compat.tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.dtype in _FLOATS]
         if len({tensor.dtype for tensor in floats}) < 2:
             raise
     in_place = writes_in_place(func.__name__, kwargs)
-    dtype = floats[0].dtype if in_place else min((tensor.dtype for tensor in floats), key=lambda dtype: dtype.itemsize)
+    dtype = floats[0].dtype if in_place else min((tensor.dtype for tensor in floats), key=_bits)
     args, kwargs = internals.tree_map(lambda a: a.to(dtype) if any(a is t for t in floats) else a, (args, kwargs))
     return func(*args, **kwargs)

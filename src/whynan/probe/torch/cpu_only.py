@@ -39,10 +39,11 @@ def _redirected(value: Any) -> Any:
 
 def install() -> None:
     internals.insert_mode(_CpuOnly())
-    for backend in (torch.cuda, torch.xpu):
+    xpu = [torch.xpu] if hasattr(torch, "xpu") else []
+    for backend in (torch.cuda, *xpu):
         for name in _IDLE:
             setattr(backend, name, lambda *args, **kwargs: None)
-    # No environment variable hides these.
-    torch.backends.mps.is_available = torch.mps.is_available = torch.xpu.is_available = lambda: False  # type: ignore[assignment]
+    for backend in (torch.backends.mps, torch.mps, *xpu):  # no environment variable hides these
+        backend.is_available = lambda: False  # type: ignore[attr-defined]
     restore = torch.serialization.default_restore_location
     torch.serialization.default_restore_location = lambda storage, location: restore(storage, "cpu")

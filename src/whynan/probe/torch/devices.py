@@ -9,12 +9,22 @@ from typing import Any
 import torch
 
 from ..core import machine
+from . import compat
 
 CPU = torch.device("cpu")
 
 
 def is_accelerator(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
+
+
+def available() -> list[str]:
+    """The accelerators, or else the CPU."""
+    for kind in (*compat.built_for(), "cuda", "xpu"):
+        backend = getattr(torch, kind, None)
+        if backend is not None and backend.is_available():
+            return [f"{kind}:{index}" for index in range(backend.device_count())]
+    return ["mps"] if torch.backends.mps.is_available() else ["cpu"]
 
 
 def synchronize(device: torch.device) -> None:

@@ -59,7 +59,7 @@ class Draws:
     @staticmethod
     def lift_zeros(uniform: Tensor, drawn_in: torch.dtype) -> Tensor:
         """A 16-bit draw is exactly 0 every few hundred times. A wider one would have fallen inside that first step."""
-        if drawn_in.itemsize != 2 or uniform.dtype.itemsize == 2:
+        if drawn_in not in (torch.float16, torch.bfloat16) or uniform.element_size() == 2:
             return uniform
         return uniform.masked_fill(uniform == 0, torch.finfo(drawn_in).eps / 4)
 

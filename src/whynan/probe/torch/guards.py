@@ -15,7 +15,7 @@ from ..core.guards import bound_for
 from ..core.lab import GuardOp
 from ..core.sites import site_of
 from ..core.trace import Op
-from . import internals
+from . import compat, internals
 from .advice import spelling
 from .replay import Intervention
 
@@ -100,11 +100,9 @@ class _Rewriting(Intervention, TorchFunctionMode):
 
     def pass_on(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Stay on inside PyTorch's own Python functions, where the op may be."""
-        redispatch = getattr(torch.overrides, "redispatch_function", None)
-        if redispatch is None or not isinstance(func, FunctionType) or func.__module__ != "torch.nn.functional":
-            return func(*args, **kwargs)
-        with self:
-            return redispatch(func, types, args, kwargs)
+        if isinstance(func, FunctionType) and func.__module__ == "torch.nn.functional":
+            return compat.call_with_mode_inside(self, func, types, args, kwargs)
+        return func(*args, **kwargs)
 
 
 class Guarded(_Rewriting):

@@ -9,13 +9,13 @@ from typing import Any, Callable
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
 
 from ..core import process
 from ..core.lab import NotRun
 from ..core.session import Session
-from . import cpu_only, death, internals, parallel_internals, remedies, replay, standing
+from . import compat, cpu_only, death, internals, parallel_internals, remedies, replay, standing
 from .calls import COMPILED
+from .compat import is_compiling
 from .tape import Tape
 from .watch import Watch
 
@@ -25,11 +25,11 @@ Function = Callable[..., Any]
 def install(session: Session) -> None:
     probe, guest = _Probe(session), session.guest
     probe.patch(nn.Module, "__call__", probe.module_call)
-    probe.patch(torch.autograd, "_engine_run_backward", probe.backward)
+    probe.patch(*compat.backward_patch_point(guest), probe.backward)
     probe.patch(torch.optim.Optimizer, "_patch_step_function", probe.optimizer_made)
     probe.patch(torch.optim.Optimizer, "zero_grad", probe.unrecorded)
     probe.patch(nn.Module, "zero_grad", probe.unrecorded)
-    probe.patch(torch.amp.GradScaler, "scale", probe.loss_scaling)
+    probe.patch(compat.GradScaler, "scale", probe.loss_scaling)
     probe.patch(torch, "compile", probe.compiler)
     probe.patch(torch, "save", probe.saving)
     probe.patch(torch.utils.data._utils.worker, "_worker_loop", probe.loader_worker)
@@ -37,6 +37,7 @@ def install(session: Session) -> None:
     guest.on_leaving(internals.scripts_as(torch.overrides.has_torch_function, "aten::has_torch_function"))
     apply = vars(torch.autograd.Function)["apply"].__func__
     guest.replace(torch.autograd.Function, "apply", classmethod(_wrapped(apply, probe.function_apply)))
+    compat.show_indexing_to_modes(guest)
     if torch.distributed.is_available():
         parallel_internals.on_receipt(probe.tape.note_received, guest)
     guest.follow(probe.forked, probe.finish, trampoline="handle_torch_function")
@@ -54,7 +55,7 @@ def install(session: Session) -> None:
 
 def _wrapped(original: Function, wrap: Callable[[Function], Function]) -> Function:
     wrapper = wrap(original)
-    internals.never_compile(wrapper)
+    compat.never_compile(wrapper)
     return functools.wraps(original)(wrapper)
 
 
@@ -83,8 +84,12 @@ class _Probe:
         self._adopted.add(optimizer)
         kind = type(optimizer)
         if getattr(kind.step, "watched_by", None) is not self:
+            beneath = getattr(kind.step, "__wrapped__", None)
             self.patch(kind, "step", self.optimizer_step)
             kind.step.watched_by = self
+            if compat.COMPILER_MAY_UNWRAP_STEP and beneath is not None:
+                kind.step.__wrapped__ = _wrapped(beneath, self.optimizer_step)
+                kind.step.__wrapped__.watched_by = self
 
     def release_optimizers(self) -> None:
         for optimizer in self._adopted:
@@ -94,6 +99,7 @@ class _Probe:
         self.session.fail(error)
         self.tape.on = False
 
+    @compat.hidden_from_compiler
     def guarded(self, check: Function, *args: Any) -> Any:
         if not self.session.active or replay.active.run is not None or internals.is_symbolic():
             return None
@@ -297,6 +303,7 @@ class _Probe:
         self.watch.release()
 
 
+@compat.hidden_from_compiler
 def _is_training_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """`backward` is one. `autograd.grad` is one if it ends the graph and asks for the gradients of weights."""
     if kwargs.get("accumulate_grad"):
@@ -305,6 +312,4 @@ def _is_training_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return not creates_graph and any(isinstance(leaf, nn.Parameter) for leaf in inputs)
 
 
-internals.never_compile(_Probe.guarded, nor_callees=True)
-internals.never_compile(_is_training_step, nor_callees=True)
-internals.never_compile(internals.in_backward)
+compat.never_compile(internals.in_backward)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..core.lab import NotRun
-from . import ambient, internals
+from . import ambient, compat, internals
 from .sandbox import preserve_values
 
 Run = Callable[[Any, Tuple[Any, ...], Dict[str, Any]], Any]
@@ -33,7 +33,7 @@ def name_of(op: Any) -> str:
 
 
 def tensors_of(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in internals.tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in compat.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -47,12 +47,13 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[T
 
 
 def draws_random(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in op.tags:
-        return False
-    # Attention and recurrent kernels carry the tag even when their dropout is off.
-    named = internals.named_arguments(op, args, kwargs)
-    has_dropout = "attention" in name_of(op) or "rnn" in name_of(op)
-    return bool(named.get("dropout_p") or named.get("dropout")) if has_dropout else True
+    is_tagged = torch.Tag.nondeterministic_seeded in op.tags
+    # Attention and recurrent kernels carry the tag even when their dropout is off, and in 2.0 not even when it is on.
+    if "attention" in name_of(op) or "rnn" in name_of(op):
+        named = internals.named_arguments(op, args, kwargs)
+        has_dropout = bool(named.get("dropout_p") or named.get("dropout"))
+        return has_dropout and (is_tagged or not name_of(op).endswith("backward"))
+    return is_tagged
 
 
 def only_reshapes(op: Any) -> bool:

@@ -1,11 +1,9 @@
-"""PyTorch's private API. Beside the patch points in `hooks`, this is the only file that names any."""
+"""PyTorch's private API. What differs between releases is in `compat`, and the patch points are in `hooks`."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, Callable
@@ -17,24 +15,18 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..core.sites import Locator
+from . import compat
 
 _C: Any = torch._C
 
 LOCATOR = Locator(os.path.dirname(torch.__file__), generated_code=("torchinductor_", "<eval_with_key>"))
-ENGINE_CODE: CodeType = torch.autograd.graph._engine_run_backward.__code__
 MODULE_CALL_CODE: CodeType = nn.Module._call_impl.__code__
 NormWithRunningStatistics = nn.modules.batchnorm._NormBase
 Op = torch._ops.OpOverload
 
 no_function_modes = _C.DisableTorchFunction
-with_function_modes = _C._EnableTorchFunction
-no_autocast = _C._DisableAutocast
-no_autograd = _C._AutoDispatchBelowAutograd  # unlike `no_grad`, it runs no Python and skips autograd's kernels
-next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 running_node: Callable[[], Any] = _C._current_autograd_node
-run_backward = torch.autograd.graph._engine_run_backward
 tree_map = _pytree.tree_map
-tree_leaves = _pytree.tree_leaves
 
 
 class DispatchMode(TorchDispatchMode):
@@ -82,7 +74,7 @@ def insert_mode(mode: object, place: int = 0) -> None:
         _C._push_on_torch_function_stack(mode)
         return
     stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
-    if stack and stack[0] is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None):
+    if compat.DEFAULT_DEVICE_IS_LOWEST and stack[0] is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None):
         place = max(place, 1)
     stack.insert(place, mode)
     for entry in stack:
@@ -93,19 +85,8 @@ def function_modes() -> list[object]:
     return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
 
 
-def never_compile(function: Callable[..., Any], nor_callees: bool = False) -> None:
-    frames = _C._dynamo.eval_frame
-    callees = frames._FrameAction.SKIP if nor_callees else frames._FrameAction.DEFAULT
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
-
-
-def uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """Compiled code that meets a dispatch mode outside this stays eager for good."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
-
-
 def is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or type(module).__name__ == "OptimizedModule"
+    return getattr(module, "_compiled_call_impl", None) is not None or type(module).__name__ == "OptimizedModule"
 
 
 def scripts_as(function: Callable[..., Any], builtin: str) -> Callable[[], object]:
@@ -116,7 +97,8 @@ def scripts_as(function: Callable[..., Any], builtin: str) -> Callable[[], objec
 
 def point_scheduler_at(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> None:
     wrapper = vars(optimizer).get("step")
-    if wrapper is not None and hasattr(wrapper, "_wrapped_by_lr_sched") and "func" in wrapper.__code__.co_freevars:
+    is_schedulers = hasattr(wrapper, "_wrapped_by_lr_sched") or hasattr(wrapper, "_with_counter")
+    if wrapper is not None and is_schedulers and "func" in wrapper.__code__.co_freevars:
         wrapper.__closure__[wrapper.__code__.co_freevars.index("func")].cell_contents = step
         wrapper.__wrapped__ = step
         vars(wrapper).pop("watched_by", None)
@@ -137,12 +119,8 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def node_number(node: Any) -> int:
-    return int(node._sequence_nr())
-
-
 def post_accumulate_hooks(leaf: Tensor) -> dict[Any, Any]:
-    return leaf._post_accumulate_grad_hooks or {}
+    return getattr(leaf, "_post_accumulate_grad_hooks", None) or {}
 
 
 def has_gradient_hooks(leaf: Tensor) -> bool:
@@ -185,10 +163,6 @@ def storage_of(tensor: Tensor) -> StorageWeakRef | None:
     return StorageWeakRef(tensor.untyped_storage()) if plain else None
 
 
-def norms_of(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
-    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
-
-
 def copies_of(tensors: list[Tensor]) -> Sequence[Tensor]:
     clone_all = getattr(torch, "_foreach_clone", None)
     return clone_all(tensors) if clone_all else [tensor.clone() for tensor in tensors]
@@ -200,16 +174,6 @@ def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict
 
 def has_kernel(op: Op) -> bool:
     return bool(_C._dispatch_has_kernel(op.name()))
-
-
-def replace_kernel(op: Op, device_type: str, kernel: Callable[..., Any]) -> tuple[Callable[..., Any], Any]:
-    """Both kernels take the dispatch keys first. The new one holds for as long as the second result is kept."""
-    key = _C._dispatch_key_for_device(device_type)
-    original, library = torch.library.get_kernel(op, key), torch.library.Library(op.namespace, "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        library.impl(op, kernel, key, with_keyset=True, allow_override=True)
-    return original.call_boxed, library
 
 
 def written_arguments(op: Op) -> list[str]:

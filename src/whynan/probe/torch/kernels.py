@@ -10,22 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..core.lab import OnCpu, OtherKernel, Switch
 from ..core.trace import Op
-from . import devices, intercept, internals
+from . import compat, devices, intercept, internals
 from .draws import Draws
 from .replay import Intervention, Run
 from .specimen import on_cpu
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
-_ATTENTION_BACKENDS = {
-    "flash": "FLASH_ATTENTION",
-    "efficient": "EFFICIENT_ATTENTION",
-    "cudnn": "CUDNN_ATTENTION",
-    "math": "MATH",
-}
 
 
 @contextlib.contextmanager
@@ -63,10 +56,9 @@ def switches_for(op: Op) -> dict[str, Switch]:
     dtype = next((value.dtype for value in op.inputs if "float" in value.dtype), "")
     found: dict[str, Switch | None] = {}
     if name.startswith("scaled_dot_product_attention"):
-        for label, backend in _ATTENTION_BACKENDS.items():
+        for label, switch in compat.attention_switches().items():
             if label not in op.kernel and (on_cuda or label == "math"):
-                code = f"with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.{backend}): ..."
-                found[f"{label}_attention"] = Switch(code, partial(sdpa_kernel, getattr(SDPBackend, backend)))
+                found[f"{label}_attention"] = switch
     elif on_cuda and name in _PRODUCTS:
         if dtype == "float32":
             found["tf32_off"] = _without_tf32("cuda.matmul.allow_tf32", "cuda.matmul.fp32_precision")

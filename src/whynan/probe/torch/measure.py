@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import internals
+from . import compat, internals
 
 _ACCUMULATE_IN = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 _REAL = frozenset({*_ACCUMULATE_IN, torch.float32, torch.float64})
@@ -38,7 +38,7 @@ def has_nan(tensor: Tensor) -> bool:
 
 def read(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[float], list[float]]:
     """The value of each scalar and the norm of each tensor. A norm is finite exactly when its tensor is."""
-    with internals.no_autograd(), internals.no_autocast():
+    with compat.no_autograd(), compat.no_autocast():
         numbers = _read_alike(scalars, tensors) or _read_mixed(scalars, tensors)
         norms = numbers[len(scalars) :]
         if not math.isfinite(sum(norms)):
@@ -57,7 +57,7 @@ def _read_alike(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[fl
         return None
     if not all(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))):  # see `dense_part`
         return None
-    return list(torch.stack((*scalars, *internals.norms_of(tensors, _ACCUMULATE_IN.get(dtype)))).tolist())
+    return list(torch.stack((*scalars, *compat.norms_of(tensors, _ACCUMULATE_IN.get(dtype)))).tolist())
 
 
 def _read_mixed(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[float]:
@@ -78,7 +78,7 @@ def _read_mixed(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[fl
     for (device, dtype), (indices, members) in groups.items():
         places, results = pending.setdefault(device, ([], []))
         places += indices
-        results += internals.norms_of(members, _ACCUMULATE_IN.get(dtype))
+        results += compat.norms_of(members, _ACCUMULATE_IN.get(dtype))
     for places, results in pending.values():
         for index, number in zip(places, torch.stack(results).tolist()):
             numbers[index] = number.real
@@ -91,9 +91,9 @@ def norms_on_device(tensors: Sequence[Tensor]) -> list[Tensor]:
     for values in map(floats_of, tensors):
         if values is not None:
             groups.setdefault((values.device, values.dtype), []).append(values)
-    with torch.no_grad(), internals.no_autocast():
+    with torch.no_grad(), compat.no_autocast():
         return [
-            torch.stack(list(internals.norms_of(members, _ACCUMULATE_IN.get(dtype))))
+            torch.stack(list(compat.norms_of(members, _ACCUMULATE_IN.get(dtype))))
             for (_, dtype), members in groups.items()
         ]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core import capsule
 from ..core.capsule import Unpackable
-from . import devices, intercept, internals
+from . import compat, devices, intercept, internals
 from .listed_ops import is_listed
 from .replay import Intervention, Result
 from .specimen import Specimen
@@ -37,7 +37,7 @@ class Packer:
         # A result in memory that is already known was written in place.
         op["results"] = [
             self.view(leaf, store=False) if isinstance(leaf, Tensor) and not self._knows(leaf) else None
-            for leaf in internals.tree_leaves(result)
+            for leaf in compat.tree_leaves(result)
         ]
         self._append(op)
         return result
@@ -109,7 +109,7 @@ def pack_op(specimen: Specimen) -> Packer:
     if not is_listed(specimen.func):
         raise Unpackable(f"{specimen.func} is not among the ops that a capsule may run")
     packer, copy = Packer("op", capsule.MOST_OP_BYTES, devices.is_accelerator(specimen.device)), specimen.copy()
-    with torch.no_grad(), internals.no_autocast():
+    with torch.no_grad(), compat.no_autocast():
         packer.add(intercept.run_op, copy.func, copy.args, copy.kwargs)
     return packer
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any, Callable
 
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 
 from ..core.guest import Guest
 
-_FSDP_GROUPS = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+# FSDP2's home since 2.6, and before.
+_FSDP_PACKAGES = ("torch.distributed.fsdp._fully_shard", "torch.distributed._composable.fsdp")
 
 
 def is_in_job() -> bool:
@@ -18,12 +20,52 @@ def is_in_job() -> bool:
 
 
 def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
+    return _PaddedStore(torch.distributed.distributed_c10d._get_default_store())
+
+
+class _PaddedStore:
+    """Some releases make the bytes of a store's answer without holding the interpreter lock.
+
+    Python's caches and its allocator for small objects crash over that, so every value is too long for them.
+    """
+
+    _PADDED_BYTES = 513
+    _NEVER_STORED = "whynan: absent"
+
+    def __init__(self, store: Any) -> None:
+        self._store, self.add = store, store.add
+
+    def set(self, key: str, value: str) -> None:
+        self._store.set(key, self._padded(value))
+
+    def get(self, key: str) -> bytes:
+        return bytes(self._store.get(key)).rstrip()
+
+    def compare_set(self, key: str, expected: str, desired: str) -> bytes:
+        return bytes(self._store.compare_set(key, expected and self._padded(expected), self._padded(desired))).rstrip()
+
+    def check(self, keys: list[str]) -> bool:
+        if hasattr(self._store, "check"):
+            return bool(self._store.check(keys))
+        # An exchange of a missing key changes nothing, and answers with the value that was expected.
+        return all(self.compare_set(key, self._NEVER_STORED, "") != self._NEVER_STORED.encode() for key in keys)
+
+    def _padded(self, value: str) -> str:
+        return value.ljust(self._PADDED_BYTES)
+
+
+def usual_backend(device_type: str) -> str:
+    backends = getattr(torch.distributed.Backend, "default_device_backend_map", {"cuda": "nccl"})
+    return str(backends.get(device_type, "gloo"))
 
 
 def timeout_of(group: Any) -> float | None:
-    options = (getattr(group._get_backend(kind), "options", None) for kind in getattr(group, "_device_types", ()))
-    return min((each._timeout.total_seconds() for each in options if hasattr(each, "_timeout")), default=None)  # type: ignore[union-attr]
+    timeouts = []
+    # 2.0 does not say which types of device a group serves.
+    for device in getattr(group, "_device_types", map(torch.device, ("cpu", "cuda"))):
+        with contextlib.suppress(AttributeError, RuntimeError):
+            timeouts.append(group._get_backend(device).options._timeout.total_seconds())
+    return min(timeouts, default=None)
 
 
 def after_gradients_before_reduction(root: Tensor, callback: Callable[[], None]) -> Any:
@@ -51,7 +93,8 @@ def on_receipt(note: Callable[[Tensor], None], guest: Guest) -> None:
 
 def on_sharded_reduction(see: Callable[[list[Tensor]], None]) -> bool:
     """`see` gets this rank's whole gradients, just before FSDP2 scatters them. False if FSDP2 is not loaded."""
-    module: Any = sys.modules.get(_FSDP_GROUPS)
+    loaded = (sys.modules.get(f"{package}._fsdp_param_group") for package in _FSDP_PACKAGES)
+    module: Any = next((each for each in loaded if hasattr(each, "foreach_reduce")), None)
     if module is None:
         return False
     reduce = module.foreach_reduce
@@ -95,9 +138,13 @@ def sharded_parameters(module: Any) -> list[tuple[Tensor, torch.dtype]]:
 def remove_sharding_hooks(module: Any) -> Any:
     """Returns the module's mixed precision policy, which those hooks applied."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key in [key for key, hook in hooks.items() if "distributed.fsdp" in getattr(hook, "__module__", "")]:
+        for key in [key for key, hook in hooks.items() if _is_sharding_hook(hook)]:
             del hooks[key]
     return module._get_fsdp_state()._mp_policy
+
+
+def _is_sharding_hook(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(("torch.distributed.fsdp", *_FSDP_PACKAGES))
 
 
 def identity_across_replicas(module: nn.Module) -> int:

@@ -15,7 +15,7 @@ from ..core.lab import NotRun
 from ..core.remedy import Remedy
 from ..core.sites import site_of
 from ..core.trace import Op, Value
-from . import intercept, internals, kernels, standing
+from . import compat, intercept, internals, kernels, standing
 from .casting import Casting, narrower_than
 from .sandbox import World
 
@@ -54,13 +54,14 @@ class _Pin:
         try:
             namespace, name, overload = kernel.split(".")
             self._op = getattr(getattr(getattr(torch.ops, namespace), name), overload)
-            self._original, self._library = internals.replace_kernel(self._op, device_type, self._run)
+            self._original, self._library = compat.replace_kernel(self._op, device_type, self._run)
         except (AttributeError, RuntimeError, TypeError, ValueError) as error:
             raise NotRun(f"{kernel} cannot be moved off {device_type} ({str(error).splitlines()[0][:100]})") from None
 
     def _run(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
         inputs: list[Tensor] = intercept.tensors_of((args, kwargs))
-        if None in self.shapes or actions.shapes_of(tensor.shape for tensor in inputs) in self.shapes:
+        is_chosen = None in self.shapes or actions.shapes_of(tensor.shape for tensor in inputs) in self.shapes
+        if is_chosen or self._original is None:
             with internals.no_function_modes():
                 return kernels.on_cpu_and_back(self._op, args, kwargs)
         return self._original(keys, *args, **kwargs)

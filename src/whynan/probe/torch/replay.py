@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ..core.lab import NotRun
 from ..core.sites import Where
 from ..core.trace import Given, Role
-from . import ambient, internals, measure, standing, threads
+from . import ambient, compat, internals, measure, standing, threads
 from .arguments import rebuild, tensors_in
 from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link
 from .intercept import Interceptor, OpHook
@@ -153,7 +153,7 @@ class Run:
         # With no mode at all, the replay runs the very kernels, compiled ones too, that the step ran.
         must_watch = self.world.written is None or self.world.communicates
         if intervention.op_hooks or intervention.function_mode or intervention.uncompiled or must_watch:
-            undo.enter_context(internals.uncompiled())
+            undo.enter_context(compat.uncompiled())
             self._interceptor = Interceptor(intervention.op_hooks, replay.deadline, undo)
 
     def close(self) -> None:
@@ -208,7 +208,7 @@ class Run:
         seeds = [torch.ones_like(root) if seed is None else seed.to(root) for root, seed in zip(roots, seeds)]
         seeds = [seed * factor for seed in seeds]
         with self._modes():
-            internals.run_backward(
+            compat.run_backward(
                 tuple(roots), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True
             )
         gradients = []
@@ -268,7 +268,7 @@ class Run:
             [link.slot for link in links if type(link.slot) is Escaped and link.call is call] if call.opaque else []
         )
         collector = _Collector() if wanted else contextlib.nullcontext()
-        first_node = internals.next_node_number()
+        first_node = compat.next_node_number()
         with torch.set_grad_enabled(call.grad_enabled), ambient.autocast_as(call.autocast), self._modes(), collector:
             result = self._invoke_with_replicas(call, args, kwargs)
         results: dict[Any, Tensor] = dict(enumerate(tensors_in(result)))
@@ -289,8 +289,8 @@ class Run:
     @contextlib.contextmanager
     def _modes(self) -> Iterator[None]:
         function_mode = self._intervention.function_mode
-        remedies = standing.around(self.call.name if self.call else "backward")
-        with self._interceptor or contextlib.nullcontext(), remedies, function_mode or contextlib.nullcontext():
+        name, nothing = self.call.name if self.call else "backward", contextlib.nullcontext()
+        with self._interceptor or nothing, standing.around(name), function_mode or nothing:
             yield
 
     def _fill(self, placeholder: Link | Held) -> Tensor:
@@ -370,7 +370,7 @@ def _invoke(func: Any, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-_OWN_FRAMES = frozenset({id(_invoke.__code__), id(internals.ENGINE_CODE)})
+_OWN_FRAMES = frozenset({id(_invoke.__code__), id(compat.ENGINE_CODE)})
 
 
 def _links_in(template: Any) -> list[Link]:
@@ -394,7 +394,7 @@ class _Collector(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling():
+        if not compat.is_compiling():
             self._seen += tensors_in(result)
         return result
 
@@ -404,6 +404,4 @@ class _Collector(TorchFunctionMode):
         if not shaped:
             raise NotRun("a tensor that left a module by a side door was not found again")
         # Interventions add nodes, so the offset is a guide and no more.
-        return min(
-            alike or shaped, key=lambda t: abs(internals.node_number(t.grad_fn) - first_node - wanted.node_offset)
-        )
+        return min(alike or shaped, key=lambda t: abs(compat.node_number(t.grad_fn) - first_node - wanted.node_offset))

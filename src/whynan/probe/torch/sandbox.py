@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.lab import NotRun
-from . import ambient, internals, parallel_internals, sharding, solitude
+from . import ambient, compat, internals, parallel_internals, sharding, solitude
 
 
 class World:
@@ -117,7 +117,7 @@ class World:
             undo.enter_context(warnings.catch_warnings())
             undo.enter_context(torch.autograd.set_detect_anomaly(False))
             undo.enter_context(torch.inference_mode(False))
-            undo.enter_context(internals.with_function_modes())
+            undo.enter_context(compat.with_function_modes())
             undo.enter_context(ambient.autocast_as(()))
             torch.clear_autocast_cache()
             undo.callback(torch.clear_autocast_cache)

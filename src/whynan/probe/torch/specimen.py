@@ -14,7 +14,7 @@ from ..core import trials
 from ..core.lab import NotRun, Trial
 from ..core.origin import ALLOCATIONS
 from ..core.trace import Op
-from . import devices, intercept, internals, measure
+from . import compat, devices, intercept, internals, measure
 from .calls import size_in_bytes
 
 _POISON_RUNS = 8
@@ -83,7 +83,7 @@ class Specimen:
 
     @property
     def device(self) -> torch.device:
-        named = [leaf for leaf in internals.tree_leaves(self.kwargs) if isinstance(leaf, torch.device)]
+        named = [leaf for leaf in compat.tree_leaves(self.kwargs) if isinstance(leaf, torch.device)]
         return next(filter(devices.is_accelerator, (*named, *(tensor.device for tensor in self.inputs))), devices.CPU)
 
     @property
@@ -99,14 +99,14 @@ class Specimen:
     def run(self) -> list[Tensor | None]:
         fresh = self.copy() if intercept.written_by(self.func, self.args, self.kwargs) else self
         devices.synchronize(self.device)
-        with torch.no_grad(), internals.no_autocast():
+        with torch.no_grad(), compat.no_autocast():
             result = self.func(*fresh.args, **fresh.kwargs)
         devices.synchronize(self.device)
         return fresh.outputs_in(result)
 
     def outputs_in(self, result: Any) -> list[Tensor | None]:
         """Those that all devices agree on. A forward op's further outputs are scratch space for its derivative."""
-        outputs = internals.tree_leaves(result)
+        outputs = compat.tree_leaves(result)
         if result is None or outputs == []:
             outputs = intercept.written_by(self.func, self.args, self.kwargs)
         elif not (self.name.endswith("backward") or self.name.startswith("foreach")):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-from . import internals
+from . import compat
 from .calls import COMPILED
 
 in_force = False
@@ -16,15 +15,16 @@ widenings: list[Any] = []
 uncompiled: set[str] = set()
 
 
-@contextlib.contextmanager
-def around(name: str, module: nn.Module | None = None) -> Iterator[None]:
+@compat.hidden_from_compiler
+def around(name: str, module: nn.Module | None = None) -> contextlib.ExitStack:
+    """The remedies are in force from now until the result is left."""
     with contextlib.ExitStack() as undo:
         if name.replace(COMPILED, "", 1) in uncompiled:
-            undo.enter_context(internals.uncompiled())
+            undo.enter_context(compat.uncompiled())
         for widening in widenings:
             widening.meet(module)
             undo.enter_context(widening)
-        yield
+        return undo.pop_all()
 
 
 def call(func: Any, name: str, args: Any, kwargs: dict[str, Any], module: nn.Module | None = None) -> Any:
@@ -32,5 +32,4 @@ def call(func: Any, name: str, args: Any, kwargs: dict[str, Any], module: nn.Mod
         return func(*args, **kwargs)
 
 
-internals.never_compile(call)
-internals.never_compile(around.__wrapped__, nor_callees=True)  # type: ignore[attr-defined]
+compat.never_compile(call)

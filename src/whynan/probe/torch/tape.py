@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from . import ambient, internals, standing
+from . import ambient, compat, internals, standing
 from .arguments import Placeholder, capture, tensors_in
 from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link, writes_in_place
 from .module_state import ModuleState
@@ -40,6 +40,7 @@ _NOT_COMPUTATION = frozenset({
 _INSPECTIONS = frozenset({"item", "isnan", "isinf", "isfinite", "__float__", "__format__"})
 
 
+@compat.hidden_from_compiler
 def is_random(name: str) -> bool:
     return any(part in name for part in _RANDOM) and name not in ("lgamma", "digamma")
 
@@ -76,7 +77,7 @@ class Tape(TorchFunctionMode):
         self._received: dict[Any, None] = {}
 
     def note_received(self, tensor: Tensor) -> None:
-        if self.on and not self.thread.busy and not torch.compiler.is_compiling():
+        if self.on and not self.thread.busy and not compat.is_compiling():
             self._guarded(self._remember_received, tensor)
 
     def was_received(self, tensor: Tensor) -> bool:
@@ -114,11 +115,13 @@ class Tape(TorchFunctionMode):
         self.failed_call = self.last_scalar = None
         self._last_graph_order = 0
 
+    @compat.hidden_from_compiler
     def pause(self) -> tuple[bool, int | None]:
         was_busy, self.thread.busy = self.thread.busy, True
         self._busy_threads += 1
         return was_busy, internals.remove_mode(self)
 
+    @compat.hidden_from_compiler
     def resume(self, paused: tuple[bool, int | None]) -> None:
         self.thread.busy, place = paused
         self._busy_threads -= 1
@@ -127,7 +130,7 @@ class Tape(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not self.on or self.thread.busy:
+        if compat.is_compiling() or not self.on or self.thread.busy:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "function")
         if name in _NOT_COMPUTATION:
@@ -165,6 +168,7 @@ class Tape(TorchFunctionMode):
             self.thread.open_call = None
             self.resume(paused)
 
+    @compat.hidden_from_compiler
     def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         if not self.on:
             return None
@@ -217,7 +221,7 @@ class Tape(TorchFunctionMode):
             call.modules = ModuleState(module, self._stand_in_for_attribute, call.grad_enabled or module.training)
             call.autocast = ambient.autocast_now()  # its weights may be the first sign of an accelerator
         call.random_state = ambient.random_state_now()
-        call.nodes = range(internals.next_node_number(), 1 << 62)
+        call.nodes = range(compat.next_node_number(), 1 << 62)
         return call
 
     def capture(self, value: Any, call: Call) -> Any:
@@ -251,7 +255,7 @@ class Tape(TorchFunctionMode):
         tag = node.metadata.get(_TAG, {}).get(tensor.output_nr)
         if tag is not None:
             return Link(*tag)
-        number = internals.node_number(node)
+        number = compat.node_number(node)
         for reference in reversed(self._opaque_calls):
             call = reference()
             if call is not None and number in call.nodes:
@@ -281,8 +285,8 @@ class Tape(TorchFunctionMode):
                 if not tensor.dim():
                     self.last_scalar = Link(call, slot), tensor.detach()
         if call.opaque:
-            call.nodes = range(call.nodes.start, internals.next_node_number())
-            if call.nodes and call.grad_enabled:
+            call.nodes = range(call.nodes.start, compat.next_node_number())
+            if len(call.nodes) > compat.NODES_MADE_BY_ASKING and call.grad_enabled:
                 self._opaque_calls.append(weakref.ref(call))
                 self._lingering.append(call)
                 in_graph = True
@@ -311,6 +315,7 @@ class Tape(TorchFunctionMode):
         self.ring.add(call)
 
 
+@compat.hidden_from_compiler
 def _may_hold_tensors(result: Any, name: str) -> bool:
     if isinstance(result, Tensor):
         # Reading `.grad` computes nothing, unlike `.T`, and would record the parameter as its source.
@@ -319,6 +324,4 @@ def _may_hold_tensors(result: Any, name: str) -> bool:
 
 
 for _passes_calls_on in (Tape.__torch_function__, Tape.call_opaque):
-    internals.never_compile(_passes_calls_on)
-for _bookkeeping in (Tape._guarded, Tape.pause, Tape.resume, _may_hold_tensors, writes_in_place, is_random):
-    internals.never_compile(_bookkeeping, nor_callees=True)
+    compat.never_compile(_passes_calls_on)

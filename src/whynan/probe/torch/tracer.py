@@ -14,7 +14,7 @@ from ..core.landscape import MAP_SIZE
 from ..core.origin import ALLOCATIONS, find_origin
 from ..core.sites import site_of
 from ..core.trace import Given, Op, Role, Trace, Value
-from . import intercept, internals, measure, replicas, threads
+from . import compat, intercept, internals, measure, replicas, threads
 from .calls import Held
 from .replay import Intervention, Result, Run
 from .specimen import Specimen, exact_copy, is_repeatable
@@ -119,7 +119,7 @@ class Tracer(Intervention):
         read = (args[1:] if op.name in _IGNORES_FIRST else args, {k: v for k, v in kwargs.items() if k != "out"})
         op.inputs = [self._value(tensor) for tensor in intercept.tensors_of(read)]
         if not any(part in op.name for part in _TAKES_INFINITE_SETTINGS):
-            op.scalars = [leaf for leaf in internals.tree_leaves(read) if isinstance(leaf, float)]
+            op.scalars = [leaf for leaf in compat.tree_leaves(read) if isinstance(leaf, float)]
         written = intercept.written_by(func, args, kwargs)
         specimen = live = Specimen(func, args, kwargs)
         if written and all(map(internals.storage_of, written)):
@@ -224,8 +224,8 @@ def _locate_breakage(op: Op, specimen: Specimen, outputs: list[Tensor]) -> None:
     operands = [arg for arg in specimen.args if isinstance(arg, (Tensor, int, float))]
     is_real = not any(tensor.is_complex() for tensor in specimen.inputs)
     if torch.Tag.pointwise in specimen.func.tags and is_real and broken.any():
-        first = torch.unravel_index(broken.flatten().to(torch.uint8).argmax(), output.shape)
-        at = tuple(int(index) for index in first)
+        first = int(broken.flatten().to(torch.uint8).argmax())
+        at = tuple(first // output.shape[axis + 1 :].numel() % length for axis, length in enumerate(output.shape))
         op.broken_element = [
             float(arg.expand(output.shape)[at] if isinstance(arg, Tensor) else arg) for arg in (*operands, output)
         ]
@@ -272,11 +272,11 @@ def summarise(tensor: Tensor) -> Value:
         return value
     numbers = numbers.detach()
     numbers = torch.view_as_real(numbers.resolve_conj()) if numbers.is_complex() else numbers
-    value.low, value.high = (float(bound) for bound in torch.aminmax(numbers))
+    value.low, value.high = compat.bounds_of(numbers)
     if not (math.isfinite(value.low) and math.isfinite(value.high)):
         value.nan, value.posinf, value.neginf = (
             int(test(numbers).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf)
         )
         finite = numbers[numbers.isfinite()]
-        value.low, value.high = (float(bound) for bound in torch.aminmax(finite)) if finite.numel() else (0.0, 0.0)
+        value.low, value.high = compat.bounds_of(finite) if finite.numel() else (0.0, 0.0)
     return value

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core import capsule
 from ..core.capsule import CapsuleError
-from . import devices, intercept, internals
+from . import compat, devices, intercept, internals
 from .calls import size_in_bytes
 from .listed_ops import is_listed
 from .specimen import Specimen
@@ -46,7 +46,7 @@ class Unpacker:
         for index, op in enumerate(ops):
             specimen = self._specimen(index)
             with torch.no_grad():
-                results = internals.tree_leaves(specimen.func(*specimen.args, **specimen.kwargs))
+                results = compat.tree_leaves(specimen.func(*specimen.args, **specimen.kwargs))
             # Another device may lay a result out differently, and later views assume the recorded layout.
             for result, view in zip(results, op["results"]):
                 if view is not None and isinstance(result, Tensor) and list(result.shape) == view["shape"]:
