@@ -133,6 +133,19 @@ def test_overflow_behind_a_random_draw_is_precision(job):
     assert_blames(ran, "precision", "exp", step=4, phase="forward")
 
 
+def test_loss_that_ends_the_script_before_backward_is_explained(job):
+    ran = job.run(
+        """
+        model = mlp()
+        for step in range(6):
+            loss = (model(batch(step)[0]).abs() - 9 * (step == 2)).log().mean()  # guilty
+            assert math.isfinite(loss.item())
+            (loss / 4).backward()
+        """
+    )
+    assert_blames(ran, "math", "log", fix=False, step=2)
+
+
 def test_high_rate_is_divergence(job):
     ran = job.run(
         """

@@ -11,7 +11,8 @@ from typing import Any, Callable, Dict, Protocol, Tuple
 from torch import Tensor
 
 Function = Callable[..., Any]
-Args, Kwargs = Tuple[Any, ...], Dict[str, Any]
+Args = Tuple[Any, ...]
+Kwargs = Dict[str, Any]
 
 _IN_PLACE_OPERATORS = frozenset(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "mod"))
 _RANDOM = ("rand", "dropout", "rrelu", "normal", "bernoulli", "multinomial", "poisson", "uniform", "exponential")

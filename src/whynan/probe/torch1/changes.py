@@ -86,7 +86,8 @@ class Moved(Drawing):
         self._conversions = ("half", "bfloat16", "float") if dtype else ("cuda",)
 
     def given(self, tensor: Tensor, given: Given) -> Tensor:
-        return self._moved(tensor)
+        moved: Tensor = self._moved(tensor)
+        return moved
 
     def _moved(self, value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -41,9 +41,9 @@ class _Probe:
     """Each method that takes `original` returns its replacement."""
 
     def __init__(self, session: Session) -> None:
-        self.session, self.tape = session, Tape(session.fail)
+        self.session, self.tape = session, Tape(session.fail, lambda *seen: self.watch.scalar_inspected(*seen))
         self.ear = self.tape.ear
-        self.watch = Watch(session, self.ear)
+        self.watch: Watch = Watch(session, self.tape)
         self._in_backward = False
         self._updating: set[int] = set()
 
@@ -86,7 +86,7 @@ class _Probe:
         guest.replace(torch.autograd.Function, "apply", classmethod(apply))
 
     def _overhear_indexing(self) -> None:
-        def subclassed(kind: Any, **kwargs: Any) -> None:
+        def subclassed(kind: type[Tensor], /, **kwargs: Any) -> None:
             super(Tensor, kind).__init_subclass__(**kwargs)
             internals.keep_from_being_sequence(kind)
 
@@ -110,7 +110,7 @@ class _Probe:
             create_graph: bool = False,
             *rest: Any,
             **kwargs: Any,
-        ) -> None:
+        ) -> Any:
             self._refuse_in_replay()
             run = partial(original, tensors, grad_tensors, retain_graph, create_graph, *rest, **kwargs)
             if self._in_backward:  # a checkpoint runs one of its own

@@ -57,9 +57,9 @@ def _computes(name: str) -> bool:
     return name not in _NOT_COMPUTATION and not name.startswith(("is_", "has_", "_has_", "_foreach", "_amp"))
 
 
-def keep_from_being_sequence(kind: type) -> None:
+def keep_from_being_sequence(kind: Any) -> None:
     """A `__getitem__` in Python fills CPython's `sq_item` slot, and PyTorch then reads `x[index]` as `x[(*index,)]`."""
-    if kind.__getitem__ is Tensor.__getitem__:  # type: ignore[attr-defined]
+    if kind.__getitem__ is Tensor.__getitem__:
         word = ctypes.sizeof(ctypes.c_void_p)
         get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
             ("PyType_GetSlot", ctypes.pythonapi)
@@ -69,7 +69,7 @@ def keep_from_being_sequence(kind: type) -> None:
         if slot.value != get_slot(kind, _SQ_ITEM_ID):
             raise RuntimeError("this Python lays out its types in an unknown way")
         slot.value = None
-    for subclass in type.__subclasses__(kind):
+    for subclass in kind.__subclasses__():
         keep_from_being_sequence(subclass)
 
 

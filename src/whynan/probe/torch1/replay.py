@@ -141,7 +141,7 @@ class Replay:
         loss = sum(values) if values else None
         for root, value in zip(losses, values):
             if not math.isfinite(value):
-                self.symptom = tracer and tracer.value_of(root)
+                self.symptom = tracer.value_of(root) if tracer else None
                 return Outcome(False, f"loss {loss}", loss)
         if tracer is not None:
             tracer.follow_backward(roots)
@@ -150,7 +150,7 @@ class Replay:
         gradients = torch.autograd.grad(roots, leaves, seeds, retain_graph=True, allow_unused=True)
         bad = [leaf for leaf, g in zip(leaves, gradients) if g is not None and not measure.are_finite([g])]
         if bad:
-            self.symptom = tracer and next(filter(None, map(tracer.gradient_of, bad)), None)
+            self.symptom = next(filter(None, map(tracer.gradient_of, bad)), None) if tracer else None
             return Outcome(False, f"{len(bad)} of {len(leaves)} gradients not finite", loss)
         return Outcome(True, "" if loss is None else f"loss {loss:.4g}", loss)
 

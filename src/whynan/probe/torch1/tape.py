@@ -21,6 +21,7 @@ from .calls import Args, Ear, Function, Kwargs, is_random, mapped, tensors_in, w
 
 _TAG = "whynan"
 _MOST_BYTES_COPIED = 32 << 20
+_INSPECTIONS = frozenset({"item", "isnan", "isinf", "isfinite", "__float__"})
 _SIMPLE = frozenset({bool, int, float, str, type(None), Tensor})
 
 
@@ -85,6 +86,11 @@ class Call:
     modules: list[ModuleState] = field(default_factory=list)
     random_state: RandomState | None = None
 
+    @property
+    def place(self) -> tuple[int, int] | None:
+        position = self.where.user or self.where.inner
+        return position and (id(position[0]), position[1])
+
     def forget(self) -> None:
         self.template, self.links, self.held, self.modules, self.random_state = None, [], [], [], None
 
@@ -119,9 +125,14 @@ def _link_to(tensor: Tensor) -> Link | None:
 
 
 class Tape:
-    def __init__(self, on_failure: Callable[[BaseException], None]) -> None:
+    def __init__(
+        self, on_failure: Callable[[BaseException], None], on_inspection: Callable[[Tensor, Call], None]
+    ) -> None:
+        """`on_inspection` hears of each scalar of the graph that the script looks at before its backward pass."""
         self.ear, self.on = Ear(self), False
-        self._on_failure = on_failure
+        # Where the script last wrote to a weight.
+        self.last_update = Where()
+        self._on_failure, self._on_inspection = on_failure, on_inspection
         self._orders = itertools.count()
         # Tensors outside the graph that depend on weights. A NaN in one of them is not the data's.
         self._computed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -159,6 +170,12 @@ class Tape:
     ) -> tuple[Call | None, bool] | None:
         """The entry, if the call can join the graph, and whether its results depend on weights."""
         operands = tensors_in((args[:1] if name.endswith("_as") else args, kwargs))
+        is_on_weight = bool(operands) and operands[0].requires_grad and operands[0].is_leaf
+        if is_on_weight and writes_in_place(name) and name != "requires_grad_":
+            self.last_update = internals.where_called()
+        link = _link_to(operands[0]) if name in _INSPECTIONS and operands else None
+        if link is not None and link.call.template is not None and operands[0].numel() == 1:
+            self._on_inspection(operands[0], link.call)
         is_computed = any(map(self._is_computed, operands))
         if module is not None:
             is_computed = is_computed or next(module.parameters(), None) is not None

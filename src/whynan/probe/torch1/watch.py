@@ -19,9 +19,8 @@ from ..core.overflows import Overflows
 from ..core.session import Session
 from ..core.sites import Where
 from . import internals, measure
-from .calls import Ear
 from .lab import WholeStepLab
-from .tape import Step
+from .tape import Call, Step, Tape
 
 _UPGRADE = (
     "Upgrade to PyTorch 2.0 or later. whynan then also checks the device op by op, tries fixes at the guilty line, "
@@ -31,8 +30,8 @@ _SECONDS_LEFT_TO_GUILTY_RANK = 10.0
 
 
 class Watch:
-    def __init__(self, session: Session, ear: Ear) -> None:
-        self._session, self._ear = session, ear
+    def __init__(self, session: Session, tape: Tape) -> None:
+        self._session, self._tape = session, tape
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.restart()
 
@@ -44,11 +43,25 @@ class Watch:
         # By id: each weight, its norm when last read, and whether it was bad when first read.
         self._weights: dict[int, tuple[weakref.ref[Tensor], float, bool]] = {}
         self._updated_by_hand: list[Tensor] = []
-        self._update = Where()
+        self._loss_places: set[object] = set()
 
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
         if scaler.is_enabled() and isinstance(loss, Tensor):
             self._scaling = scaler, loss
+
+    def scalar_inspected(self, value: Tensor, call: Call) -> None:
+        """A script that looks at its loss first may never call backward on a bad one."""
+        if call.place in self._loss_places and self._session.finding is None and not math.isfinite(value.item()):
+            loss = value.item()
+            suspect = self._suspect(Step([value], [None]), "forward", f"the loss was {loss}", call.where, loss)
+            self._report(*suspect, step=self._session.steps)
+
+    def _learn_loss_places(self, step: Step) -> None:
+        """The loss may have been divided, for accumulation, after the script looked at it."""
+        for link in filter(None, step.goals):
+            self._loss_places.add(link.call.place)
+            if link.call.name in ("__truediv__", "__mul__") and len(link.call.links) == 1:
+                self._loss_places.add(link.call.links[0].call.place)
 
     def after_backward(self, roots: list[Tensor], seeds: list[Any], keeps_graph: bool, raised: bool = False) -> None:
         """`raised` means that anomaly detection ended the pass."""
@@ -82,6 +95,7 @@ class Watch:
             self._bad_gradients(*suspect, scale if scaler else None, raised)
         else:
             self._gradients_sound()
+            self._learn_loss_places(step)
         if not keeps_graph and not (self._pending and self._pending[0].step is step):
             for call in step.calls:
                 call.forget()
@@ -116,16 +130,16 @@ class Watch:
             self._gradients_sound()
 
     def after_update(self, optimizer: Any) -> None:
-        self._update = internals.where_called()
-        self._check(_weights_of(optimizer), self._update)
+        self._tape.last_update = internals.where_called()
+        self._check(_weights_of(optimizer))
         self._session.updates += 1
 
     def check_weights_updated_by_hand(self) -> None:
-        self._check(self._updated_by_hand, Where())
+        self._check(self._updated_by_hand)
 
-    def _check(self, weights: list[Tensor], where: Where) -> None:
+    def _check(self, weights: list[Tensor]) -> None:
         if self._weigh(weights) and self._session.finding is None:
-            what = "an update left a weight that is not finite"
+            what, where = "an update left a weight that is not finite", self._tape.last_update
             self._report(*(self._pending or self._suspect(Step([], []), "update", what, where)), weights_hit=True)
 
     def _is_known(self, weight: Tensor) -> bool:
@@ -145,8 +159,8 @@ class Watch:
         self, step: Step, phase: str, what: str, where: Where, loss: float | None = None
     ) -> tuple[WholeStepLab, Sighting]:
         session = self._session
-        lab = WholeStepLab(self._ear, step, {key: kept[2] for key, kept in self._weights.items()})
-        number, update_site = session.steps - 1, self._update.site
+        lab = WholeStepLab(self._tape.ear, step, {key: kept[2] for key, kept in self._weights.items()})
+        number, update_site = session.steps - 1, self._tape.last_update.site
         return lab, Sighting(number, session.updates, phase, what, where.site, False, loss, update_site=update_site)
 
     def _report(self, lab: WholeStepLab, sighting: Sighting, **details: Any) -> None:
