@@ -123,6 +123,27 @@ def test_updates_stay_watched_when_the_compiler_starts_after_the_optimizer(compi
     assert_blames(compiling_job.run(source), "math", phase="update", weights_hit=True)
 
 
+def test_private_mechanisms_that_only_an_accelerator_or_a_custom_function_reaches(job):
+    source = f"""
+        sys.path.append({str(TESTS.parent / "src")!r})
+        from whynan.probe.torch import compat
+        class Same(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.clone())
+        first = X.requires_grad_() * 2
+        second = Same.apply(first)
+        print(compat.node_number(second.grad_fn) - compat.node_number(first.grad_fn))
+        _, library = compat.replace_kernel(torch.ops.aten.sin.default, "cpu", lambda keys, x: x + 1)
+        print(torch.zeros(()).sin().item())
+        with compat.attention_switches()["math"].apply():
+            print(torch.backends.cuda.math_sdp_enabled(), torch.backends.cuda.flash_sdp_enabled())
+        cuda = compat.autocast_switch("cuda")
+        cuda.set_enabled(True)
+        print(torch.is_autocast_enabled(), cuda.dtype())
+    """
+    ran = job.write(source).unwatched()
+    assert ran.stdout.splitlines() == ["1", "1.0", "True False", "True torch.float16"], ran.stderr
+
+
 def test_capsule_replays(job, python):
     ran = job.run("""
         model = nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(0.1), mlp())

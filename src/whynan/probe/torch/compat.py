@@ -88,6 +88,12 @@ def backward_patch_point(guest: Guest) -> tuple[Any, str]:
     return engine, "run_backward"
 
 
+def unbound_apply() -> Callable[..., Any]:
+    """`Function.apply` as a function that takes the class first. From 2.14 it is written in C++, and is one already."""
+    method: Callable[..., Any] = vars(torch.autograd.Function)["apply"]
+    return getattr(method, "__func__", method)
+
+
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
@@ -110,7 +116,7 @@ node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 next_node_number: Callable[[], int] = _find("_C._autograd._get_sequence_nr")
 # How many numbers it uses up to ask for the next.
 NODES_MADE_BY_ASKING = 0
-if next_node_number is None:
+if next_node_number is None or not hasattr(_C._FunctionBase, "_sequence_nr"):
     node_number, next_node_number, NODES_MADE_BY_ASKING = _read_node_number, _number_of_new_node, 1
     if next_node_number() + 1 != next_node_number():
         raise RuntimeError("this build of PyTorch does not keep its autograd nodes' numbers where 2.0 does")

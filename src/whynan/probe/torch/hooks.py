@@ -35,7 +35,7 @@ def install(session: Session) -> None:
     probe.patch(torch.utils.data._utils.worker, "_worker_loop", probe.loader_worker)
     probe.patch(torch.overrides, "has_torch_function", probe.override_test)
     guest.on_leaving(internals.scripts_as(torch.overrides.has_torch_function, "aten::has_torch_function"))
-    apply = vars(torch.autograd.Function)["apply"].__func__
+    apply = compat.unbound_apply()
     guest.replace(torch.autograd.Function, "apply", classmethod(_wrapped(apply, probe.function_apply)))
     compat.show_indexing_to_modes(guest)
     if torch.distributed.is_available():

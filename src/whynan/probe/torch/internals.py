@@ -148,13 +148,15 @@ def scale_of(scaler: Any) -> Tensor | None:
 def dense_part(tensor: Tensor) -> Tensor | None:
     """The values that this process holds, as a plain tensor."""
     tensor = getattr(tensor, "_local_tensor", tensor)
+    if tensor.is_meta:
+        return None
     if tensor.layout is torch.sparse_coo:
         return tensor._values()
     if tensor.layout is not torch.strided or tensor.is_nested:
         return tensor.values() if not tensor.is_mkldnn else None
     # Sharding engines free the memory under a live tensor, and reading it then crashes the process.
     is_freed = type(tensor) in (Tensor, nn.Parameter) and not tensor.untyped_storage().nbytes()
-    return None if tensor.is_meta or tensor.is_quantized or is_freed else tensor
+    return None if tensor.is_quantized or is_freed else tensor
 
 
 def storage_of(tensor: Tensor) -> StorageWeakRef | None:
