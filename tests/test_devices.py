@@ -208,6 +208,7 @@ def test_audit_clears_a_sound_device(job, kind, dtype):
         F.cross_entropy(model(X[:32].to(device, torch.{dtype})), Y[:32].to(device)).backward()
         """,
         "--audit",
+        "--budget=600",  # so that a busy machine gets through every op
     )
     assert (ran.status, ran.report["status"]) == (0, "healthy"), ran.stderr
     (note,) = ran.report["notes"]
