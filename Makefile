@@ -53,7 +53,7 @@ lint: .venv/.dev
 	touch $@
 
 .venv-torch2.0/.ready:
-	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.10 pytorch-cpu=2.0 'numpy<2' rich tomli packaging >/dev/null
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.10 pytorch-cpu=2.0 'numpy<2' tomli matplotlib-base >/dev/null
 	touch $@
 
 .venv-torch1.9/.ready:
