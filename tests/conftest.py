@@ -32,7 +32,13 @@ def warm_python():
 
 @pytest.fixture(autouse=True)
 def warm_host(request, warm_python, monkeypatch):
-    is_about_launching = request.module.__name__ in ("test_launch", "test_fallback", "test_install", "test_burn", "test_env")
+    is_about_launching = request.module.__name__ in (
+        "test_launch",
+        "test_fallback",
+        "test_install",
+        "test_burn",
+        "test_env",
+    )
     if warm_python is not None and not is_about_launching:
         modules = ("whynan.cli", "whynan.launch.watched", "whynan.render.html", "whynan.stack.audit")
         command = staticmethod(lambda: [*warm_python(sys.executable, modules), str(TESTS / "host.py")])

@@ -115,7 +115,7 @@ class Job:
 
     def report(self, out="whynan-out"):
         path = self.folder / out / "report.json"
-        return json.loads(path.read_text()) if path.exists() else None
+        return json.loads(path.read_text()) if path.is_file() else None
 
     def whynan(self, *words, **options):
         return self.execute(*(self.warm_host() if self.warm_host else WHYNAN), *words, **options)

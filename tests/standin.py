@@ -17,6 +17,8 @@ HOST = torch.device("cpu")
 HOST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 ALIASING = ("as_strided.default", "view.default", "_reshape_alias.default", "set_.source_Storage_storage_offset")
 KEPT_WHOLE = ("convolution", "convolution_backward", "native_layer_norm", "native_group_norm")
+# CUDA has one fused kernel for each of these.
+FUSED = ("_foreach_norm.Scalar", "_foreach_clone.default")
 ONE_STEP_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
 registrations = []
 
@@ -42,6 +44,9 @@ def install(fault=lambda name, inputs, outputs: None, rounding=False, card="card
         overrides.impl(op, functools.partial(op.redispatch, HOST_KEYS), "PrivateUse1")
     for name in KEPT_WHOLE:
         overrides.impl(name, functools.partial(compute, getattr(aten, name).default), "PrivateUse1")
+    for name in (name for name in FUSED if hasattr(aten, name.partition(".")[0])):
+        op = functools.reduce(getattr, name.split("."), aten)
+        overrides.impl(op, functools.partial(compute, op), "PrivateUse1")
     overrides.impl("_copy_from", functools.partial(transfer, fault), "PrivateUse1")
     overrides.impl("_thnn_fused_gru_cell", gru_cell, "AutogradPrivateUse1")
     overrides.impl("_thnn_fused_lstm_cell", lstm_cell, "AutogradPrivateUse1")
@@ -72,6 +77,8 @@ def transfer(fault, source, target, non_blocking=False):
     arrived = host_view(target).copy_(host_view(source))
     if source.is_cpu and arrived.is_floating_point():
         fault("transfer", [source], [arrived])
+    elif target.is_cpu:
+        fault("download", [], [])
     return target
 
 

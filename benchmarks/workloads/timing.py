@@ -9,6 +9,10 @@ WAY = sys.argv[1]
 _SECONDS_A_TURN = 0.15
 
 
+def peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 class Turns:
     def __init__(self):
         self._steps = self._steps_in_turn = 0
@@ -21,9 +25,8 @@ class Turns:
             seconds = time.perf_counter() - self._began
             if seconds < _SECONDS_A_TURN:
                 return True
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             print(
-                json.dumps({"seconds": seconds / self._steps_in_turn, "steps": self._steps, "peak": peak}), flush=True
+                json.dumps({"seconds": seconds / self._steps_in_turn, "steps": self._steps, "peak": peak()}), flush=True
             )
         goes_on = bool(sys.stdin.readline())
         self._began, self._steps_in_turn = time.perf_counter(), 0

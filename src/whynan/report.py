@@ -2,6 +2,7 @@
 
 from whynan import __version__, healed
 from whynan.probe.core.evidence import FRAMEWORK_MARK
+from whynan.probe.core.settings import FOUND_EXIT_STATUS
 from whynan.store import REPORT_FORMAT, Json
 
 _FRAMEWORKS = {"torch": "PyTorch", "tensorflow": "TensorFlow", "megengine": "MegEngine", "jax": "JAX"}
@@ -13,7 +14,10 @@ def build_report(processes: list[Json], marks: set[str], command: list[str], exi
     main = guilty or max(processes, key=lambda p: p["steps"], default={})
     failure = _failure_in(processes)
     steps = _count(processes, "steps")
-    status = "nonfinite" if guilty else "healthy" if steps and not failure else "unwatched"
+    is_complete = all(p["finished"] or p["finding"] for p in processes)
+    # The probe ends a process with this status, even when it cannot write down why.
+    is_lost = exit_status == FOUND_EXIT_STATUS and not guilty and not (processes and is_complete)
+    status = "nonfinite" if guilty else "healthy" if steps and not failure and not is_lost else "unwatched"
     heal = healed.merge(processes, main)
     if status == "healthy" and heal and heal["actions"]:
         status = "healed" if heal["check"]["loss_finite"] and heal["check"]["weights_finite"] else "nonfinite"
@@ -33,7 +37,7 @@ def build_report(processes: list[Json], marks: set[str], command: list[str], exi
         "activity": main.get("activity"),
         "unwatched_because": _why_unwatched(marks, failure, exit_status) if status == "unwatched" else None,
         # A process that was killed has steps beyond those that it last wrote down.
-        "complete": all(p["finished"] or p["finding"] for p in processes) and not main.get("activity"),
+        "complete": is_complete and not main.get("activity"),
         "world_size": main["rank"]["size"] if main.get("rank") else None,
         "ranks": _ranks(processes, main),
         # Another machine's rank made the finding, and its launcher shows it in full.
@@ -129,6 +133,8 @@ def with_log(report: Json, log: Json) -> Json:
 
 
 def _why_unwatched(marks: set[str], failure: Json | None, exit_status: int | None) -> str:
+    if exit_status == FOUND_EXIT_STATUS and not failure and "python" in marks:
+        return "the run was stopped, but its evidence could not be written"
     if failure:
         return "whynan's probe failed, and the rest of the run was not watched"
     imported = [name for module, name in _FRAMEWORKS.items() if FRAMEWORK_MARK + module in marks]

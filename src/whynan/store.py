@@ -28,6 +28,9 @@ class RunFolder:
     def create(cls, out: Path) -> "RunFolder":
         path = out.absolute() / "runs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
         try:
+            foreign = [name for name in (REPORT_NAME, PAGE_NAME, remedy.FILE_NAME) if _is_foreign(out / name)]
+            if foreign:
+                raise UsageError(f"{out / foreign[0]} is not whynan's, and would be replaced. Choose another --out.")
             path.mkdir(parents=True)
             tempfile.TemporaryFile(dir=out).close()
         except OSError as error:
@@ -79,6 +82,14 @@ class RunFolder:
         except OSError as error:
             return error
         return self.out / PAGE_NAME
+
+
+def _is_foreign(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(1000)
+    return b'"format"' not in start and b"<title>whynan" not in start
 
 
 def _drop_stale_page(page: Path) -> None:

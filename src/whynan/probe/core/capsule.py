@@ -62,11 +62,12 @@ def write(path: str, manifest: dict[str, Any], arrays: Mapping[str, bytes]) -> N
 
 def read(path: str) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Nothing is extracted, so no name in the archive is ever used as a path."""
+    file = open(path, "rb")  # noqa: SIM115  (an error here is the caller's to report)
     try:
-        with zipfile.ZipFile(path) as archive:
+        with file, zipfile.ZipFile(file) as archive:
             manifest = _read_manifest(archive)
             return manifest, _read_arrays(archive, manifest)
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError):
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, OSError):  # the last, from a wild offset
         raise CapsuleError("is truncated or damaged, or is no zip file") from None
     except (KeyError, TypeError, ValueError, AttributeError, IndexError, RuntimeError, OverflowError) as error:
         raise CapsuleError(f"is malformed ({type(error).__name__}: {str(error)[:80]})") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -21,8 +22,13 @@ FRAMEWORK_MARK = "framework-"
 def write_json(path: str, content: dict[str, Any], indent: int | None = None) -> None:
     """Replace `path` in one move, so that a reader or a kill never finds half a file."""
     draft = f"{path}.{os.getpid()}.tmp"
-    with open(draft, "w", encoding="utf-8") as file:
-        file.write(json.dumps(content, indent=indent, allow_nan=False))
+    try:
+        with open(draft, "w", encoding="utf-8") as file:
+            file.write(json.dumps(content, indent=indent, allow_nan=False))
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.remove(draft)
+        raise
     for attempts_left in reversed(range(20)):
         try:
             os.replace(draft, path)
@@ -35,7 +41,7 @@ def write_json(path: str, content: dict[str, Any], indent: int | None = None) ->
 
 def leave_mark(run_folder: str, name: str) -> None:
     """Note how far a process got. The marks explain a run in which no step was seen."""
-    with open(os.path.join(run_folder, name + MARK_SUFFIX), "a"):
+    with contextlib.suppress(OSError), open(os.path.join(run_folder, name + MARK_SUFFIX), "a"):
         pass
 
 

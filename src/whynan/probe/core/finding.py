@@ -136,6 +136,14 @@ def _place(site: Site | None) -> dict[str, Any]:
     return {"file": site.file, "line": site.line, "source": source.text_of(site), "context": source.context_of(site)}
 
 
+def in_one_line(finding: dict[str, Any]) -> str:
+    place = f", at {finding['file']}:{finding['line']}" * bool(finding["file"])
+    fix = next((f" Fix: {each['summary']} {each['code'] or ''}" for each in finding["fixes"] if each["verified"]), "")
+    return (
+        f"cause: {finding['cause']} ({finding['confidence']}), step {finding['step']}{place}. {finding['summary']}{fix}"
+    )
+
+
 def traced_to(spoiled: dict[str, Facts]) -> Amendment:
     """If the finding blames one of these tensors, point it at the earlier step that spoiled it."""
 

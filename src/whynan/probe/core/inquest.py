@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import platform
 from typing import TYPE_CHECKING, Any, Callable
@@ -182,8 +181,7 @@ class Inquest:
 
     def _give_up(self) -> None:
         self._session.note("partial", "A test that needs every rank did not return, so this report is partial.")
-        with contextlib.suppress(OSError):
-            self._session.save()
+        self._session.save()
         process.exit_now(FOUND_EXIT_STATUS)
 
     def _save_capsule(self) -> None:

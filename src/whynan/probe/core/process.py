@@ -129,4 +129,10 @@ def copy_output_to(path: str) -> None:
 
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and "write" not in vars(stream):
-            stream.write = copying(stream.write)  # type: ignore[method-assign,assignment]
+            stream.write = copying(stream.write)  # type: ignore[method-assign]
+
+
+def say(message: str) -> None:
+    """For when no file can carry it to the launcher. Control characters are shown, not obeyed."""
+    with contextlib.suppress(OSError):
+        os.write(2, b"whynan: " + message.encode("unicode_escape").replace(b"\\\\", b"\\") + b"\n")

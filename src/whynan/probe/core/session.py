@@ -54,6 +54,7 @@ class Session:
         self._failure: dict[str, str] | None = None
         self._found_at: float | None = None
         self._next_save = 0.0
+        self._is_saved, self._has_warned, self._has_told = True, False, False
         self.healer = Healer(self.environment["framework"]) if self.settings.heal else None
         # The adapter sets it while the live step can still be redone.
         self.patient: Patient | None = None
@@ -182,8 +183,7 @@ class Session:
 
     def _hear_while_stuck(self, found: dict[str, Any]) -> None:
         if self.settings.stop and self.active and not self.guest.is_temporary:
-            with contextlib.suppress(OSError):
-                self.publish(found, None, is_hearsay=True)
+            self.publish(found, None, is_hearsay=True)
             self._stop_unless_told_not_to()
 
     def _stop_unless_told_not_to(self) -> None:
@@ -203,22 +203,18 @@ class Session:
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
         details = "".join(traceback.format_exception(type(error), error, error.__traceback__))
         self._failure = {"summary": summary, "traceback": details}
-        try:
-            self.save()
-            if not self.guest.is_temporary:
-                process.copy_output_to(self._path[: -len(evidence.SUFFIX)] + evidence.OUTPUT_SUFFIX)
-        except OSError:
+        self.save()
+        if not self._is_saved:
+            process.say(f"the probe failed and has switched itself off ({summary}).")
+        elif not self.guest.is_temporary:
             with contextlib.suppress(OSError):
-                os.write(2, f"whynan: stopped watching, as no evidence can be written ({summary}).\n".encode())
+                process.copy_output_to(self._path[: -len(evidence.SUFFIX)] + evidence.OUTPUT_SUFFIX)
 
     def finish(self) -> None:
         if self.council is not None:
             self.council.close()
         if self.active and (self.steps or self.finding):
-            try:
-                self.save(finished=True)
-            except OSError as error:
-                self.fail(error)
+            self.save(finished=True)
         self.active = False
 
     def _own_account(self) -> dict[str, Any] | None:
@@ -251,4 +247,15 @@ class Session:
             "random_marks": self.random_marks,
             "history": self.history.to_json(),
         }
-        evidence.write_json(self._path, content)
+        try:
+            evidence.write_json(self._path, content)
+            self._is_saved = True
+        except OSError as error:
+            if not self._has_warned:
+                process.say(
+                    f"cannot write its evidence ({error.strerror}). It keeps watching, and prints any verdict here."
+                )
+            self._is_saved, self._has_warned = False, True
+        if not self._is_saved and self.finding and self._activity is None and not self._has_told:
+            self._has_told = True
+            process.say(finding.in_one_line(self.finding))

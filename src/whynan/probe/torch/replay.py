@@ -122,6 +122,8 @@ class Replay:
         except (MemoryError, torch.cuda.OutOfMemoryError):
             raise NotRun("out of memory") from None
         except Exception as error:
+            if "can't allocate memory" in str(error):  # the CPU's allocator has no error class of its own
+                raise NotRun("out of memory") from None
             raise NotRun(f"the replay raised {type(error).__name__}: {error}".splitlines()[0][:200]) from None
 
     @contextlib.contextmanager
