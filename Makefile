@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-old lint
+.PHONY: demo test test-old lint environments
 
 demo: .venv/.demo
 	$(BIN)/whynan demo
@@ -11,6 +11,8 @@ test: .venv/.dev .venv-tf/.ready .venv-jax/.ready
 
 test-old: .venv/.dev .venv-torch2.0/.ready .venv-torch1.9/.ready .venv-3.7/.ready .venv-tf23/.ready .venv-mge/.ready
 	$(BIN)/python -m pytest -n auto -m old
+
+environments: .venv/.dev .venv-tf/.ready .venv-jax/.ready .venv-torch2.0/.ready .venv-torch1.9/.ready .venv-3.7/.ready .venv-tf23/.ready .venv-mge/.ready
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
