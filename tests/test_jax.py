@@ -256,3 +256,22 @@ def test_heal_retries_a_fault_that_comes_and_goes(job):
     ran = job.run(source, "--heal")
     assert_healed(ran, "retry")
     assert "nan" not in ran.stdout
+
+
+def test_the_loss_is_told_from_an_accuracy_in_an_nnx_step(job):
+    source = """
+        from flax import nnx
+        model = nnx.Sequential(nnx.Linear(8, 4, rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
+        optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
+        @nnx.jit
+        def step(model, optimizer, x, y):
+            def loss_of(model):
+                logits = model(x)
+                return ((logits - y) ** 2).mean(), (logits.argmax(1) == 0).mean()
+            (loss, accuracy), gradients = nnx.value_and_grad(loss_of, has_aux=True)(model)
+            optimizer.update(model, gradients)
+            return accuracy, loss
+        print([float(step(model, optimizer, x, y)[1]) for x, y in batches(3)])
+    """
+    ran = job.run(source)
+    assert (ran.report["status"], ran.report["history"]["loss"]) == ("healthy", last_numbers(ran)), ran.stderr

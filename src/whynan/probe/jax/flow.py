@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from . import internals
 
 
 class Flow(NamedTuple):
+    # Through floating-point values all the way, as a loss is and an accuracy is not.
     from_forward_pass: bool = False
     from_gradients: bool = False
     # The inputs that reach it without being differentiated through, as a weight reaches its updated self.
@@ -42,7 +45,10 @@ class Flows:
         everything = reduce(Flow.joined, inputs, Flow())
         if scope != internals.OUTSIDE:
             self.read |= everything.carried
-            everything = Flow(True, everything.from_gradients or scope == internals.BACKWARD)
+            everything = Flow(
+                everything.from_forward_pass or bool(everything.carried),
+                everything.from_gradients or scope == internals.BACKWARD,
+            )
         elif name in (*internals.CALLS, "shard_map"):
             return self._through(internals.body_of(eqn), inputs)
         elif name == "scan":
@@ -60,9 +66,14 @@ class Flows:
                 if name.startswith(("psum", "pvary", "optimization_barrier", "device_put"))
                 else [everything] * len(inputs)
             )
-        return [everything] * len(eqn.outvars)
+        counted = everything._replace(from_forward_pass=False)
+        return [everything if _is_float(result) else counted for result in eqn.outvars]
 
     def _looping(self, body: Any, inputs: list[Flow], first: int, count: int) -> list[Flow]:
         """Once is enough to see what one turn does to the carry. Later turns would blur loss and gradients."""
         results = self._through(body, inputs)
         return [new.joined(old) for new, old in zip(results, inputs[first : first + count])] + results[count:]
+
+
+def _is_float(variable: Any) -> bool:
+    return hasattr(variable.aval, "dtype") and bool(jnp.issubdtype(variable.aval.dtype, jnp.inexact))
