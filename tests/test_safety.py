@@ -65,6 +65,7 @@ def test_an_experiment_that_runs_out_of_memory_is_not_run(job):
 def test_a_full_disk_costs_neither_the_training_nor_the_verdict(job):
     ran = job.run(FULL_DISK + HEALTHY)
     assert (ran.status, ran.stdout.count("step"), ran.stderr.count("cannot write")) == (0, 12, 1)
+    assert "could not write" in ran.report["unwatched_because"]
     ran = job.run(FULL_DISK + FAULTY)
     assert (ran.status, ran.stdout.count("step"), ran.stderr.count("cannot write")) == (86, 3, 1)
     assert "cause: math (proven), step 3" in ran.stderr and "clamp(min=1e-8)" in ran.stderr

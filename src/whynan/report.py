@@ -1,7 +1,7 @@
 """Merge the evidence of a run's processes into report.json."""
 
 from whynan import __version__, healed
-from whynan.probe.core.evidence import FRAMEWORK_MARK
+from whynan.probe.core.evidence import FRAMEWORK_MARK, UNSAVED_MARK
 from whynan.probe.core.settings import FOUND_EXIT_STATUS
 from whynan.store import REPORT_FORMAT, Json
 
@@ -137,6 +137,8 @@ def _why_unwatched(marks: set[str], failure: Json | None, exit_status: int | Non
         return "the run was stopped, but its evidence could not be written"
     if failure:
         return "whynan's probe failed, and the rest of the run was not watched"
+    if UNSAVED_MARK in marks:
+        return "the probe could not write its evidence"
     imported = [name for module, name in _FRAMEWORKS.items() if FRAMEWORK_MARK + module in marks]
     if imported:
         ending = "the command failed first" if exit_status else "the script never computed a gradient"

@@ -17,6 +17,8 @@ MARK_SUFFIX = ".seen"
 # Begins the mark that all runs of one job share, such as those that srun starts.
 JOB_MARK = "job-"
 FRAMEWORK_MARK = "framework-"
+# An empty file can often still be made on a full disk.
+UNSAVED_MARK = "unsaved"
 
 
 def write_json(path: str, content: dict[str, Any], indent: int | None = None) -> None:
