@@ -253,9 +253,8 @@ class Session:
         except OSError as error:
             if not self._has_warned:
                 evidence.leave_mark(self.settings.run_folder, evidence.UNSAVED_MARK)
-                process.say(
-                    f"cannot write its evidence ({error.strerror or error}). It keeps watching, and prints any verdict here."
-                )
+                reason = error.strerror or error
+                process.say(f"cannot write its evidence ({reason}). It keeps watching, and prints any verdict here.")
             self._is_saved, self._has_warned = False, True
         if not self._is_saved and self.finding and self._activity is None and not self._has_told:
             self._has_told = True
