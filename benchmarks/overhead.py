@@ -31,6 +31,8 @@ WORKLOADS = {
     "megengine": (ALONE, ".venv-mge", "megengine_cnn.py"),
 }
 PREFIXES = {"whynan": ["run", "--"], "healed": ["run", "--heal", "--"]}
+# By the luck of its heap's layout, glibc may hand memory back at every step. That costs more than any probe.
+STEADY = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 _WARM_UP_TURNS = 4
 
 
@@ -41,7 +43,7 @@ def start(workload, way, folder):
     folder.mkdir()
     with open(folder / "stderr", "w") as errors:
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
-        return subprocess.Popen(command, cwd=folder, env={**os.environ, "OMP_NUM_THREADS": "1"}, text=True, **streams)
+        return subprocess.Popen(command, cwd=folder, env={**os.environ, **STEADY}, text=True, **streams)
 
 
 def take_turn(process, folder):
