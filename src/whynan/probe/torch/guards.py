@@ -17,7 +17,7 @@ from ..core.sites import site_of
 from ..core.trace import Op
 from . import compat, internals
 from .advice import spelling
-from .replay import Intervention
+from .intervention import Intervention
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from ..core.lab import OnCpu, OtherKernel, Switch
 from ..core.trace import Op
 from . import compat, devices, intercept, internals
 from .draws import Draws
-from .replay import Intervention, Run
+from .intervention import Intervention
+from .replay import Run
 from .specimen import on_cpu
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot")

@@ -22,11 +22,12 @@ from ..core.trace import Given, Op, Role, Trace, Value
 from . import advice, devices, guards, internals, kernels, measure, replicas, saving
 from .audit import Auditor, Found, run_again
 from .draws import Draws
+from .intervention import Intervention, Result
 from .miscompile import Suspects
 from .optimizers import Optimizers
 from .program import Program
 from .recast import Recast
-from .replay import Intervention, Replay, Result
+from .replay import Replay
 from .retrain import train_afresh
 from .ring import Ring
 from .samples import InputsFilled, Layout, SamplesReplaced, SequenceSpy

@@ -12,8 +12,8 @@ from torch import Tensor
 from ..core import capsule
 from ..core.capsule import Unpackable
 from . import compat, devices, intercept, internals
+from .intervention import Intervention, Result
 from .listed_ops import is_listed
-from .replay import Intervention, Result
 from .specimen import Specimen
 from .tracer import dtype_name
 

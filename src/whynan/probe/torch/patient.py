@@ -18,8 +18,8 @@ from ..core.remedy import Remedy
 from . import internals, measure, remedies
 from .buffers import Buffer, copied_buffers
 from .calls import COMPILED
+from .intervention import Result
 from .lab import TorchLab
-from .replay import Result
 from .step import Step
 
 

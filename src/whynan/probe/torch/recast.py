@@ -15,7 +15,7 @@ from ..core.trace import Given
 from .calls import Held
 from .casting import Casting, narrower_than
 from .draws import Draws
-from .replay import Intervention
+from .intervention import Intervention
 
 
 class Recast(Intervention, Casting):

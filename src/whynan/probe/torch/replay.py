@@ -7,7 +7,6 @@ import math
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,7 +19,8 @@ from ..core.trace import Given, Role
 from . import ambient, compat, internals, measure, standing, threads
 from .arguments import rebuild, tensors_in
 from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link
-from .intercept import Interceptor, OpHook
+from .intercept import Interceptor
+from .intervention import Intervention, Result
 from .program import Program
 from .sandbox import World
 
@@ -34,63 +34,6 @@ class _Active(threading.local):
 
 
 active = _Active()
-
-
-class Intervention:
-    """What an experiment changes. This one changes nothing."""
-
-    # Whether the data code is run again too, or the batch is taken as recorded.
-    prepares_batch = False
-    function_mode: TorchFunctionMode | None = None
-    op_hooks: Sequence[OpHook] = ()
-    seed_factor = 1.0
-    uncompiled = False
-    # Fresh random numbers in place of the recorded ones.
-    seed: int | None = None
-    differentiates_bad_loss = False
-    keeps_effects = False
-
-    def begin(self, run: Run) -> None:
-        self.run = run
-
-    def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
-        """A recorded tensor is about to be used."""
-        return tensor
-
-    def enters_graph(self, tensor: Tensor, given: Given) -> Tensor:
-        """An input is about to be used by a call that records gradients."""
-        return tensor
-
-    def enters_data_code(self, tensor: Tensor, given: Given) -> Tensor:
-        return tensor
-
-    def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
-        return tensor
-
-    def stand_in(self, leaf: Tensor) -> Tensor:
-        """The tensor that collects the leaf's gradient."""
-        return leaf
-
-    def end(self, result: Result) -> None:
-        """Called while the sandbox still stands."""
-
-
-@dataclass
-class Result:
-    loss: float | None = None
-    # The first bad tensor among those checked, and what it is.
-    symptom: Tensor | None = None
-    what: str = ""
-    gradients: Sequence[Tensor | None] = ()
-    goal: Sequence[Tensor] = ()
-    raised: bool = False
-    # If the intervention `keeps_effects`: each call's results by its order, and the buffers by module and name.
-    outputs: dict[int, dict[Any, Tensor]] = field(default_factory=dict)
-    buffers: dict[tuple[int, str], Tensor] = field(default_factory=dict)
-
-    @property
-    def finite(self) -> bool:
-        return not self.what
 
 
 class Replay:

@@ -18,7 +18,8 @@ from ..core.trace import Op
 from . import devices, internals
 from .burn_memory import mismatch_of
 from .calls import writes_in_place
-from .replay import Intervention, Run
+from .intervention import Intervention
+from .replay import Run
 
 _TRIES = 10
 

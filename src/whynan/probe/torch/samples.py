@@ -12,8 +12,9 @@ from torch.overrides import TorchFunctionMode
 from ..core.lab import OUTLIER_FACTOR, Batch
 from ..core.trace import Given
 from . import internals, measure
+from .intervention import Intervention
 from .program import Program
-from .replay import Intervention, input_name
+from .replay import input_name
 
 
 class Layout:

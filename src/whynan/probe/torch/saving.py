@@ -11,9 +11,9 @@ from ..core.capsule import Unpackable
 from ..core.lab import NotRun
 from . import devices, reproducer
 from .calls import size_in_bytes
+from .intervention import Intervention, Result
 from .packing import Packer, StepPacker, pack_op
 from .program import Program
-from .replay import Intervention, Result
 from .specimen import Specimen
 
 

@@ -16,7 +16,8 @@ from ..core.sites import site_of
 from ..core.trace import Given, Op, Role, Trace, Value
 from . import compat, intercept, internals, measure, replicas, threads
 from .calls import Held
-from .replay import Intervention, Result, Run
+from .intervention import Intervention, Result
+from .replay import Run
 from .specimen import Specimen, exact_copy, is_repeatable
 
 Check = Callable[[Op, Specimen, List[Optional[Tensor]], intercept.Run], None]
