@@ -1,9 +1,10 @@
 """What watching costs a healthy run, beside the framework's own NaN check; and what a remedy costs.
 
-    python benchmarks/overhead.py [--turns 40] [WORKLOAD ...]
+    python benchmarks/overhead.py [--turns 40] [--device cuda] [WORKLOAD ...]
 
 A shared machine's speed drifts by more than what is measured here. So the ways run side by side and take short
-turns, and a figure is the median ratio between neighbouring turns. Memory is the training process's peak.
+turns, and a figure is the median ratio between neighbouring turns. Memory is the training process's peak,
+on the device that it trains on.
 """
 
 import argparse
@@ -39,7 +40,8 @@ _WARM_UP_TURNS = 4
 def start(workload, way, folder):
     _, environment, script, *arguments = WORKLOADS[workload]
     prefix = [sys.executable, "-m", "whynan", *PREFIXES[way]] if way in PREFIXES else []
-    command = [*prefix, HERE.parent / environment / "bin" / "python", HERE / "workloads" / script, way, *arguments]
+    python = sys.executable if environment == ".venv" else HERE.parent / environment / "bin" / "python"
+    command = [*prefix, python, HERE / "workloads" / script, way, *arguments]
     folder.mkdir()
     with open(folder / "stderr", "w") as errors:
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
@@ -75,6 +77,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--turns", type=int, default=40)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="for the PyTorch models")
     options = parser.parse_args()
+    os.environ["BENCHMARK_DEVICE"] = options.device
     for name in options.workloads or WORKLOADS:
         print(f"{name}: {measure(name, options.turns)}", flush=True)

@@ -53,3 +53,9 @@ def job(tmp_path, warm_python):
 @pytest.fixture
 def cold_job(tmp_path):
     return Job(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def needs_cuda():
+    if subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode:
+        pytest.skip("no CUDA device")

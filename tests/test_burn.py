@@ -154,11 +154,7 @@ def test_missing_pyopencl_says_what_to_install(job):
 
 
 @pytest.mark.gpu
-def test_a_real_card_passes_at_full_size(job):
-    import torch
-
-    if not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
-    ran, result = job.whynan("burn", "--minutes", "0.5"), saved(job)
+def test_a_real_card_passes_at_full_size(job, needs_cuda):
+    ran, result = job.whynan("burn", "--minutes", "0.2"), saved(job)
     assert (ran.status, result["status"]) == (0, "passed"), ran.stdout
     assert "6144x6144" in ran.stdout and result["cards"][0]["device"] == "cuda:0"

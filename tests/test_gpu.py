@@ -1,20 +1,12 @@
 """CUDA paths. `python -m pytest -m gpu` runs them, with no network. Elsewhere they are skipped."""
 
 import json
-import subprocess
-import sys
 
 import pytest
-from harness import assert_blames, assert_untouched
+from harness import assert_blames, assert_healed, assert_untouched
+from ranks_job import LOOPBACK, forked
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _needs_cuda():
-    if subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode:
-        pytest.skip("no CUDA device")
-
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("needs_cuda")]
 
 ON_CUDA = "    X, Y = X.cuda(), Y.cuda()\n"
 
@@ -116,3 +108,71 @@ def test_compare_on_a_script_that_hard_codes_cuda(job):
     )
     result = json.loads(job.whynan("compare", "--json", "train.py").stdout)
     assert (result["parted_at"], result["same_random_numbers"]) == (None, False)
+
+
+SPOILED = """
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.sqrt())  # guilty
+    net = Net(*mlp()).cuda()
+    X = X.abs()
+    X[45, 2] = -1
+"""
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    ["nn.DataParallel(net, [0, 0])", "torch.compile(net)", "torch.compile(net, mode='reduce-overhead')"],
+)
+def test_wrapped_model(job, wrapped):
+    source = (
+        ON_CUDA + SPOILED + f"    model = {wrapped}\n    train(model, lambda s, x, y: F.cross_entropy(model(x), y))"
+    )
+    ran = job.run(source)
+    assert ran.finding["cause"] in ("data", "math") and ran.finding["source"].endswith("# guilty"), ran.stderr
+    assert (ran.finding["step"], ran.finding["samples"]) == (5, [5]), ran.stderr
+    assert_untouched(job, source.replace("= -1", "= 1"), steps=12)
+
+
+def test_ddp_over_nccl(job):
+    source = """
+    torch.distributed.init_process_group("nccl", "file://" + __file__ + ".store", rank=0, world_size=1)
+    model = nn.parallel.DistributedDataParallel(net, [0])
+    train(model, lambda step, x, y: F.cross_entropy(model(x), y))
+    """
+    ran = job.run(ON_CUDA + SPOILED + source, environment={"NCCL_SOCKET_IFNAME": "lo"})
+    assert ran.finding["source"].endswith("# guilty") and ran.finding["samples"] == [5], ran.stderr
+
+
+def test_two_ranks_on_one_card(job):
+    work = """
+        model = DDP(mlp().cuda())
+        def loss_of(step, x, y):
+            return (model(x.cuda()) * ((rank, step) != (1, 3))).square().sum().sqrt()  # guilty
+        loop(rank, model, loss_of)
+    """
+    ran = job.run(forked(work, size=2), environment=LOOPBACK)
+    assert (ran.finding["cause"], ran.finding["rank"], ran.finding["op"]) == ("math", 1, "sqrt"), ran.stderr
+
+
+def test_a_batch_that_arrives_on_a_side_stream_is_healed_by_skipping(job):
+    source = """
+    X[45, 2] = math.nan
+    model, side = mlp().cuda(), torch.cuda.Stream()
+    def loss_of(step, x, y):
+        with torch.cuda.stream(side):
+            x, y = (each.pin_memory().cuda(non_blocking=True) for each in (x, y))
+        torch.cuda.current_stream().wait_stream(side)
+        return F.cross_entropy(model(x), y)
+    train(model, loss_of, optimizer=torch.optim.AdamW(model.parameters(), fused=True))
+    """
+    assert assert_healed(job.run(source, "--heal"), "skip")["actions"][0]["samples"] == [{"step": 5, "samples": [5]}]
+
+
+def test_a_nan_that_trips_an_assertion_in_a_kernel(job):
+    source = """
+    model = Net(*mlp(1), nn.Sigmoid()).cuda()
+    train(model, lambda step, x, y: F.binary_cross_entropy(model(x)[:, 0], (y > 0).float()))
+    """
+    ran = job.run(ON_CUDA + SPOILED + source)
+    assert ran.report["status"] != "healthy" and ran.report["probe_failure"] is None, ran.stderr

@@ -31,14 +31,15 @@ BODIES = {
 def build(name):
     body, shape = BODIES[name]()
     inputs = torch.randn(shape)
-    return nn.Sequential(body, nn.Flatten(), nn.Linear(body(inputs)[0].numel(), 10)), inputs
+    model = nn.Sequential(body, nn.Flatten(), nn.Linear(body(inputs)[0].numel(), 10))
+    return model.to(timing.DEVICE), inputs.to(timing.DEVICE)
 
 
 def stepper(model, inputs):
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
 
     def step():
-        loss = nn.functional.cross_entropy(model(inputs), torch.randint(10, (len(inputs),)))
+        loss = nn.functional.cross_entropy(model(inputs), torch.randint(10, (len(inputs),), device=inputs.device))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
