@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# One at a time: they share a package cache.
+CONDA_CREATE = flock Makefile micromamba create -q -y -p $(abspath $(@D)) -c conda-forge
 
 .PHONY: demo test test-old lint environments
 
@@ -31,7 +33,7 @@ lint: .venv/.dev
 # Each other framework has an environment of its own, with no whynan in it.
 
 .venv-3.%/.ready:
-	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.$* pip >/dev/null
+	$(CONDA_CREATE) python=3.$* pip
 	touch $@
 
 .venv-tf/.ready:
@@ -55,11 +57,11 @@ lint: .venv/.dev
 	touch $@
 
 .venv-torch2.0/.ready:
-	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.10 pytorch-cpu=2.0 'numpy<2' tomli matplotlib-base >/dev/null
+	$(CONDA_CREATE) python=3.10 pytorch-cpu=2.0 'numpy<2' tomli matplotlib-base
 	touch $@
 
 .venv-torch1.9/.ready:
-	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.8 pytorch-cpu=1.9.1 >/dev/null
+	$(CONDA_CREATE) python=3.8 pytorch-cpu=1.9.1
 	touch $@
 
 .PRECIOUS: .venv-3.%/.ready

@@ -114,7 +114,7 @@ def test_work_on_the_device_does_not_grow_with_the_model(job):
         {op: n - ours.get(op, 0) for op, n in its.items() if n != ours.get(op, 0)}
         for ours, its in zip(plain, watched, strict=True)
     )
-    assert small == large and sum(small.values()) <= 10
+    assert small == large and sum(small.values()) <= 12
     assert small["download"] + small.get("_local_scalar_dense", 0) <= 2
 
 

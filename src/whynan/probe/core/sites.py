@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import os
+import sys
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -49,10 +50,14 @@ class Locator:
         self._generated_code = generated_code
         self._kinds: dict[str, int] = {}
 
+    def here(self, own_frames: int = 1) -> Where:
+        """The caller's place. The innermost `own_frames` are known to be the probe's."""
+        return self.locate(sys._getframe(own_frames + 1))
+
     def locate(self, frame: FrameType | None, stop_at: Container[int] = ()) -> Where:
         """Look outward from `frame`, as far as a code object whose id is in `stop_at`."""
         inner = None
-        while frame is not None and id(frame.f_code) not in stop_at:
+        while frame is not None and not (stop_at and id(frame.f_code) in stop_at):
             code = frame.f_code
             kind = self._kinds.get(code.co_filename)
             if kind is None:

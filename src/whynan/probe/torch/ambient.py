@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _random
 import contextlib
 import ctypes
 import hashlib
@@ -18,11 +19,18 @@ from . import compat, internals
 Autocast = Tuple[Tuple[str, torch.dtype], ...]
 RandomState = List[Tuple[Callable[[Any], Any], Any]]
 
+GENERATOR_NAMES = frozenset({"Generator", "Random", "RandomState"})
+
 # The accelerators that the tape has met. Asking any other for its state could initialise it.
 _accelerators: set[torch.device] = set()
 _autocasts: dict[str, compat.AutocastSwitch] = {}
 _last_numpy_state: tuple[bytes, Any] = b"", None
 _MT19937_BYTES = 625 * 4  # its key and its position
+_last_python_state: tuple[Any, Any] = None, None
+_PYTHON_GENERATOR: Any = vars(random)["_inst"]
+_PYTHON_GENERATOR_BYTES = (ctypes.c_char * (_random.Random.__basicsize__ - object.__basicsize__)).from_address(
+    id(_PYTHON_GENERATOR) + object.__basicsize__
+)
 
 
 def meet(device: torch.device) -> None:
@@ -60,7 +68,10 @@ def autocast_as(wanted: Autocast) -> Iterator[None]:
 
 
 def random_state_now() -> RandomState:
-    state: RandomState = [(torch.set_rng_state, torch.get_rng_state()), (random.setstate, random.getstate())]
+    state: RandomState = [
+        (torch.set_rng_state, torch.default_generator.get_state()),
+        (random.setstate, _python_state()),
+    ]
     numpy_random = sys.modules.get("numpy.random")
     if numpy_random is not None:
         state.append((numpy_random.set_state, _numpy_state(numpy_random)))
@@ -69,6 +80,15 @@ def random_state_now() -> RandomState:
         if hasattr(backend, "get_rng_state"):
             state.append((partial(backend.set_rng_state, device=device), backend.get_rng_state(device)))  # type: ignore[union-attr]
     return state
+
+
+def _python_state() -> Any:
+    """Asking makes 625 objects, and most steps draw nothing. The generator's own bytes tell whether one has."""
+    global _last_python_state
+    raw = _PYTHON_GENERATOR_BYTES.raw, _PYTHON_GENERATOR.gauss_next
+    if raw != _last_python_state[0]:
+        _last_python_state = raw, _PYTHON_GENERATOR.getstate()
+    return _last_python_state[1]
 
 
 def _numpy_state(numpy_random: Any) -> Any:
@@ -96,10 +116,6 @@ def own_generator_state(value: Any) -> RandomState:
     if numpy_random is not None and type(value) is numpy_random.Generator:
         return [(partial(setattr, value.bit_generator, "state"), value.bit_generator.state)]
     return []
-
-
-def is_generator_type(kind: type) -> bool:
-    return kind.__name__ in ("Generator", "Random", "RandomState")
 
 
 def set_random_state(state: RandomState) -> None:

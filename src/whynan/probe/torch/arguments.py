@@ -46,10 +46,10 @@ def _capture(value: Any, stand_in: Callable[[Tensor], Placeholder], depth: int, 
     if kind is tuple or kind is list:
         if len(value) > _LONG_LIST and type(value[0]) in ATOMS:
             return value
-        return kind([_capture(item, stand_in, depth, objects_left) for item in value])
+        return kind([item if type(item) in ATOMS else _capture(item, stand_in, depth, objects_left) for item in value])
     if kind is dict:
-        return {key: _capture(item, stand_in, depth, objects_left) for key, item in value.items()}
-    if not objects_left[0] or not (issubclass(kind, (tuple, dict)) or _is_record(value)):
+        return {k: v if type(v) in ATOMS else _capture(v, stand_in, depth, objects_left) for k, v in value.items()}
+    if issubclass(kind, nn.Module) or not objects_left[0] or not (issubclass(kind, (tuple, dict)) or _is_record(value)):
         return value
     objects_left[0] -= 1
     items = dict(dict.items(value)) if issubclass(kind, dict) else list(value) if issubclass(kind, tuple) else None
@@ -62,7 +62,7 @@ def _is_record(value: Any) -> bool:
     kind: Any = type(value)
     return (
         kind.__new__ is object.__new__
-        and not issubclass(kind, (nn.Module, torch.optim.Optimizer))
+        and not issubclass(kind, torch.optim.Optimizer)
         and not hasattr(kind, "__del__")
         and not getattr(kind, "__slots__", ())
         and bool(kind.__dictoffset__)

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.sites import Where
 from . import compat, internals
@@ -69,10 +69,10 @@ class Held(Placeholder):
     def copy_if_within(self, byte_limit: int) -> int:
         """Returns the bytes spent."""
         tensor = self.tensor
-        if type(tensor) is not Tensor or tensor.requires_grad or size_in_bytes(tensor) > byte_limit:
+        if type(tensor) is not Tensor or tensor.requires_grad or (size := size_in_bytes(tensor)) > byte_limit:
             return 0
         self.tensor, self.is_copy = tensor.clone(), True
-        return size_in_bytes(tensor)
+        return size
 
     @property
     def is_stale(self) -> bool:
@@ -126,6 +126,11 @@ def with_ancestors(calls: Iterable[Call | None]) -> list[Call]:
             found[call.order] = call
             unvisited += [link.call for link in call.links]
     return [found[order] for order in sorted(found)]
+
+
+def modules_of(calls: Iterable[Call]) -> list[nn.Module]:
+    """One that several calls share is listed for each."""
+    return [module for call in calls if call.modules is not None for module in call.modules.modules()]
 
 
 def size_in_bytes(tensor: Tensor) -> int:

@@ -285,6 +285,15 @@ def norms_of(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[T
     return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
 
 
+def copies_of(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """With one kernel launch, if they are of one dtype and device."""
+    if hasattr(torch, "_foreach_clone"):
+        return torch._foreach_clone(tensors)
+    if tensors[0].dtype in (torch.float32, torch.float64, torch.int64):
+        return torch._foreach_mul(tensors, 1)
+    return [tensor.clone() for tensor in tensors]
+
+
 def bounds_of(tensor: Tensor) -> tuple[float, float]:
     try:
         low, high = torch.aminmax(tensor)

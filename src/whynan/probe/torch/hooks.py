@@ -101,16 +101,21 @@ class _Probe:
 
     @compat.hidden_from_compiler
     def guarded(self, check: Function, *args: Any) -> Any:
-        if not self.session.active or replay.active.run is not None or internals.is_symbolic():
-            return None
         paused = self.tape.pause()
         try:
-            return None if internals.is_capturing_cuda_graph() else check(*args)
+            return self._guarded_in_pause(check, *args)
+        finally:
+            self.tape.resume(paused)
+
+    @compat.hidden_from_compiler
+    def _guarded_in_pause(self, check: Function, *args: Any) -> Any:
+        if not self.session.active or replay.active.run is not None:
+            return None
+        try:
+            return check(*args) if internals.values_are_real() else None
         except Exception as error:
             self._fail(error)
             return None
-        finally:
-            self.tape.resume(paused)
 
     def apply_given_remedies(self) -> None:
         """An out-of-tree device exists only once the script has loaded it, so what fails now waits for the model."""
@@ -164,29 +169,32 @@ class _Probe:
         return compile_and_wrap
 
     def backward(self, original: Function) -> Function:
+        watch, guarded = self.watch, self._guarded_in_pause
+
         def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
             if internals.in_backward() or not _is_training_step(args, kwargs):
                 return original(roots, *args, **kwargs)
             run = replay.active.run
             if run is not None and run.program.goal_is_inside:
                 raise replay.ReachedBackward(list(roots), args[0])
-            begun = self.guarded(self.watch.before_backward, roots, args[0])
             paused = self.tape.pause()
             try:
-                result = (
-                    standing.call(original, "backward", (roots, *args), kwargs)
-                    if standing.in_force
-                    else original(roots, *args, **kwargs)
-                )
-            except RuntimeError as error:
+                begun = guarded(watch.before_backward, roots, args[0])
+                try:
+                    result = (
+                        standing.call(original, "backward", (roots, *args), kwargs)
+                        if standing.in_force
+                        else original(roots, *args, **kwargs)
+                    )
+                except RuntimeError as error:
+                    if begun is not None:
+                        guarded(watch.backward_raised, begun[0], error)
+                    raise
                 if begun is not None:
-                    self.guarded(self.watch.backward_raised, begun[0], error)
-                raise
+                    guarded(watch.after_backward, *begun, result, args[1])
+                return result
             finally:
                 self.tape.resume(paused)
-            if begun is not None:
-                self.guarded(self.watch.after_backward, *begun, result, args[1])
-            return result
 
         return run_backward
 
@@ -198,7 +206,7 @@ class _Probe:
         return patch_step
 
     def optimizer_step(self, original: Function) -> Function:
-        watch = self.watch
+        watch, guarded = self.watch, self._guarded_in_pause
 
         def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or id(optimizer) in self._updating or optimizer not in watch.optimizers:
@@ -206,35 +214,35 @@ class _Probe:
             if replay.active.run is not None:
                 raise NotRun("the step updates weights before its backward pass")
             closure = args[0] if args else kwargs.get("closure")
-            state = self.guarded(watch.begin_update, optimizer)
-            if not callable(closure):
-                self.guarded(watch.before_update, optimizer)
             paused = self.tape.pause()
-
-            def watched_closure() -> Any:
-                self.tape.resume(paused)
-                try:
-                    loss = closure()  # type: ignore[misc]
-                finally:
-                    self.tape.pause()
-                self.guarded(watch.before_update, optimizer)
-                return loss
-
-            if callable(closure):
-                args, kwargs = (
-                    ((watched_closure, *args[1:]), kwargs) if args else ((), {**kwargs, "closure": watched_closure})
-                )
             self._updating.add(id(optimizer))
             try:
+                if callable(closure):
+                    watched = self._watched_closure(closure, optimizer, paused)
+                    args, kwargs = ((watched, *args[1:]), kwargs) if args else ((), {**kwargs, "closure": watched})
+                state = guarded(watch.begin_update, optimizer, callable(closure))
                 result = original(optimizer, *args, **kwargs)
+                if state is not None:
+                    guarded(watch.after_update, optimizer, *state)
+                return result
             finally:
                 self._updating.discard(id(optimizer))
                 self.tape.resume(paused)
-            if state is not None:
-                self.guarded(watch.after_update, optimizer, *state)
-            return result
 
         return step
+
+    @compat.hidden_from_compiler
+    def _watched_closure(self, closure: Function, optimizer: Any, paused: tuple[bool, int | None]) -> Function:
+        def watched_closure() -> Any:
+            self.tape.resume(paused)
+            try:
+                loss = closure()
+            finally:
+                self.tape.pause()
+            self._guarded_in_pause(self.watch.before_update, optimizer)
+            return loss
+
+        return watched_closure
 
     def unrecorded(self, original: Function) -> Function:
         """For what touches every weight, and computes nothing that a replay needs."""

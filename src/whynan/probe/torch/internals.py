@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import operator
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, Callable
@@ -27,6 +27,10 @@ Op = torch._ops.OpOverload
 no_function_modes = _C.DisableTorchFunction
 running_node: Callable[[], Any] = _C._current_autograd_node
 tree_map = _pytree.tree_map
+# A module's own members by name. Those of a scripted module are no dicts.
+children_of = operator.attrgetter("_modules")
+parameters_of = operator.attrgetter("_parameters")
+buffers_of = operator.attrgetter("_buffers")
 
 
 class DispatchMode(TorchDispatchMode):
@@ -41,13 +45,11 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-def is_symbolic() -> bool:
-    """Tensors are being traced or transformed, so their values mean nothing or cannot be read."""
-    return bool(_C._get_tracing_state() or _C._are_functorch_transforms_active())
-
-
-def is_capturing_cuda_graph() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+def values_are_real() -> bool:
+    """Not so while tensors are traced or transformed, or a CUDA graph is captured: then nothing can be read."""
+    if _C._get_tracing_state() or _C._are_functorch_transforms_active():
+        return False
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def remove_mode(mode: object) -> int | None:
@@ -127,18 +129,6 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or post_accumulate_hooks(leaf))
 
 
-def children_of(module: nn.Module) -> Any:
-    return module._modules
-
-
-def parameters_of(module: nn.Module) -> Any:
-    return module._parameters
-
-
-def buffers_of(module: nn.Module) -> Any:
-    return module._buffers
-
-
 def scale_of(scaler: Any) -> Tensor | None:
     """As a tensor: `get_scale` would synchronise."""
     scale: Tensor | None = scaler._scale
@@ -163,11 +153,6 @@ def storage_of(tensor: Tensor) -> StorageWeakRef | None:
     """A name for the tensor's memory, shared by its views and never reused while it is held."""
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
     return StorageWeakRef(tensor.untyped_storage()) if plain else None
-
-
-def copies_of(tensors: list[Tensor]) -> Sequence[Tensor]:
-    clone_all = getattr(torch, "_foreach_clone", None)
-    return clone_all(tensors) if clone_all else [tensor.clone() for tensor in tensors]
 
 
 def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -198,10 +183,6 @@ def optimizer_shell(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any
 
 def numpy_generator(numpy_random: Any) -> Any:
     return numpy_random.mtrand._rand._bit_generator
-
-
-def frame_of_caller() -> FrameType:
-    return sys._getframe(1)
 
 
 def modules_running(frame: FrameType | None, stop_at: frozenset[int]) -> Iterator[nn.Module]:

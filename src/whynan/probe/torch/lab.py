@@ -21,6 +21,7 @@ from ..core.sites import Site, Where
 from ..core.trace import Given, Op, Role, Trace, Value
 from . import advice, devices, guards, internals, kernels, measure, replicas, saving
 from .audit import Auditor, Found, run_again
+from .calls import modules_of
 from .draws import Draws
 from .intervention import Intervention, Result
 from .miscompile import Suspects
@@ -90,7 +91,7 @@ class TorchLab:
     def modules(self) -> list[nn.Module]:
         """Those of the step, in an order that all ranks share."""
         calls = self._program.calls if self._program else []
-        return list({id(m): m for call in calls if call.modules for m in call.modules.modules()}.values())
+        return list({id(m): m for m in modules_of(calls)}.values())
 
     def use_whole_weights(self, whole: dict[int, Tensor]) -> None:
         self._replay.world.whole_weights = whole

@@ -57,7 +57,8 @@ def _read_alike(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[fl
         return None
     if not all(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))):  # see `dense_part`
         return None
-    return list(torch.stack((*scalars, *compat.norms_of(tensors, _ACCUMULATE_IN.get(dtype)))).tolist())
+    numbers = (*scalars, *compat.norms_of(tensors, _ACCUMULATE_IN.get(dtype)))
+    return list(map(Tensor.item, numbers) if everything[0].is_cpu else torch.stack(numbers).tolist())
 
 
 def _read_mixed(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[float]:

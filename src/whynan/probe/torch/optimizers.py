@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -22,42 +24,59 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
+@dataclass
+class _Known:
+    reference: weakref.ref[Optimizer]
+    weight_norm: float | None = None
+    stepped_at: Where | None = None
+    first_weights: dict[int, Tensor] = field(default_factory=dict)
+
+
 class Optimizers:
     def __init__(self) -> None:
-        # Each one's weight norm, or None until it is first measured.
-        self._norms: weakref.WeakKeyDictionary[Optimizer, float | None] = weakref.WeakKeyDictionary()
-        self._stepped: weakref.WeakKeyDictionary[Optimizer, Where] = weakref.WeakKeyDictionary()
-        self._first_weights: weakref.WeakKeyDictionary[Optimizer, dict[int, Tensor]] = weakref.WeakKeyDictionary()
+        # By id. Going through a WeakKeyDictionary at each step would take longer than the checks themselves.
+        self._known: dict[int, _Known] = {}
         # Weights that were not finite when first seen: a deliberate -inf, or a fault that shows once it is used.
         self.bad_from_start: set[int] = set()
         self.any_was_made = False
+        self._has_unmeasured = False
 
     def __bool__(self) -> bool:
-        return bool(self._norms)
+        return bool(self._known)
 
     def __contains__(self, optimizer: Optimizer) -> bool:
-        return optimizer in self._norms
+        return id(optimizer) in self._known
 
     def add(self, optimizer: Optimizer) -> None:
-        self._norms.setdefault(optimizer, None)
-        self.any_was_made = True
+        key = id(optimizer)
+        self._known.setdefault(key, _Known(weakref.ref(optimizer, lambda _: self._known.pop(key, None))))
+        self.any_was_made = self._has_unmeasured = True
+
+    def _ready(self) -> list[tuple[Any, _Known]]:
+        """A subclass may fail in its constructor, or not have finished it yet."""
+        return [
+            (each, known) for known in list(self._known.values()) if hasattr(each := known.reference(), "param_groups")
+        ]
 
     def weights(self) -> list[Tensor]:
-        # A subclass may fail in its constructor, or not have finished it yet.
-        return [weight for each in self._norms if hasattr(each, "param_groups") for weight in weights_of(each)]
+        return [weight for each, _ in self._ready() for weight in weights_of(each)]
 
     def meet_new(self) -> None:
-        for optimizer in [each for each, norm in self._norms.items() if norm is None and hasattr(each, "param_groups")]:
-            weights = weights_of(optimizer)
-            self.bad_from_start.update(map(id, self.measure(optimizer)))
-            if sum(map(size_in_bytes, weights)) <= _MOST_BYTES_REMEMBERED and all(map(_is_plain, weights)):
-                self._first_weights[optimizer] = {
-                    id(weight): weight.detach().to("cpu", copy=True) for weight in weights
-                }
+        if not self._has_unmeasured:
+            return
+        ready = self._ready()
+        self._has_unmeasured = len(ready) < len(self._known)
+        for optimizer, known in ready:
+            if known.weight_norm is None:
+                weights = weights_of(optimizer)
+                self.bad_from_start.update(map(id, self.measure(optimizer)))
+                if sum(map(size_in_bytes, weights)) <= _MOST_BYTES_REMEMBERED and all(map(_is_plain, weights)):
+                    known.first_weights = {id(weight): weight.detach().to("cpu", copy=True) for weight in weights}
 
     def measure(self, optimizer: Optimizer) -> list[Tensor]:
         """Returns the weights that have gone bad."""
-        self._norms[optimizer], bad = self.check([weight for weight in weights_of(optimizer) if weight.requires_grad])
+        trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+        self._known[id(optimizer)].weight_norm, bad = self.check(trained)
         return bad
 
     def check(self, weights: Sequence[Tensor]) -> tuple[float, list[Tensor]]:
@@ -70,29 +89,34 @@ class Optimizers:
         return measure.total(list(filter(math.isfinite, norms))), bad
 
     def is_first_step(self, optimizer: Optimizer) -> bool:
-        first = optimizer not in self._stepped
+        known = self._known[id(optimizer)]
+        first = known.stepped_at is None
         if first:
-            self._stepped[optimizer] = internals.LOCATOR.locate(internals.frame_of_caller())
+            known.stepped_at = internals.LOCATOR.here()
         return first
 
     def where_updated(self, weight: Tensor) -> Where | None:
-        owners = (each for each in self._stepped if any(weight is member for member in weights_of(each)))
-        return next((self._stepped[owner] for owner in owners), None)
+        owners = (known for each, known in self._ready() if any(weight is member for member in weights_of(each)))
+        return next((known.stepped_at for known in owners if known.stepped_at is not None), None)
 
     def measure_all(self) -> None:
-        for optimizer in list(self._stepped):
-            self.measure(optimizer)
+        for optimizer, known in self._ready():
+            if known.stepped_at is not None:
+                self.measure(optimizer)
 
     def weight_norm(self) -> float:
-        return measure.total([norm for norm in self._norms.values() if norm])
+        return math.hypot(*[known.weight_norm or 0.0 for known in list(self._known.values())])
 
     def learning_rate(self) -> float | None:
-        rates = (group.get("lr") for each in self._norms for group in getattr(each, "param_groups", ()))
-        return next((rate for rate in rates if isinstance(rate, float)), None)
+        for known in list(self._known.values()):
+            for group in getattr(known.reference(), "param_groups", ()):
+                if isinstance(rate := group.get("lr"), float):
+                    return rate
+        return None
 
     def owner_of(self, leaves: Iterable[Tensor]) -> Optimizer:
         wanted = set(map(id, leaves))
-        owners = [each for each in self._norms if wanted & set(map(id, weights_of(each)))]
+        owners: list[Optimizer] = [each for each, _ in self._ready() if wanted & set(map(id, weights_of(each)))]
         if len(owners) != 1 or not all(isinstance(group.get("lr"), float) for group in owners[0].param_groups):
             raise NotRun("the weights are not updated by one optimizer with a learning rate")
         if "distributed" in type(owners[0]).__module__:
@@ -101,7 +125,7 @@ class Optimizers:
 
     def first_weights(self, leaves: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
         optimizer = self.owner_of(leaves)
-        remembered = self._first_weights.get(optimizer, {})
+        remembered = self._known[id(optimizer)].first_weights
         if not all(id(weight) in remembered for weight in weights_of(optimizer)):
             raise NotRun("the first weights of a model this large are not kept")
         return [(weight, remembered[id(weight)]) for weight in weights_of(optimizer)]

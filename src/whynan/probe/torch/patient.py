@@ -15,9 +15,9 @@ from ..core import remedy as actions
 from ..core.healing import MOST_RETRIES, Mended
 from ..core.lab import Lab, NotRun
 from ..core.remedy import Remedy
-from . import internals, measure, remedies
+from . import compat, measure, remedies
 from .buffers import Buffer, copied_buffers
-from .calls import COMPILED
+from .calls import COMPILED, modules_of
 from .intervention import Result
 from .lab import TorchLab
 from .step import Step
@@ -30,12 +30,12 @@ class TorchPatient:
         """`dropped` gets the ids of the weights whose next update is to be skipped."""
         self.loss_scale: float | None = None
         self._step, self._dropped = step, dropped
-        modules = (module for call in step.calls if call.modules for module in call.modules.modules())
+        modules = modules_of(step.calls)
         self._wrappers = [module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel)]
         self.is_ddp = bool(self._wrappers)
         self.is_shared = any(wrapper.require_backward_grad_sync for wrapper in self._wrappers)
         held = {id(leaf): leaf.grad for leaf in step.leaves if leaf.grad is not None}
-        self._earlier = dict(zip(held, internals.copies_of(list(held.values())) if held else ()))
+        self._earlier = dict(zip(held, compat.copies_of(list(held.values())) if held else ()))
         self._result: Result | None = None
 
     def warn_other_ranks(self, root: Tensor) -> None:

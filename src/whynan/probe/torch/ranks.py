@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..core.facts import Experiment
 from ..core.lab import Lab, NotRun
 from . import measure, parallel_internals, reduction, sharding
+from .calls import modules_of
 from .lab import TorchLab
 from .step import Step
 
@@ -80,7 +81,7 @@ class OwnGradients:
     def expect(self, step: Step, root: Tensor) -> bool:
         """Returns whether the gradients that the pass leaves will be merged ones."""
         self._norms = None
-        modules = [module for call in step.calls if call.modules for module in call.modules.modules()]
+        modules = modules_of(step.calls)
         wrappers = [module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel)]
         if any(map(parallel_internals.is_sharded_module, modules)):
             self._sees_sharding = self._sees_sharding or parallel_internals.on_sharded_reduction(self._see)

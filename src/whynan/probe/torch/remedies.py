@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from fnmatch import fnmatchcase
 from typing import Any
@@ -85,7 +86,7 @@ class _Widening(Casting):
                 self._modules[module] = any(fnmatchcase(world.path_of(module), each) for each in patterns)
 
     def _in_scope(self) -> bool:
-        frame = internals.frame_of_caller()
+        frame = sys._getframe()
         if self._remedy.modules:
             return any(self._modules.get(module) for module in internals.modules_running(frame, frozenset()))
         position = internals.LOCATOR.locate_inner(frame)

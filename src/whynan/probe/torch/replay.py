@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from ..core.sites import Where
 from ..core.trace import Given, Role
 from . import ambient, compat, internals, measure, standing, threads
 from .arguments import rebuild, tensors_in
-from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link
+from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link, modules_of
 from .intercept import Interceptor
 from .intervention import Intervention, Result
 from .program import Program
@@ -42,7 +43,7 @@ class Replay:
         self.deadline = math.inf
         calls = program.with_makers(program.calls)
         self.world = World(
-            known=(module for call in calls if call.modules for module in call.modules.modules()),
+            known=modules_of(calls),
             passed=(value for call in calls for value in call.template[1].values()),
         )
         self.untraced: set[Held] = set()
@@ -111,7 +112,7 @@ class Run:
 
     def locate(self) -> tuple[Where, list[str]]:
         """The replayed code that is running now, and the paths of the modules around it, innermost first."""
-        frame = internals.frame_of_caller()
+        frame = sys._getframe()
         modules = internals.modules_running(frame, _OWN_FRAMES)
         paths = [self.world.path_of(module) for module in modules]
         return internals.LOCATOR.locate(frame, _OWN_FRAMES), paths
@@ -143,7 +144,7 @@ class Run:
             result = Result(loss, bad, "the result is not finite" if loss is None else f"loss {loss}")
         result.goal = goal
         if self._intervention.keeps_effects:
-            modules = (module for call in program.calls if call.modules for module in call.modules.modules())
+            modules = modules_of(program.calls)
             result.outputs = dict(self._results)
             result.buffers = {(id(m), name): kept for m in modules for name, kept in internals.buffers_of(m).items()}
         return result

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ..core.lab import OUTLIER_FACTOR, Batch
 from ..core.trace import Given
 from . import internals, measure
+from .calls import modules_of
 from .intervention import Intervention
 from .program import Program
 from .replay import input_name
@@ -78,7 +79,7 @@ class SequenceSpy(Intervention, TorchFunctionMode):
 
     @staticmethod
     def applies_to(program: Program) -> bool:
-        modules = (module for call in program.calls if call.modules for module in call.modules.modules())
+        modules = modules_of(program.calls)
         return any(getattr(module, "batch_first", None) is False for module in modules)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -27,14 +27,14 @@ class World:
         objects = gc.get_objects()
         kinds = set(map(type, objects))
         module_kinds = {kind for kind in kinds if issubclass(kind, nn.Module)}
-        generator_kinds = {kind for kind in kinds if ambient.is_generator_type(kind)}
+        generator_kinds = {kind for kind in kinds if kind.__name__ in ambient.GENERATOR_NAMES}
         self._called = {id(module): module for module in known}
         found = {id(held): held for held in objects if type(held) in module_kinds and "_modules" in vars(held)}
         self.modules: list[nn.Module] = list({**found, **self._called}.values())
         # The collector does not list PyTorch's generators, so look where they are kept too.
         kept = [value for owner in (*self.modules, sys.modules["__main__"]) for value in vars(owner).values()]
         self._generators = [held for held in objects if type(held) in generator_kinds]
-        self._generators += [value for value in (*kept, *passed) if ambient.is_generator_type(type(value))]
+        self._generators += [value for value in (*kept, *passed) if type(value).__name__ in ambient.GENERATOR_NAMES]
         self.parameters: list[Tensor] = [
             parameter
             for module in self.modules

@@ -60,7 +60,7 @@ class Scrutiny:
         if not (is_bound and weights and self._core.leaps.weights_leap(number, before, after, rate, size)):
             return
         norms = measure.read([], weights)[1]
-        where = internals.LOCATOR.locate(internals.frame_of_caller())
+        where = internals.LOCATOR.here()
         program = update.of_optimizer(self._tape, optimizer, weights[norms.index(max(norms))], where, had_state, False)
         what = f"the weight norm leapt from {before:.3g} to {after:.3g}"
         suspect = self._suspect(program, "update", what, where, number)

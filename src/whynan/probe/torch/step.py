@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..core.sites import Where
 from . import internals, parallel_internals
-from .calls import Call, Link, with_ancestors
+from .calls import Call, Link, modules_of, with_ancestors
 from .optimizers import Optimizers
 from .program import Program
 from .tape import Tape
@@ -21,44 +21,37 @@ class Step:
     """Built before the pass runs, since that frees the graph."""
 
     def __init__(self, tape: Tape, optimizers: Optimizers, roots: Sequence[Tensor], seeds: Sequence[Any]) -> None:
-        self.where: Where = internals.LOCATOR.locate(internals.frame_of_caller())
+        self.where: Where = internals.LOCATOR.here()
         self.losses = [root for root in roots if root.numel() == 1]
         self._goal = Call(None, "backward", 0, self.where, True)
         self._enclosing = tape.thread.open_call
         if self._enclosing is None:
             self._goal.template = tape.capture((roots, seeds), self._goal)
-            self.calls = with_ancestors(link.call for link in self._goal.links)
+            self.calls = with_ancestors([link.call for link in self._goal.links])
         else:
             self._enclosing.backward_passes += 1
             self.calls = with_ancestors([self._enclosing])
         self.leaves = self._find_leaves(optimizers, roots)
         self.is_sharded = False
-        self._gradients_were_fresh = all(leaf.grad is None for leaf in self.leaves)
+        self._gradients_were_fresh = not [leaf for leaf in self.leaves if leaf.grad is not None]
 
     def find_shards(self) -> None:
         """FSDP2 swaps its parameters during the pass. Afterwards the modules hold the shards, with the gradients."""
-        modules = (module for call in self.calls if call.modules for module in call.modules.modules())
-        weights = (weight for module in modules for _, weight in internals.parameters_of(module).items())
-        self.leaves = list({id(w): w for w in weights if w is not None and w.requires_grad}.values())
+        self.leaves = list(_weights_in(self.calls).values())
 
     def _find_leaves(self, optimizers: Optimizers, roots: Sequence[Tensor]) -> list[Tensor]:
-        weights: dict[int, Tensor] = {}
+        weights = _weights_in(self.calls)
         others: dict[int, Tensor] = {}
         complete = bool(self.calls) and self._enclosing is None
         for call in self.calls:
-            if call.modules is not None:
-                for module in call.modules.modules():
-                    for _, weight in internals.parameters_of(module).items():
-                        if weight is not None and weight.requires_grad:
-                            weights[id(weight)] = weight
-            elif call.opaque:
+            if call.opaque and call.modules is None:
                 complete = False
             for held in call.held:
                 if held.untraced:
                     complete = False
                 elif held.tensor.requires_grad:
                     (weights if isinstance(held.tensor, nn.Parameter) else others)[id(held.tensor)] = held.tensor
-        if optimizers and (others or not complete or not weights):
+        if (others or not complete or not weights) and optimizers:
             # A leaf that no optimizer holds is an input, and its gradient harms no weight.
             optimised = [weight for weight in optimizers.weights() if weight.requires_grad]
             weights.update({id(w): w for w in optimised if not complete or not weights or id(w) in others})
@@ -99,8 +92,14 @@ class Step:
                 call.forget()
 
 
+def _weights_in(calls: list[Call]) -> dict[int, Tensor]:
+    members = map(internals.parameters_of, modules_of(calls))
+    return {id(w): w for own in members for w in own.values() if w is not None and w.requires_grad}
+
+
 def site_key(call: Call) -> Any:
-    return tuple(position and (id(position[0]), position[1]) for position in call.where)
+    user, inner = call.where
+    return user and (id(user[0]), user[1]), inner and (id(inner[0]), inner[1])
 
 
 def program_for(tape: Tape, link: Link) -> Program:

@@ -143,10 +143,10 @@ class Tape(TorchFunctionMode):
         writes = writes_in_place(name, kwargs)
         call = self._guarded(self._open_plain, func, name, args, kwargs, writes, draws) if writes or draws else None
         result = standing.call(func, name, args, kwargs) if standing.in_force else func(*args, **kwargs)
-        if call is None and not writes and _may_hold_tensors(result, name):
-            call = self._guarded(self._open_plain, func, name, args, kwargs, False, False)
         if call is not None:
             self._guarded(self._close, call, args, result)
+        elif not writes and _may_hold_tensors(result, name):
+            self._guarded(self._record_finished, func, name, args, kwargs, result)
         return result
 
     def call_opaque(self, func: Any, name: str, args: Any, kwargs: Any, module: nn.Module | None = None) -> Any:
@@ -187,17 +187,16 @@ class Tape(TorchFunctionMode):
         return self.thread.taping
 
     def _open(self, func: Any, name: str, args: Any, kwargs: Any) -> Call:
-        where = internals.LOCATOR.locate(internals.frame_of_caller())
+        where = internals.LOCATOR.here(own_frames=4)
         call = Call(func, name, next(self._orders), where, torch.is_grad_enabled())
-        call.template = self.capture((args, kwargs), call)
-        call.autocast = ambient.autocast_now()
+        call.template = self.capture(args, call), self.capture(kwargs, call) if kwargs else {}
         return call
 
     def _open_plain(self, func: Any, name: str, args: Any, kwargs: Any, writes: bool, draws: bool) -> Call | None:
-        if internals.is_symbolic() or internals.is_capturing_cuda_graph():
+        if not internals.values_are_real():
             return None
         call = self._open(func, name, args, kwargs)
-        call.writes = writes
+        call.writes, call.autocast = writes, ambient.autocast_now()
         if call.grad_enabled and (call.links or any(held.tensor.requires_grad for held in call.held)):
             for held in call.held:
                 held.copy_if_within(_PLAIN_COPY_BYTES)
@@ -205,8 +204,13 @@ class Tape(TorchFunctionMode):
                 call.random_state = ambient.random_state_now() + ambient.own_generator_state(kwargs.get("generator"))
         return call
 
+    def _record_finished(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        call = self._open_plain(func, name, args, kwargs, False, False)
+        if call is not None:
+            self._close(call, args, result)
+
     def _open_opaque(self, func: Any, name: str, args: Any, kwargs: Any, module: nn.Module | None) -> Call | None:
-        if internals.is_symbolic() or internals.is_capturing_cuda_graph():
+        if not internals.values_are_real():
             return None
         call = self._open(func, name, args, kwargs)
         call.opaque = True
@@ -219,7 +223,7 @@ class Tape(TorchFunctionMode):
                 self.before_first_module()
                 self.before_first_module = None
             call.modules = ModuleState(module, self._stand_in_for_attribute, call.grad_enabled or module.training)
-            call.autocast = ambient.autocast_now()  # its weights may be the first sign of an accelerator
+        call.autocast = ambient.autocast_now()  # only now: the module's weights may be the first sign of a device
         call.random_state = ambient.random_state_now()
         call.nodes = range(compat.next_node_number(), 1 << 62)
         return call
@@ -234,7 +238,7 @@ class Tape(TorchFunctionMode):
                 held = Held(tensor.detach().requires_grad_(), untraced=True)
             else:
                 held = Held(tensor)
-                held.received = self.was_received(tensor)
+                held.received = bool(self._received) and self.was_received(tensor)
             if not tensor.is_cpu:
                 ambient.meet(tensor.device)
             call.held.append(held)
@@ -270,7 +274,7 @@ class Tape(TorchFunctionMode):
         return link
 
     def _close(self, call: Call, args: Any, result: Any) -> None:
-        results = dict(enumerate(tensors_in(result)))
+        results = {0: result} if type(result) is Tensor else dict(enumerate(tensors_in(result)))
         if call.writes and args and isinstance(args[0], Tensor):
             base = internals.base_of(args[0])
             results = {WRITTEN: args[0]}

@@ -210,7 +210,7 @@ class Watch:
     def check_weights_updated_by_hand(self) -> None:
         _, bad = self.optimizers.check(self._unchecked_weights)
         if bad:
-            where = internals.LOCATOR.locate(internals.frame_of_caller())
+            where = internals.LOCATOR.here()
             self._weights_spoiled_by_hand(bad[0], where, self.session.steps - 1)
 
     def _weights_spoiled_by_hand(self, weight: Tensor, where: Where, step: int) -> None:
@@ -324,8 +324,10 @@ class Watch:
         else:
             self._gradients_sound()
 
-    def begin_update(self, optimizer: Optimizer) -> tuple[bool, bool]:
+    def begin_update(self, optimizer: Optimizer, has_closure: bool) -> tuple[bool, bool]:
         """Whether the optimizer has state from before, and whether that is bad: a checkpoint may have brought it."""
+        if not has_closure:
+            self.before_update(optimizer)
         if not self.optimizers.is_first_step(optimizer):
             return True, False
         slots = [slot for state in optimizer.state.values() for slot in tensors_in(state)]
@@ -343,7 +345,7 @@ class Watch:
         if not bad and session.finding is None and session.experiments_allowed and session.steps:
             self.scrutiny.after_sound_update(optimizer, before, self.optimizers.weight_norm(), had_state)
         if bad and session.finding is None and session.steps:
-            weight, where = bad[0], internals.LOCATOR.locate(internals.frame_of_caller())
+            weight, where = bad[0], internals.LOCATOR.here()
             if weight.grad is None or measure.is_finite(weight.grad):
                 program = None
                 if weight.grad is not None:
