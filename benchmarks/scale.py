@@ -3,6 +3,7 @@
 python benchmarks/scale.py diagnosis|long|start
 """
 
+import itertools
 import json
 import os
 import subprocess
@@ -39,16 +40,17 @@ print(f"a Python with no framework starts {(best(os.environ) - best(bare)) * 100
 
 
 def diagnosis(folder):
-    for model in ("gpt2", "resnet50"):
+    for model, phase in itertools.product(("gpt2", "resnet50"), ("forward", "backward")):
         script = Path(__file__).resolve().parent / "workloads" / "torch_pretrained.py"
-        command = [*WHYNAN, "run", "--", sys.executable, script, "faulty", model]
+        command = [*WHYNAN, "run", "--", sys.executable, script, "faulty", model, phase]
         run = subprocess.Popen(command, cwd=folder, env=ONE_THREAD, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         began, own_peak = map(float, run.stdout.readline().split())
         peak = os.wait4(run.pid, 0)[2].ru_maxrss
         found = json.loads(Path(folder, "whynan-out/report.json").read_text())["finding"]
         tried = any(fix["verified"] for fix in found["fixes"])
         verdict = f"{found['cause']} ({found['confidence']}), {found['op']}, {'a' if tried else 'no'} verified fix"
-        print(f"{model}: {verdict}, after {time.time() - began:.0f} s, in {peak / own_peak:.2f}x the run's peak memory")
+        cost = f"after {time.time() - began:.0f} s, in {peak / own_peak:.2f}x the run's peak memory"
+        print(f"{model}, {phase}: {verdict}, {cost}", flush=True)
 
 
 def long(folder):

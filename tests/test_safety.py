@@ -5,7 +5,7 @@ import sys
 
 import fuzz
 import pytest
-from harness import TESTS, machine
+from harness import TESTS, assert_blames, machine
 
 FAULTY = """
     model = mlp()
@@ -60,6 +60,34 @@ def test_an_experiment_that_runs_out_of_memory_is_not_run(job):
     ran = job.run(source + FAULTY.replace("mlp()", "Hungry(8, 3)"))
     assert (ran.finding["cause"], ran.finding["confidence"], ran.outcomes["float64"]) == ("math", "possible", "not_run")
     assert "out of memory" in ran.stderr
+
+
+LARGE = """
+    model = nn.Sequential(nn.Linear(8, 600), nn.Tanh(), nn.Linear(600, 600), nn.Tanh(), nn.Linear(600, 3))
+"""
+
+
+def test_a_large_weights_gradient_is_judged_before_it_is_dropped(job):
+    source = """
+    model[2].weight.data[7, 7] = 0
+    def loss_of(step, x, y):
+        return F.cross_entropy(model(x), y) + model[2].weight.square().sqrt().sum()  # guilty
+    train(model, loss_of)
+    """
+    ran = job.run(LARGE + source)
+    assert_blames(ran, "math", "sqrt")
+    assert [each["detail"] for each in ran.finding["experiments"][:2]] == ["1 of 6 gradients not finite"] * 2
+
+
+def test_a_bad_loss_that_holds_a_derivative_is_still_widened(job):
+    source = """
+    def loss_of(step, x, y):
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+        return slope.log().mean()  # guilty
+    train(model, loss_of)
+    """
+    ran = job.run(LARGE + source)
+    assert (ran.finding["cause"], ran.outcomes["float64"]) == ("math", "nonfinite")
 
 
 def test_a_full_disk_costs_neither_the_training_nor_the_verdict(job):

@@ -41,7 +41,10 @@ def step():
 
 if timing.WAY == "faulty":
     step(), step()
-    victim.register_forward_hook(lambda module, inputs, output: output.sqrt())
+    if sys.argv[3] == "forward":
+        victim.register_forward_hook(lambda module, inputs, output: output.sqrt().clone())
+    else:
+        victim.register_forward_hook(lambda module, inputs, output: (output * (output > 0)).sqrt().clone())
     print(time.time(), timing.peak(), flush=True)
     step()
 else:

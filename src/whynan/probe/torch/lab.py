@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from dataclasses import dataclass
@@ -83,6 +84,11 @@ class TorchLab:
         self._replay.deadline = self.deadline
         return self._replay.run(intervention)
 
+    def _check(self, intervention: Intervention) -> Result:
+        """Only to learn whether the step is finite."""
+        intervention.keeps_gradients = False
+        return self.run(intervention)
+
     def redo(self, widening: Remedy | None, seed_factor: float) -> Result:
         intervention = Recast(widening, self._draws) if widening else self._intervention(lab.AsItWas())
         intervention.keeps_effects, intervention.seed_factor = True, seed_factor
@@ -118,6 +124,7 @@ class TorchLab:
         self._specimens.update(
             (op, kept) for op, kept in tracer.specimens.items() if self._origin and op is self._origin.op
         )
+        tracer.specimens.clear()
         return tracer.trace
 
     def _describe_state(self, tensor: Tensor, role: Role, name: str) -> Given:
@@ -232,10 +239,23 @@ class TorchLab:
             result = self._without_samples(change.samples)
         elif isinstance(change, (OnCpu, OtherKernel)):
             result, remark = self._on_other_kernel(change)
+        elif isinstance(change, lab.Widen):
+            result = self._widened(change)
         else:
-            result = self.run(self._intervention(change))
+            result = self._check(self._intervention(change))
         detail = result.what or ("" if result.loss is None else f"loss {result.loss:.4g}")
         return Outcome(result.finite, detail + remark, result.loss)
+
+    def _widened(self, change: lab.Widen) -> Result:
+        """A loss that stays bad is known from the forward pass, which takes a fraction of the memory."""
+        if not (change.modules or change.site or self.program.is_update or self.had_finite_loss):
+            forward = Recast(change, self._draws)
+            forward.forward_only = True
+            with contextlib.suppress(NotRun):
+                result = self.run(forward)
+                if result.symptom is not None:
+                    return result
+        return self._check(Recast(change, self._draws))
 
     def _with_epsilon(self, epsilon: float) -> Result:
         update = self.program.calls[0].func
@@ -247,9 +267,9 @@ class TorchLab:
 
     def _without_samples(self, samples: tuple[int, ...]) -> Result:
         try:
-            return self.run(SamplesReplaced(self._layout, samples))
+            return self._check(SamplesReplaced(self._layout, samples))
         except NotRun:
-            return self.run(SamplesReplaced(self._layout, samples, in_data_code=True))
+            return self._check(SamplesReplaced(self._layout, samples, in_data_code=True))
 
     def _on_other_kernel(self, change: OnCpu | OtherKernel) -> tuple[Result, str]:
         pinned = kernels.PinnedToCpu(change) if isinstance(change, OnCpu) else None
@@ -264,7 +284,7 @@ class TorchLab:
         return result or Result(what="still disagrees with the CPU"), f"; left on the device: {left}" * bool(left)
 
     def _intervention(self, change: Change) -> Intervention:
-        if isinstance(change, (lab.Widen, lab.SwapDtype)):
+        if isinstance(change, lab.SwapDtype):
             return Recast(change, self._draws)
         if isinstance(change, lab.GuardOp):
             guard = guards.guard_for(change.op)

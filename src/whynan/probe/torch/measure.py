@@ -14,6 +14,7 @@ from . import compat, internals
 _ACCUMULATE_IN = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 _REAL = frozenset({*_ACCUMULATE_IN, torch.float32, torch.float64})
 _MEASURABLE = _REAL | {torch.complex64, torch.complex128}
+_LARGE = 1 << 18
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _KIND = operator.attrgetter("dtype", "layout", "device", "is_nested")
 
@@ -28,7 +29,11 @@ def floats_of(tensor: Tensor) -> Tensor | None:
 
 def is_finite(tensor: Tensor) -> bool:
     values = floats_of(tensor)
-    return values is None or bool(torch.isfinite(values.detach()).all())
+    if values is None:
+        return True
+    if values.numel() > _LARGE and not values.is_complex():  # `isfinite` would make several tensors of its size
+        return all(map(math.isfinite, compat.bounds_of(values.detach())))
+    return bool(torch.isfinite(values.detach()).all())
 
 
 def has_nan(tensor: Tensor) -> bool:

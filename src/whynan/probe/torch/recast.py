@@ -16,6 +16,7 @@ from .calls import Held
 from .casting import Casting, narrower_than
 from .draws import Draws
 from .intervention import Intervention
+from .replay import Run
 
 
 class Recast(Intervention, Casting):
@@ -32,6 +33,11 @@ class Recast(Intervention, Casting):
         self.op_hooks = [draws.reuse()]
         self._stand_ins: dict[int, Tensor] = {}
         self._replaced_leaves: list[Tensor] = []
+
+    def begin(self, run: Run) -> None:
+        super().begin(run)
+        # This object is in a cycle, and the collector does not know how much memory hangs on it.
+        run.undo.callback(self._stand_ins.clear)
 
     def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
         narrow = tensor.dtype
@@ -51,7 +57,7 @@ class Recast(Intervention, Casting):
         is_weight = (
             isinstance(value, Tensor) and value.dtype in self._replaced and value.is_leaf and value.requires_grad
         )
-        if self._everywhere and is_weight:
+        if self._everywhere and is_weight and not self.forward_only:
             # A cast would narrow the gradient again on its way back.
             if id(value) not in self._stand_ins:
                 self._stand_ins[id(value)] = value.detach().to(self._target).requires_grad_()

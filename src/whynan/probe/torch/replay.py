@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ..core.lab import NotRun
 from ..core.sites import Where
 from ..core.trace import Given, Role
-from . import ambient, compat, internals, measure, standing, threads
+from . import ambient, compat, internals, measure, standing, threads, thrift
 from .arguments import rebuild, tensors_in
 from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link, modules_of
 from .intercept import Interceptor
@@ -96,6 +96,8 @@ class Run:
         self._prepares = intervention.prepares_batch
         self._interceptor = None
         self._is_whole = False
+        if intervention.forward_only:
+            undo.enter_context(thrift.no_saved_activations())
         # With no mode at all, the replay runs the very kernels, compiled ones too, that the step ran.
         must_watch = self.world.written is None or self.world.communicates
         if intervention.op_hooks or intervention.function_mode or intervention.uncompiled or must_watch:
@@ -137,7 +139,8 @@ class Run:
         loss = sum(measure.read(losses, [])[0]) if losses and not program.is_update else None
         bad = next((tensor for tensor in (goal if seeds is None else losses) if not measure.is_finite(tensor)), None)
         result = Result(loss)
-        if seeds is not None and (bad is None or self._intervention.differentiates_bad_loss):
+        differentiates = self._intervention.differentiates_bad_loss if bad is not None else True
+        if seeds is not None and differentiates and not self._intervention.forward_only:
             result = self._differentiate(goal, seeds, loss)
             self._is_whole = True
         if bad is not None:
@@ -153,6 +156,9 @@ class Run:
         factor = self._intervention.seed_factor
         seeds = [torch.ones_like(root) if seed is None else seed.to(root) for root, seed in zip(roots, seeds)]
         seeds = [seed * factor for seed in seeds]
+        collectors = [self._intervention.stand_in(self._leaves.get(id(leaf), leaf)) for leaf in self.program.leaves]
+        if not self._intervention.keeps_gradients and self.program.gradient_ceiling is None:
+            thrift.drop_finite_gradients(collectors, self.undo)
         with self._modes():
             compat.run_backward(
                 tuple(roots), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True

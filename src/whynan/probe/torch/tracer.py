@@ -276,8 +276,11 @@ def summarise(tensor: Tensor) -> Value:
     value.low, value.high = compat.bounds_of(numbers)
     if not (math.isfinite(value.low) and math.isfinite(value.high)):
         value.nan, value.posinf, value.neginf = (
-            int(test(numbers).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf)
+            int(test(numbers).count_nonzero()) for test in (torch.isnan, torch.isposinf, torch.isneginf)
         )
-        finite = numbers[numbers.isfinite()]
-        value.low, value.high = compat.bounds_of(finite) if finite.numel() else (0.0, 0.0)
+        value.low = value.high = 0.0
+        if value.nan + value.posinf + value.neginf < numbers.numel():
+            # Selecting the finite ones would take an index of 8 bytes for each element and dimension.
+            value.low = float(numbers.nan_to_num(math.inf, math.inf, math.inf).min())
+            value.high = float(numbers.nan_to_num(-math.inf, -math.inf, -math.inf).max())
     return value
