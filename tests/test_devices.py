@@ -224,3 +224,14 @@ def test_audit_finds_a_kernel_that_is_slightly_wrong_in_a_finite_run(job):
 def test_healthy_run_on_a_device_is_untouched(job):
     job.write(machine(), "machine.py", prelude="")
     assert_untouched(job, DEVICE_TRAINING, steps=40)
+
+
+@pytest.mark.parametrize(("kernel", "call", "steps"), [("gelu", 1, 0), ("gelu", 6, 5), ("_foreach_norm", 12, 5)])
+def test_an_assertion_in_a_kernel_is_not_the_probes_failure(job, kernel, call, steps):
+    fault = f"""
+    if counts[{kernel!r}] >= {call}:
+        raise RuntimeError("CUDA error: device-side assert triggered")
+    """
+    ran = on_faulty_device(job, fault).watched()
+    assert (ran.status, ran.report["steps_watched"], ran.report["probe_failure"]) == (1, steps, None), ran.stderr
+    assert not ran.report["complete"] and "the last step was not checked" in ran.stderr

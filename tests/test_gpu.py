@@ -175,4 +175,5 @@ def test_a_nan_that_trips_an_assertion_in_a_kernel(job):
     train(model, lambda step, x, y: F.binary_cross_entropy(model(x)[:, 0], (y > 0).float()))
     """
     ran = job.run(ON_CUDA + SPOILED + source)
-    assert ran.report["status"] != "healthy" and ran.report["probe_failure"] is None, ran.stderr
+    assert (ran.status, ran.report["complete"], ran.report["probe_failure"]) == (1, False, None), ran.stderr
+    assert "the first 5 steps" in ran.stderr and "the last step was not checked" in ran.stderr

@@ -30,7 +30,7 @@ FULL_DISK = """
 @pytest.mark.parametrize(
     "victim",
     ["torch.tape Tape _close", "torch.watch Watch before_backward", "torch.measure read", "core.history History add",
-     "torch.watch Watch after_update"],
+     "torch.update_watch UpdateWatch after_update"],
 )  # fmt: skip
 def test_training_survives_a_fault_in_the_watch(job, victim):
     ran = job.run(BREAK.format(error="KeyError('injected')", victim=victim) + HEALTHY)

@@ -80,7 +80,7 @@ def closing_line(report: Json, saved: Path | OSError | None) -> str:
         sentences.append(_of_log(report, steps))
     elif report["status"] == "unwatched":
         seen = f"only {steps} watched" if report["steps_watched"] else "no training step was seen"
-        sentences.append(f"{seen}: {report['unwatched_because']}.")
+        sentences += [f"{seen}: {report['unwatched_because']}.", *report["notes"]]
     elif report["status"] == "healthy":
         skipped = f" (the loss scaler overflowed in {report['skipped_steps']:,})" * bool(report["skipped_steps"])
         steps = f"{'' if report['complete'] else 'the first '}{steps}{_on_ranks(report)}"

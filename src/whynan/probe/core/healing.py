@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -43,6 +44,39 @@ class Patient(Protocol):
 
     def commit(self) -> Mended | None:
         """Hand the script the new results, or take the step back. None for a skipped step."""
+
+
+class SkippedUpdates:
+    """A skipped step leaves zeros as gradients, on which momentum and decay would still move the weights."""
+
+    def __init__(self) -> None:
+        self._due: set[int] = set()
+        self._withheld: list[tuple[Any, Any]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._due)
+
+    def skip(self, weights: Iterable[Any]) -> None:
+        self._due.update(map(id, weights))
+
+    def cancel(self, weights: Iterable[Any]) -> None:
+        """A later backward pass is adding to their gradients."""
+        self._due.difference_update(map(id, weights))
+
+    def withhold(self, weights: Iterable[Any]) -> None:
+        """Before the update. An optimizer leaves a weight without a gradient alone."""
+        for weight in weights:
+            if id(weight) in self._due and weight.grad is not None:
+                self._due.remove(id(weight))
+                self._withheld.append((weight, weight.grad))
+                weight.grad = None
+
+    def give_back(self) -> bool:
+        """After the update. Whether any gradient was withheld from it."""
+        withheld, self._withheld = self._withheld, []
+        for weight, zeros in withheld:
+            weight.grad = zeros
+        return bool(withheld)
 
 
 @dataclass

@@ -210,6 +210,13 @@ class Session:
             with contextlib.suppress(OSError):
                 process.copy_output_to(self._path[: -len(evidence.SUFFIX)] + evidence.OUTPUT_SUFFIX)
 
+    def give_up(self, reason: str) -> None:
+        """Stop watching, through no fault of the probe's. The evidence stays unfinished."""
+        if self.active:
+            self.active = False
+            self.note("gave up", reason)
+            self.save()
+
     def finish(self) -> None:
         if self.council is not None:
             self.council.close()

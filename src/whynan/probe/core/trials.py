@@ -59,7 +59,9 @@ def hunt(replay_repeating: Callable[[int], Op | None], seconds: float, most_repe
 class AuditSchedule:
     """Every op is checked for half of the time, and after that only those whose shapes are new."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, only: str | None = None) -> None:
+        """With `only`, ops of other names are passed over."""
+        self._only = only
         self.checked = 0
         self.unchecked: dict[str, None] = {}
         self._thorough_until = time.monotonic() + seconds / 2

@@ -8,7 +8,7 @@ from megengine import Tensor
 from megengine import functional as F
 
 from ..core import remedy as actions
-from ..core.healing import Mended
+from ..core.healing import Mended, SkippedUpdates
 from ..core.lab import Lab
 from ..core.oplist.lab import OpListLab
 from ..core.oplist.nodes import Ending
@@ -23,10 +23,10 @@ class MegEnginePatient:
 
     is_shared = False
 
-    def __init__(self, tape: Tape, weights: list[Any], losses: list[Any], dropped: set[int]) -> None:
-        """`dropped` gets the ids of the weights whose next update is to be skipped."""
+    def __init__(self, tape: Tape, weights: list[Any], losses: list[Any], skipped: SkippedUpdates) -> None:
         self.step: BackwardStep | None = None
-        self._weights, self._losses, self._dropped = weights, losses, dropped
+        self._weights, self._losses, self._skipped = weights, losses, skipped
+        skipped.cancel(weights)
         self._earlier = {id(each): internals.snapshot(each.grad) for each in weights if each.grad is not None}
         self._statistics = [(held, tape.earlier_statistics[key]) for key, held in tape.statistics.items()]
         self._redone: tuple[Ending, Mended] | None = None
@@ -46,7 +46,7 @@ class MegEnginePatient:
             if id(weight) in redone:
                 gradient = gradient + Tensor(redone[id(weight)].data, device=weight.device)
             elif id(weight) not in self._earlier:
-                self._dropped.add(id(weight))
+                self._skipped.skip([weight])
             weight.grad = gradient
         # A retry goes without this batch's share of the running statistics too.
         for held, earlier in self._statistics:

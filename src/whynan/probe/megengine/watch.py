@@ -8,6 +8,7 @@ from typing import Any, Callable
 
 import numpy as np
 
+from ..core.healing import SkippedUpdates
 from ..core.lab import Sighting
 from ..core.oplist.lab import OpListLab
 from ..core.oplist.monitor import Monitor, Seen
@@ -41,8 +42,7 @@ class Watch:
         self._update_where = Where()
         self._has_noted_trace = False
         self._patient: MegEnginePatient | None = None
-        self._dropped: set[int] = set()
-        self._withheld: list[tuple[Any, Any]] = []
+        self._skipped = SkippedUpdates()
         self._unjudged: Callable[[], Seen] | None = None
         # The last backward pass's weights with their value numbers, until an update is seen.
         self._awaiting_update: list[tuple[Any, int]] = []
@@ -55,9 +55,7 @@ class Watch:
         scale = float(self.scaler.scale_factor) if self.scaler is not None else 1.0
         loss = measure.total(losses) if losses else None
         if self._session.healer is not None:
-            weights = internals.attached_to(manager)
-            self._dropped.difference_update(map(id, weights))
-            self._patient = MegEnginePatient(tape, weights, losses, self._dropped)
+            self._patient = MegEnginePatient(tape, internals.attached_to(manager), losses, self._skipped)
         return Backward([tape.ref(each) for each in losses], seeds, leaves, statistics, scale, tape.has_gap, loss)
 
     def after_backward(self, manager: Any, backward: Backward) -> None:
@@ -124,18 +122,13 @@ class Watch:
         self._learning_rate, self._update_where = float(rate) if isinstance(rate, (int, float)) else None, _here()
         if not self._tape.is_recording:
             self._tape.release()
-        for weight in (weight for group in optimizer.param_groups for weight in group["params"] if self._dropped):
-            if id(weight) in self._dropped:  # an optimizer leaves a weight without a gradient alone
-                self._withheld.append((weight, weight.grad))
-                weight.grad = None
-        self._dropped.difference_update(id(weight) for weight, _ in self._withheld)
+        if self._skipped:
+            self._skipped.withhold(weight for group in optimizer.param_groups for weight in group["params"])
         return Update(optimizer)
 
     def after_update(self, update: Update) -> None:
         self._awaiting_update = []
-        while self._withheld:
-            skipped, zeros = self._withheld.pop()
-            skipped.grad = zeros
+        self._skipped.give_back()
         weight_norms = measure.Norms(update.weights)
         self._judge_backward()
         if not update.weights:  # a GradScaler took the gradients away

@@ -7,18 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.inspection import Found
 from ..core.lab import NotRun
 from ..core.trace import Op
 from ..core.trials import WELL_SCALED, AuditSchedule
 from . import compat, devices, intercept, measure
 from .specimen import Specimen, on_cpu
-
-
-class Found(BaseException):
-    """Ends the replay at the first op that is at fault."""
-
-    def __init__(self, op: Op, specimen: Specimen) -> None:
-        self.op, self.specimen = op, specimen
 
 
 def signature_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -27,10 +21,6 @@ def signature_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 
 
 class Auditor(AuditSchedule):
-    def __init__(self, seconds: float, only: str | None = None) -> None:
-        super().__init__(seconds)
-        self._only = only
-
     def __call__(self, op: Op, specimen: Specimen, outputs: list[Tensor | None], run: intercept.Run) -> None:
         if not devices.is_accelerator(specimen.device) or self._only not in (None, op.name):
             return

@@ -1,4 +1,4 @@
-"""Buffers that a forward pass spoils. The loss can stay finite for epochs afterwards."""
+"""A buffer as it was before a forward pass, and as it is after."""
 
 from __future__ import annotations
 
@@ -50,7 +50,3 @@ def copied_buffers(calls: Iterable[Call]) -> list[Buffer]:
             if module is not None and internals.buffers_of(module)[name] is not None:
                 found.setdefault((id(module), name), Buffer(call, module, name, before))
     return list(found.values())
-
-
-def float_buffers(calls: Iterable[Call], known_bad: set[tuple[int, str]]) -> list[Buffer]:
-    return [each for each in copied_buffers(calls) if each.before.is_floating_point() and each.key not in known_bad]

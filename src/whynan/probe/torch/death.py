@@ -11,7 +11,7 @@ from types import FrameType
 from torch import Tensor
 
 from ..core import process
-from . import internals, measure
+from . import devices, internals, measure
 from .arguments import tensors_in
 from .calls import Call, Link, with_ancestors
 from .program import Program
@@ -28,16 +28,18 @@ _SPEAKS_OF_NAN = re.compile(
 def examine(watch: Watch) -> None:
     if watch.session.finding is not None:
         return
-    watch.report_doubted_loss()
     error = process.fatal_error()
+    if error is not None and devices.has_asserted(error):
+        raise error  # as any read of the device would
+    watch.report_doubted_loss()
     blames_nan = error is not None and _blames_nan(error)
-    if watch.pending is not None:
+    if watch.suspects.pending is not None:
         if blames_nan:
-            watch.report(watch.pending)
+            watch.suspects.report(watch.suspects.pending)
         else:
-            step = watch.pending.sighting.step
+            step = watch.suspects.pending.sighting.step
             watch.session.note("unused", f"Gradients were not finite from step {step} on, and no update took them.")
-    watch.check_weights_updated_by_hand()
+    watch.updates.check_weights_updated_by_hand()
     if watch.session.finding is not None:
         return
     if error is None or blames_nan or isinstance(error, AssertionError):
@@ -46,9 +48,9 @@ def examine(watch: Watch) -> None:
         program = _program_that_raised(watch, error, blames_nan)
         if program is not None:
             what = f"the script raised {type(error).__name__} over a value that was not finite"
-            suspect = watch.suspect(program, "forward", what, program.calls[-1].where)
+            suspect = watch.suspects.make(program, "forward", what, program.calls[-1].where)
             if suspect.lab.shows_nonfinite():
-                watch.report(suspect)
+                watch.suspects.report(suspect)
 
 
 def _blames_nan(error: BaseException) -> bool:

@@ -12,6 +12,10 @@ from ..core import machine
 from . import compat
 
 CPU = torch.device("cpu")
+AFTER_AN_ASSERTION = (
+    "A check inside a kernel failed, and after that nothing can be read from the device, so the last step was not "
+    "checked. A NaN can trip such a check, as in binary_cross_entropy. On the CPU, whynan can explain that NaN."
+)
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -25,6 +29,11 @@ def available() -> list[str]:
         if backend is not None and backend.is_available():
             return [f"{kind}:{index}" for index in range(backend.device_count())]
     return ["mps"] if torch.backends.mps.is_available() else ["cpu"]
+
+
+def has_asserted(error: BaseException | None) -> bool:
+    """CUDA raises this at whichever call comes next, and at every later one."""
+    return isinstance(error, RuntimeError) and "device-side assert triggered" in str(error)
 
 
 def synchronize(device: torch.device) -> None:

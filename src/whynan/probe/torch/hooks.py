@@ -13,7 +13,7 @@ from torch import nn
 from ..core import process
 from ..core.lab import NotRun
 from ..core.session import Session
-from . import compat, cpu_only, death, internals, parallel_internals, remedies, replay, standing
+from . import compat, cpu_only, death, devices, internals, parallel_internals, remedies, replay, standing
 from .calls import COMPILED
 from .compat import is_compiling
 from .tape import Tape
@@ -96,7 +96,10 @@ class _Probe:
             internals.point_scheduler_at(optimizer, type(optimizer).step)
 
     def _fail(self, error: BaseException) -> None:
-        self.session.fail(error)
+        if devices.has_asserted(error):  # the script's next call will raise it too
+            self.session.give_up(devices.AFTER_AN_ASSERTION)
+        else:
+            self.session.fail(error)
         self.tape.on = False
 
     @compat.hidden_from_compiler
@@ -220,10 +223,10 @@ class _Probe:
                 if callable(closure):
                     watched = self._watched_closure(closure, optimizer, paused)
                     args, kwargs = ((watched, *args[1:]), kwargs) if args else ((), {**kwargs, "closure": watched})
-                state = guarded(watch.begin_update, optimizer, callable(closure))
+                state = guarded(watch.updates.begin_update, optimizer, callable(closure))
                 result = original(optimizer, *args, **kwargs)
                 if state is not None:
-                    guarded(watch.after_update, optimizer, *state)
+                    guarded(watch.updates.after_update, optimizer, *state)
                 return result
             finally:
                 self._updating.discard(id(optimizer))
@@ -239,7 +242,7 @@ class _Probe:
                 loss = closure()
             finally:
                 self.tape.pause()
-            self._guarded_in_pause(self.watch.before_update, optimizer)
+            self._guarded_in_pause(self.watch.updates.before_update, optimizer)
             return loss
 
         return watched_closure
@@ -268,7 +271,7 @@ class _Probe:
 
     def saving(self, original: Function) -> Function:
         def save(*args: Any, **kwargs: Any) -> Any:
-            self.guarded(self.watch.check_weights_updated_by_hand)
+            self.guarded(self.watch.updates.check_weights_updated_by_hand)
             paused = self.tape.pause()
             try:
                 return original(*args, **kwargs)

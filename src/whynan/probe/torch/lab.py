@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import math
-import time
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..core import lab, trials
+from ..core import lab
 from ..core.advice import advise, at_guarded_op
-from ..core.lab import Advice, Audit, Batch, Change, NotRun, OnCpu, OtherKernel, Outcome, Sighting, Trial
+from ..core.inspection import Inspecting
+from ..core.lab import Advice, Batch, Change, NotRun, OnCpu, OtherKernel, Outcome, Trial
 from ..core.origin import Origin, find_origin
 from ..core.remedy import Remedy
 from ..core.retraining import Retraining
 from ..core.sites import Site, Where
 from ..core.trace import Given, Op, Role, Trace, Value
 from . import advice, devices, guards, internals, kernels, measure, replicas, saving
-from .audit import Auditor, Found, run_again
+from .audit import Auditor, run_again
 from .calls import modules_of
 from .draws import Draws
 from .intervention import Intervention, Result
@@ -43,11 +41,13 @@ _TINY_SEED = 2.0**-10
 _UPLOADS_TRIED = 200
 
 
-class TorchLab:
+class TorchLab(Inspecting[Specimen, Result]):
     """With no program, every experiment is `NotRun`."""
 
+    auditor, run_again = Auditor, run_again
+
     def __init__(self, program: Program | None, ring: Ring, optimizers: Optimizers, step: int, updates: int) -> None:
-        self.deadline = math.inf
+        super().__init__()
         self._program = program
         self._ring = ring
         self._optimizers = optimizers
@@ -55,9 +55,6 @@ class TorchLab:
         self._draws = Draws()
         self._origin: Origin | None = None
         self._devices_traced: list[str] = []
-        self._specimens: dict[Op, Specimen] = {}
-        # An op whose result is wrong, though it may be finite. A fix has to put that right too.
-        self._wrong_op: Op | None = None
 
     @property
     def program(self) -> Program:
@@ -134,14 +131,8 @@ class TorchLab:
         from_start = self._step == 0 or id(tensor) in self._optimizers.bad_from_start
         return Given(role, name, where.site, written_by, from_start)
 
-    def _inspect(self, check: Check, change: Intervention | None = None) -> tuple[Op | None, Result | None]:
-        """Replay with `check` on every op, until it finds one at fault."""
-        tracer = Tracer(self._describe_state, check, beneath=change)
-        try:
-            return None, self.run(tracer)
-        except Found as found:
-            self._specimens[found.op] = found.specimen
-            return found.op, None
+    def _replay_with(self, check: Check | None, change: Intervention | None) -> Result:
+        return self.run(change if check is None else Tracer(self._describe_state, check, beneath=change))
 
     def accelerator(self) -> str | None:
         program = self.program
@@ -167,14 +158,6 @@ class TorchLab:
 
     def try_links(self, devices: list[str], like: Op) -> Trial:
         return replicas.try_links(devices, like)
-
-    def audit(self, seconds: float) -> Audit:
-        auditor = Auditor(seconds)
-        self._wrong_op, _ = self._inspect(auditor)
-        return Audit(auditor.checked, tuple(auditor.unchecked), self._wrong_op)
-
-    def hunt(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
-        return trials.hunt(lambda times: self._inspect(partial(run_again, times))[0], seconds, most_replays)
 
     def lone_gradient(self) -> Op | None:
         program = self.program
@@ -274,10 +257,7 @@ class TorchLab:
     def _on_other_kernel(self, change: OnCpu | OtherKernel) -> tuple[Result, str]:
         pinned = kernels.PinnedToCpu(change) if isinstance(change, OnCpu) else None
         intervention = kernels.Switched(change, self._draws) if isinstance(change, OtherKernel) else pinned
-        if self._wrong_op is None:
-            result: Result | None = self.run(intervention)
-        else:
-            _, result = self._inspect(Auditor(self.deadline - time.monotonic(), self._wrong_op.name), intervention)
+        result = self._with_other_kernels(intervention)
         left = ", ".join(pinned.left_on_device) if pinned else ""
         if left and change.op is not None:
             raise NotRun(f"{left} has no kernel for the CPU")
@@ -340,9 +320,3 @@ def _same_gradient(original: Tensor | None, replayed: Tensor | None) -> bool:
         return original is replayed
     original, replayed = original.cpu(), replayed.cpu()
     return bool((original - replayed).abs().max() <= 1e-3 * replayed.abs().max()) if original.numel() else True
-
-
-@dataclass
-class Suspect:
-    lab: TorchLab
-    sighting: Sighting

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..core import remedy as actions
-from ..core.healing import MOST_RETRIES, Mended
+from ..core.healing import MOST_RETRIES, Mended, SkippedUpdates
 from ..core.lab import Lab, NotRun
 from ..core.remedy import Remedy
 from . import compat, measure, remedies
@@ -26,10 +26,10 @@ from .step import Step
 class TorchPatient:
     """Made before the backward pass, which adds its gradients to those of earlier passes."""
 
-    def __init__(self, step: Step, dropped: set[int]) -> None:
-        """`dropped` gets the ids of the weights whose next update is to be skipped."""
+    def __init__(self, step: Step, skipped: SkippedUpdates) -> None:
         self.loss_scale: float | None = None
-        self._step, self._dropped = step, dropped
+        self._step, self._skipped = step, skipped
+        skipped.cancel(step.leaves)
         modules = modules_of(step.calls)
         self._wrappers = [module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel)]
         self.is_ddp = bool(self._wrappers)
@@ -89,7 +89,7 @@ class TorchPatient:
             for wrapper in self._wrappers if self.is_shared else ():
                 _average_gradients(wrapper)
         if result is None:
-            self._dropped.update(id(leaf) for leaf in leaves if leaf.grad is not None and not leaf.grad.any())
+            self._skipped.skip(leaf for leaf in leaves if leaf.grad is not None and not leaf.grad.any())
             return None
         return Mended(result.loss, _norm_of([leaf.grad for leaf in leaves]) / (self.loss_scale or 1.0))
 

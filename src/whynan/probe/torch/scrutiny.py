@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from ..core import scrutiny
 from ..core.session import Session
 from . import internals, measure, update
-from .lab import Suspect
 from .optimizers import weights_of
 from .step import Step
+from .suspects import Suspect
 from .tape import Tape
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..inspection import Found
 from ..lab import NotRun
 from ..trace import Op
 from ..trials import WELL_SCALED, AuditSchedule
@@ -14,18 +15,7 @@ from .nodes import CPU
 from .specimen import Specimen
 
 
-class Found(BaseException):
-    """Ends the replay at the first op that is at fault."""
-
-    def __init__(self, op: Op, specimen: Specimen) -> None:
-        self.op, self.specimen = op, specimen
-
-
 class Auditor(AuditSchedule):
-    def __init__(self, seconds: float, only: str | None = None) -> None:
-        super().__init__(seconds)
-        self._only = only
-
     def __call__(self, op: Op, specimen: Specimen) -> None:
         if op.device == CPU or self._only not in (None, op.name):
             return

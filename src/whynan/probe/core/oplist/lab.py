@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import math
-import time
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .. import lab, trials
+from .. import lab
 from ..advice import advise
 from ..guards import bound_for
 from ..healing import MOST_RETRIES, Mended
-from ..lab import Advice, Audit, Batch, Change, NotRun, OnCpu, OtherKernel, Outcome, Trial
+from ..inspection import Inspecting
+from ..lab import Advice, Batch, Change, NotRun, OnCpu, OtherKernel, Outcome, Trial
 from ..origin import Origin, find_origin
 from ..retraining import Retraining
 from ..sites import Site
 from ..trace import Op, Role, Trace, Value
 from . import arrays, packing
-from .audit import Auditor, Found, run_again
+from .audit import Auditor, run_again
 from .changes import Filled, FinitelyMasked, Guarded, PinnedToCpu
 from .nodes import CPU, Cell, Ending, Framework, Step
 from .recast import Recast
@@ -43,9 +41,11 @@ class _Result:
         return Outcome(not self.what, detail + remark, self.loss)
 
 
-class OpListLab:
+class OpListLab(Inspecting[Specimen, _Result]):
+    auditor, run_again = Auditor, run_again
+
     def __init__(self, framework: Framework, step: Step, updates: int, site: Site | None) -> None:
-        self.deadline = math.inf
+        super().__init__()
         self._framework, self._step, self._site = framework, step, site
         self._retraining = Retraining(step.train_afresh, updates)
         self._baseline = Baseline()
@@ -53,9 +53,6 @@ class OpListLab:
         self._devices: dict[str, None] = {}
         self._keys: dict[Op, Hashable] = {}
         self._origin: Origin | None = None
-        self._specimens: dict[Op, Specimen] = {}
-        # An op whose result is wrong, though it may be finite. A fix has to put that right too.
-        self._wrong_op: Op | None = None
 
     def _walk(self, *interventions: Intervention) -> Ending:
         replay = Replay(self._baseline, self.deadline, *interventions)
@@ -100,13 +97,8 @@ class OpListLab:
         self._specimens.update((op, kept) for op, kept in tracer.specimens.items() if op is guilty)
         return Trace(tracer.ops, symptom)
 
-    def _inspect(self, check: Check, *beneath: Intervention) -> tuple[Op | None, _Result | None]:
-        """Replay with `check` on every op, until it finds one at fault."""
-        try:
-            return None, self._run(Tracer(check), *beneath)
-        except Found as found:
-            self._specimens[found.op] = found.specimen
-            return found.op, None
+    def _replay_with(self, check: Check | None, change: Intervention | None) -> _Result:
+        return self._run(*([] if check is None else [Tracer(check)]), change or Intervention())
 
     def accelerator(self) -> str | None:
         if not self._devices:
@@ -125,14 +117,6 @@ class OpListLab:
 
     def try_links(self, devices: list[str], like: Op) -> Trial:
         raise NotRun("copies between devices are not tested in this framework")
-
-    def audit(self, seconds: float) -> Audit:
-        auditor = Auditor(seconds)
-        self._wrong_op, _ = self._inspect(auditor)
-        return Audit(auditor.checked, tuple(auditor.unchecked), self._wrong_op)
-
-    def hunt(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
-        return trials.hunt(lambda times: self._inspect(partial(run_again, times))[0], seconds, most_replays)
 
     def lone_gradient(self) -> Op | None:
         return None
@@ -183,11 +167,7 @@ class OpListLab:
         pinned = PinnedToCpu(change) if isinstance(change, OnCpu) else None
         switch = self._framework.switches_for(change.op)[change.name] if isinstance(change, OtherKernel) else None
         with switch.apply() if switch else contextlib.nullcontext():
-            if self._wrong_op is None:
-                result: _Result | None = self._run(pinned or Intervention())
-            else:
-                auditor = Auditor(self.deadline - time.monotonic(), self._wrong_op.name)
-                _, result = self._inspect(auditor, pinned or Intervention())
+            result = self._with_other_kernels(pinned)
         left = pinned.left_on_device if pinned else {}
         if left and change.op is not None:
             raise NotRun(f"{change.op.name} has no kernel for the CPU")

@@ -1,0 +1,89 @@
+"""Turn what a check has seen into a suspect, and hold it or hand it to the session."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from ..core import finding
+from ..core.facts import Facts
+from ..core.lab import Sighting
+from ..core.overflows import Overflows
+from ..core.session import Session
+from ..core.sites import Where
+from . import parallel_internals
+from .lab import TorchLab
+from .optimizers import Optimizers
+from .program import Program
+from .ranks import OwnGradients, TorchPeers
+from .tape import Tape
+
+# How long, and how often, a rank with bad gradients waits to hear whether another has stopped over them.
+_SUMMONS_SECONDS, _MOST_SUMMONS_AWAITED = 1.0, 4
+
+
+@dataclass
+class Suspect:
+    lab: TorchLab
+    sighting: Sighting
+
+
+class Suspects:
+    def __init__(self, session: Session, tape: Tape, optimizers: Optimizers, guarded: Callable[..., Any]) -> None:
+        self.session, self.tape, self.optimizers, self._guarded = session, tape, optimizers, guarded
+        # Bad gradients under a finite loss. They do harm only if an update takes them: the script may skip it.
+        self.pending: Suspect | None = None
+        self.overflows = Overflows()
+        # How each came by its NaN. A later finding may go back to one.
+        self.spoiled_buffers: dict[str, Facts] = {}
+        self.own_gradients: OwnGradients | None = None
+        self._summons_awaited = 0
+
+    def join_job(self) -> None:
+        if self.session.rank is None and parallel_internals.is_in_job() and torch.distributed.get_world_size() > 1:
+            peers = TorchPeers()
+            self.session.join(peers, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+            self.own_gradients = OwnGradients(peers, self._guarded)
+
+    def make(self, program: Program | None, phase: str, what: str, where: Where, step: int | None = None) -> Suspect:
+        self.join_job()
+        session = self.session
+        step = session.steps if step is None else step
+        lab = TorchLab(program, self.tape.ring, self.optimizers, step, session.updates)
+        update_site = self._where_updated(program.leaves).site if program else None
+        return Suspect(lab, Sighting(step, session.updates, phase, what, where.site, False, update_site=update_site))
+
+    def _where_updated(self, leaves: Sequence[Tensor]) -> Where:
+        for leaf in (*leaves[-1:], *leaves[:1], *self.optimizers.weights()[:1]):
+            write = self.tape.ring.last_write(leaf)
+            where = self.optimizers.where_updated(leaf) or (write and write.where)
+            if where:
+                return where
+        return Where()
+
+    def report(self, suspect: Suspect, **changes: Any) -> None:
+        self.pending = None
+        self.session.diagnose(
+            suspect.lab, replace(suspect.sighting, **changes), finding.traced_to(self.spoiled_buffers)
+        )
+
+    def is_summoned(self, wait: bool) -> bool:
+        """Going on could leave this rank stuck in a collective, such as that of a gradient clip."""
+        council = self.session.council
+        if council is None or self.session.finding is not None:
+            return False
+        if self.session.patient is not None:
+            return council.is_summoned(_SUMMONS_SECONDS)
+        self._summons_awaited += wait
+        return council.is_summoned(_SUMMONS_SECONDS * (wait and self._summons_awaited <= _MOST_SUMMONS_AWAITED))
+
+    def gradients_sound(self) -> None:
+        self.overflows.end_streak()
+        if self.pending is not None:
+            self.session.note_discarded(self.pending.sighting.step)
+            self.pending = None
