@@ -14,7 +14,7 @@ test: .venv/.dev .venv-tf/.ready .venv-jax/.ready
 test-old: .venv/.dev .venv-torch2.0/.ready .venv-torch1.9/.ready .venv-3.7/.ready .venv-tf23/.ready .venv-mge/.ready
 	$(BIN)/python -m pytest -n auto -m old
 
-environments: .venv/.dev .venv-tf/.ready .venv-jax/.ready .venv-torch2.0/.ready .venv-torch1.9/.ready .venv-3.7/.ready .venv-tf23/.ready .venv-mge/.ready
+environments: .venv/.dev .venv-pocl/.ready .venv-tf/.ready .venv-jax/.ready .venv-torch2.0/.ready .venv-torch1.9/.ready .venv-3.7/.ready .venv-tf23/.ready .venv-mge/.ready
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -62,6 +62,10 @@ lint: .venv/.dev
 
 .venv-torch1.9/.ready:
 	$(CONDA_CREATE) python=3.8 pytorch-cpu=1.9.1
+	touch $@
+
+.venv-pocl/.ready:
+	$(CONDA_CREATE) pocl-cpu
 	touch $@
 
 .PRECIOUS: .venv-3.%/.ready

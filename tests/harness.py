@@ -190,12 +190,17 @@ def on_faulty_device(job, fault, guilty="", source=DEVICE_TRAINING):
     return job.write(source.replace(guilty, f"{guilty}  # guilty") if guilty else source)
 
 
+def environment_folder(name):
+    """An environment that the Makefile sets up."""
+    folder = TESTS.parent / f".venv-{name}"
+    if not (folder / ".ready").exists():
+        pytest.skip(f"run `make {folder.name}/.ready` first")
+    return folder
+
+
 def environment_python(name):
-    """The interpreter of an environment that the Makefile sets up, with a framework and no whynan."""
-    path = TESTS.parent / f".venv-{name}" / "bin" / "python"
-    if not path.exists():
-        pytest.skip(f"run `make {path.parents[1].name}/.ready` first")
-    return str(path)
+    """An interpreter with a framework and no whynan."""
+    return str(environment_folder(name) / "bin" / "python")
 
 
 def assert_healed(ran, *actions):

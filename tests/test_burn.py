@@ -7,7 +7,7 @@ import sys
 import textwrap
 
 import pytest
-from harness import machine
+from harness import ENVIRONMENT, environment_folder, machine
 
 from whynan.probe.core.burn_verdict import label_of
 
@@ -32,6 +32,12 @@ if "whynan.burn.opencl" in sys.orig_argv:
 def on_standin(job, fault="pass", *flags, **options):
     job.write(machine(fault, **options), "machine.py", prelude="")
     return job.whynan(*BRIEFLY, "--import", "machine", "--device", "npu", *flags)
+
+
+@pytest.fixture
+def pocl(monkeypatch):
+    """A driver for the CPU. The one on PyPI cannot compile for recent processors."""
+    monkeypatch.setitem(ENVIRONMENT, "OCL_ICD_VENDORS", str(environment_folder("pocl") / "etc/OpenCL/vendors"))
 
 
 def on_opencl(job, fault="pass", **environment):
@@ -99,14 +105,14 @@ def test_torch_blames_the_link_for_copies_that_are_always_wrong(job):
     assert unsound(result) == dict.fromkeys(("copy from the host on npu:0", "copy from cpu to npu:0"), "always_wrong")
 
 
-def test_opencl_passes_sound_devices_and_the_copies_between_them(job):
-    ran, result = on_opencl(job, POCL_DEVICES="pthread pthread"), saved(job)
+def test_opencl_passes_sound_devices_and_the_copies_between_them(job, pocl):
+    ran, result = on_opencl(job, POCL_DEVICES="cpu cpu"), saved(job)
     assert (ran.status, unsound(result)) == (0, {}), ran.stdout
     assert "copy from opencl:1 to opencl:0" in ran.stdout and "does not prove" in ran.stdout
 
 
 @pytest.mark.parametrize(("when", "outcome"), [("True", "always_wrong"), ("counts[key] == 2", "sometimes_wrong")])
-def test_opencl_catches_faults_in_memory_arithmetic_and_copies(job, when, outcome):
+def test_opencl_catches_faults_in_memory_arithmetic_and_copies(job, pocl, when, outcome):
     fault = f"""
         key = name, dtype, arguments[:2] if name == "write_words" else None, sys._getframe(2).f_code.co_name
         counts[key] += 1
@@ -120,13 +126,18 @@ def test_opencl_catches_faults_in_memory_arithmetic_and_copies(job, when, outcom
     assert (ran.status, unsound(result)) == (86, {f"{name} on opencl:0": outcome for name in broken}), ran.stdout
 
 
-def test_a_crash_keeps_what_was_done(job):
+def test_a_driver_that_cannot_compile_says_why(job, pocl):
+    ran, result = on_opencl(job, POCL_EXTRA_BUILD_FLAGS="-Dget_global_id=no_such_function"), saved(job)
+    assert result["status"] == "incomplete" and "could not compile the kernels: Error" in result["summary"], ran.stdout
+
+
+def test_a_crash_keeps_what_was_done(job, pocl):
     ran, result = on_opencl(job, "if name == 'convolution': import os; os._exit(70)"), saved(job)
     assert (ran.status, result["cause"]) == (86, "unknown")
     assert "status 70 during float32 convolution" in result["summary"] and result["checks"][0]["runs"] == 1
 
 
-def test_ctrl_c_reports_what_was_done(job):
+def test_ctrl_c_reports_what_was_done(job, pocl):
     with job.start("burn", "--engine", "opencl", "--json", stdout=subprocess.PIPE, stderr=subprocess.PIPE) as burning:
         next(line for line in burning.stderr if "of 5:00" in line)
         burning.send_signal(signal.SIGINT)
@@ -142,7 +153,7 @@ def test_ctrl_c_reports_what_was_done(job):
         (["--python", "no-such-python"], "Cannot start"),
     ],
 )
-def test_wrong_usage(job, words, message):
+def test_wrong_usage(job, pocl, words, message):
     ran = job.whynan("burn", *words)
     assert ran.status == 2 and message in ran.stderr and "Traceback" not in ran.stderr
 

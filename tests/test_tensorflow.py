@@ -25,6 +25,8 @@ DISTANCE = """
         apart = model(x[::2]) - model(x[1::2])
         return tf.reduce_mean(tf.sqrt(tf.reduce_sum(tf.square(apart), 1)))  # guilty
 """
+# Of another length than any faulty one: within one second, Python would take the rewritten file for unchanged.
+SOUND_KERNEL = FAULTY_KERNEL.replace("1e30", "1")
 ON_SECOND_DEVICE = """
     class Backbone(layers.Layer):
         def call(self, x):
@@ -204,7 +206,7 @@ def test_wrong_kernel_on_a_second_device(tf_job):
 def test_audit_finds_finite_garbage_and_clears_a_sound_device(tf_job):
     with_faulty_kernel(tf_job, ON_SECOND_DEVICE).write(FAULTY_KERNEL.replace("1e30", "1.5"), "faulty_kernel.py", "")
     assert_blames(tf_job.watched("--audit"), "backend", "Softsign", step=0)
-    tf_job.write(FAULTY_KERNEL.replace("1e30", "1.0"), "faulty_kernel.py", "")
+    tf_job.write(SOUND_KERNEL, "faulty_kernel.py", "")
     assert "ops agree with the CPU" in tf_job.watched("--audit").report["notes"][0]
 
 
@@ -264,7 +266,7 @@ def test_heal_switches_the_guilty_optimisation_off(tf_job):
 def test_heal_pins_a_wrong_kernel_to_the_cpu(tf_job):
     ran = with_faulty_kernel(tf_job, ON_SECOND_DEVICE).watched("--heal")
     assert assert_healed(ran, "cpu")["steps_redone"] == 1
-    tf_job.write(FAULTY_KERNEL.replace("1e30", "1.0"), "faulty_kernel.py", "")
+    tf_job.write(SOUND_KERNEL, "faulty_kernel.py", "")
     losses = [[float(line.split()[1]) for line in run.stdout.splitlines()] for run in (ran, tf_job.unwatched())]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 

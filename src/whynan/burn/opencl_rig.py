@@ -51,7 +51,12 @@ class Rig:
             if dtype == "float64" and "cl_khr_fp64" not in self.device.extensions:
                 raise NotRun("the device has no float64")
             source = files("whynan.burn").joinpath("kernels.cl").read_text(encoding="utf-8")
-            program = cl.Program(self.context, source).build([f"-D{dtype.upper()}"])
+            try:
+                program = cl.Program(self.context, source).build([f"-D{dtype.upper()}"])
+            except cl.RuntimeError as error:
+                # pyopencl puts the compiler's log after the device's name.
+                reason = str(error).partition(">:\n")[2].strip().partition("\n")[0]
+                raise NotRun(f"the driver could not compile the kernels: {reason[:150]}") from None
             self._kernels[dtype] = {kernel.function_name: kernel for kernel in program.all_kernels()}
         scalars = (np.uint32(each) if isinstance(each, int) else each for each in arguments)
         self._kernels[dtype][name](self.queue, items, None, *scalars)
