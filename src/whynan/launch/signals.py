@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from types import FrameType
 from typing import NoReturn
@@ -12,6 +13,7 @@ from typing import NoReturn
 import psutil
 
 _RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+_LONGEST_SLEEP_SECONDS = 0.05
 _GRACE_SECONDS = 5
 
 
@@ -70,8 +72,10 @@ def relayed() -> Iterator[Relay]:
 
 
 def has_ended(child: "subprocess.Popen[bytes]", wait_seconds: float = 0.1) -> bool:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(wait_seconds)
+    until = time.monotonic() + wait_seconds
+    # `wait` with a timeout wakes seven times as often, on a core that the training may share.
+    while child.poll() is None and (left := until - time.monotonic()) > 0:
+        time.sleep(min(left, _LONGEST_SLEEP_SECONDS))
     return child.returncode is not None
 
 

@@ -12,7 +12,7 @@ from whynan.render.live import LiveView
 from whynan.report import build_report, needs_log, with_log, with_stack_problems
 from whynan.store import RunFolder
 
-_LOOK_EVERY_SECONDS = 0.05
+_LOOK_EVERY_SECONDS = 0.1
 # Longer than the ranks wait for each other to save their evidence.
 _RANKS_GRACE_SECONDS = 7
 

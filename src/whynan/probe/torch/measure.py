@@ -16,6 +16,9 @@ _REAL = frozenset({*_ACCUMULATE_IN, torch.float32, torch.float64})
 _MEASURABLE = _REAL | {torch.complex64, torch.complex128}
 _LARGE = 1 << 18
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_IS_CPU = operator.attrgetter("is_cpu")
+# The address of a tensor whose memory was freed under it is only its offset.
+_SURELY_ALLOCATED = 1 << 40
 _KIND = operator.attrgetter("dtype", "layout", "device", "is_nested")
 
 
@@ -43,12 +46,29 @@ def has_nan(tensor: Tensor) -> bool:
 
 def read(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[float], list[float]]:
     """The value of each scalar and the norm of each tensor. A norm is finite exactly when its tensor is."""
-    with compat.no_autograd(), compat.no_autocast():
-        numbers = _read_alike(scalars, tensors) or _read_mixed(scalars, tensors)
+    with compat.no_autograd():
+        numbers = _read_on_cpu(scalars, tensors)
+        if numbers is None:
+            with compat.no_autocast():
+                numbers = _read_alike(scalars, tensors) or _read_mixed(scalars, tensors)
         norms = numbers[len(scalars) :]
         if not math.isfinite(sum(norms)):
-            norms = [norm if math.isfinite(norm) else _careful_norm(t) for norm, t in zip(norms, tensors)]
+            with compat.no_autocast():
+                norms = [norm if math.isfinite(norm) else _careful_norm(t) for norm, t in zip(norms, tensors)]
     return numbers[: len(scalars)], norms
+
+
+def _read_on_cpu(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[float] | None:
+    """There a number costs nothing to fetch, and asking each tensor for its kind would take as long as the norms."""
+    everything = (*scalars, *tensors)
+    if not (tensors and _PLAIN.issuperset(map(type, everything)) and all(map(_IS_CPU, everything))):
+        return None
+    try:
+        if min(map(Tensor.data_ptr, tensors)) < _SURELY_ALLOCATED:
+            return None
+        return list(map(Tensor.item, (*scalars, *compat.norms_of(tensors, None))))
+    except RuntimeError:  # one is sparse, nested or of integers
+        return None
 
 
 def _read_alike(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[float] | None:
@@ -62,8 +82,7 @@ def _read_alike(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[fl
         return None
     if not all(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))):  # see `dense_part`
         return None
-    numbers = (*scalars, *compat.norms_of(tensors, _ACCUMULATE_IN.get(dtype)))
-    return list(map(Tensor.item, numbers) if everything[0].is_cpu else torch.stack(numbers).tolist())
+    return list(torch.stack((*scalars, *compat.norms_of(tensors, _ACCUMULATE_IN.get(dtype)))).tolist())
 
 
 def _read_mixed(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[float]:

@@ -76,8 +76,9 @@ class Optimizers:
     def measure(self, optimizer: Optimizer) -> list[Tensor]:
         """Returns the weights that have gone bad."""
         trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
-        self._known[id(optimizer)].weight_norm, bad = self.check(trained)
-        return bad
+        # The last to be updated are still in the processor's cache, and the first are needed next.
+        self._known[id(optimizer)].weight_norm, bad = self.check(trained[::-1])
+        return bad[::-1]
 
     def check(self, weights: Sequence[Tensor]) -> tuple[float, list[Tensor]]:
         if self.bad_from_start:
