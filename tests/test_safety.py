@@ -79,6 +79,25 @@ def test_a_large_weights_gradient_is_judged_before_it_is_dropped(job):
     assert [each["detail"] for each in ran.finding["experiments"][:2]] == ["1 of 6 gradients not finite"] * 2
 
 
+def test_a_large_model_is_widened_without_a_copy_of_its_weights(job):
+    source = """
+    import resource
+    model = nn.Sequential(nn.Linear(8, 2000), *(nn.Linear(2000, 2000) for _ in range(12)))
+    model[1:7].requires_grad_(False)
+    def loss_of(step, x, y):
+        if step == 2:
+            print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, flush=True)
+        tiny = model(x).square().mean() * (1e-30 if step == 2 else 1)
+        return (tiny * tiny).sqrt()  # guilty
+    train(model, loss_of, 3, torch.optim.SGD(model.parameters(), 1e-3))
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    """
+    ran = job.run(source, "--no-stop")
+    assert ran.outcomes["float64"] == "finite", ran.stderr
+    before, after = (int(line) << 10 for line in ran.stdout.splitlines() if line.isdigit())
+    assert after - before < 12 * 2000 * 2000 * 8
+
+
 def test_a_bad_loss_that_holds_a_derivative_is_still_widened(job):
     source = """
     def loss_of(step, x, y):

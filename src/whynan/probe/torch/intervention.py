@@ -29,7 +29,6 @@ class Intervention:
     # Fresh random numbers in place of the recorded ones.
     seed: int | None = None
     differentiates_bad_loss = False
-    # No backward pass, and so no activations are kept for one.
     forward_only = False
     keeps_effects = False
     keeps_gradients = True

@@ -18,7 +18,7 @@ from ..core.remedy import Remedy
 from ..core.retraining import Retraining
 from ..core.sites import Site, Where
 from ..core.trace import Given, Op, Role, Trace, Value
-from . import advice, devices, guards, internals, kernels, measure, replicas, saving
+from . import advice, devices, guards, internals, kernels, measure, replicas, saving, thrift
 from .audit import Auditor, run_again
 from .calls import modules_of
 from .draws import Draws
@@ -26,7 +26,7 @@ from .intervention import Intervention, Result
 from .miscompile import Suspects
 from .optimizers import Optimizers
 from .program import Program
-from .recast import Recast
+from .recast import Recast, Thrifty
 from .replay import Replay
 from .retrain import train_afresh
 from .ring import Ring
@@ -230,14 +230,16 @@ class TorchLab(Inspecting[Specimen, Result]):
         return Outcome(result.finite, detail + remark, result.loss)
 
     def _widened(self, change: lab.Widen) -> Result:
-        """A loss that stays bad is known from the forward pass, which takes a fraction of the memory."""
-        if not (change.modules or change.site or self.program.is_update or self.had_finite_loss):
-            forward = Recast(change, self._draws)
-            forward.forward_only = True
-            with contextlib.suppress(NotRun):
-                result = self.run(forward)
-                if result.symptom is not None:
-                    return result
+        """The ways that take less memory come first. A loss that stays bad is known from the forward pass alone."""
+        if not (change.modules or change.site or self.program.is_update):
+            if not self.had_finite_loss:
+                with contextlib.suppress(NotRun):
+                    result = self.run(Thrifty(change, self._draws, forward_only=True))
+                    if result.symptom is not None:
+                        return result
+            if any(map(thrift.is_large, self._replay.world.parameters)):
+                with contextlib.suppress(NotRun):  # `torch.func`, for one, refuses hooks on saved tensors
+                    return self._check(Thrifty(change, self._draws, forward_only=False))
         return self._check(Recast(change, self._draws))
 
     def _with_epsilon(self, epsilon: float) -> Result:

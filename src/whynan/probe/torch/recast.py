@@ -12,6 +12,7 @@ from ..core.lab import SwapDtype, Widen
 from ..core.remedy import Remedy
 from ..core.sites import site_of
 from ..core.trace import Given
+from . import thrift
 from .calls import Held
 from .casting import Casting, narrower_than
 from .draws import Draws
@@ -57,7 +58,7 @@ class Recast(Intervention, Casting):
         is_weight = (
             isinstance(value, Tensor) and value.dtype in self._replaced and value.is_leaf and value.requires_grad
         )
-        if self._everywhere and is_weight and not self.forward_only:
+        if self._everywhere and is_weight:
             # A cast would narrow the gradient again on its way back.
             if id(value) not in self._stand_ins:
                 self._stand_ins[id(value)] = value.detach().to(self._target).requires_grad_()
@@ -83,3 +84,24 @@ class Recast(Intervention, Casting):
         if site is None or change.site is None or site.file != change.site.file:
             return False
         return site.function == change.site.function if change.whole_function else site.line == change.site.line
+
+
+class Thrifty(Recast):
+    """The whole step in a wider dtype, without a wide copy of the whole model."""
+
+    def __init__(self, change: Widen, draws: Draws, forward_only: bool) -> None:
+        super().__init__(change, draws)
+        self.forward_only = forward_only
+        self._copies = thrift.PassingCopies(self._target)
+
+    def begin(self, run: Run) -> None:
+        super().begin(run)
+        run.undo.enter_context(thrift.no_saved_activations() if self.forward_only else self._copies.unsaved())
+
+    def _convert(self, value: Any) -> Any:
+        if not (isinstance(value, nn.Parameter) and value.dtype in self._replaced and thrift.is_large(value)):
+            return super()._convert(value)
+        if value.requires_grad and id(value) not in self._stand_ins:
+            self._stand_ins[id(value)] = self._copies.collector_for(value)
+            self._replaced_leaves.append(value)
+        return self._copies.copy(value, self._stand_ins.get(id(value)))

@@ -96,8 +96,6 @@ class Run:
         self._prepares = intervention.prepares_batch
         self._interceptor = None
         self._is_whole = False
-        if intervention.forward_only:
-            undo.enter_context(thrift.no_saved_activations())
         # With no mode at all, the replay runs the very kernels, compiled ones too, that the step ran.
         must_watch = self.world.written is None or self.world.communicates
         if intervention.op_hooks or intervention.function_mode or intervention.uncompiled or must_watch:

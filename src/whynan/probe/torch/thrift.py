@@ -12,11 +12,15 @@ import torch
 from torch import Tensor
 
 from ..core.lab import NotRun
-from . import measure
+from . import internals, measure
 from .calls import size_in_bytes
 
-_LARGE_WEIGHT_BYTES = 1 << 18
+_LARGE_WEIGHT_BYTES = 1 << 20
 _BYTES_BETWEEN_TRIMS = 1 << 27
+
+
+def is_large(weight: Tensor) -> bool:
+    return internals.storage_of(weight) is not None and size_in_bytes(weight) >= _LARGE_WEIGHT_BYTES
 
 
 def no_saved_activations() -> contextlib.AbstractContextManager[Any]:
@@ -37,8 +41,44 @@ def drop_finite_gradients(leaves: Iterable[Tensor], undo: contextlib.ExitStack) 
 
     if hasattr(Tensor, "register_post_accumulate_grad_hook"):
         for leaf in leaves:
-            if leaf.is_leaf and leaf.requires_grad and size_in_bytes(leaf) >= _LARGE_WEIGHT_BYTES:
+            if leaf.is_leaf and leaf.requires_grad and is_large(leaf):
                 undo.callback(leaf.register_post_accumulate_grad_hook(check).remove)
+
+
+class PassingCopies:
+    """Wide copies of weights that live for one op. A backward pass that needs one makes it again."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._originals: dict[Any, tuple[Tensor, int]] = {}
+
+    def collector_for(self, weight: Tensor) -> Tensor:
+        """A leaf that takes the wide gradient and no memory. Adding -0.0 changes no number, not even a zero's sign."""
+        return weight.detach().new_full((), -0.0, dtype=self._dtype).expand(weight.shape).requires_grad_()
+
+    def copy(self, weight: Tensor, collector: Tensor | None) -> Tensor:
+        wide = weight.detach().to(self._dtype)
+        if collector is not None:
+            wide.add_(collector)
+        self._originals[internals.storage_of(wide)] = weight, internals.version_of(wide)
+        return wide
+
+    def unsaved(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+
+    def _pack(self, tensor: Tensor) -> Any:
+        with internals.no_function_modes():
+            weight, version = self._originals.get(internals.storage_of(tensor), (None, 0))
+            if weight is None or version != internals.version_of(tensor) or tensor.dtype is not self._dtype:
+                return tensor.detach()
+            return weight, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+    def _unpack(self, packed: Any) -> Tensor:
+        if isinstance(packed, Tensor):
+            return packed
+        with internals.no_function_modes():
+            wide: Tensor = packed[0].detach().to(self._dtype).as_strided(*packed[1:])
+        return wide
 
 
 class Heap:
