@@ -5,6 +5,7 @@ import json
 import math
 import struct
 import subprocess
+import time
 
 import pytest
 from harness import ENVIRONMENT, WHYNAN
@@ -161,3 +162,10 @@ def test_a_missing_file_gets_one_error(tmp_path):
     assert (status, stdout) == (2, "")
     assert "Cannot read" in stderr
     assert "Traceback" not in stderr
+
+
+def test_a_long_run_of_digits_is_read_quickly():
+    reader, began = LogReader(), time.process_time()
+    reader.feed(f"loss,{'9' * 15000}x\n" * 3 + TEXT)
+    assert_is_the_run(reader.diagnosis())
+    assert time.process_time() - began < 2

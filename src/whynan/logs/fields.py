@@ -8,7 +8,7 @@ from functools import lru_cache
 # Windows prints -nan(ind), 1.#QNAN and -1.#IND, and PaddleOCR pads to nanxxx. `nanms` is a timer.
 NUMBER = (
     r"[-+]?(?:(?:nan(?:x+|\(\w{1,4}\))?|inf(?:inity|x+)?|1\.#(?:qnan|ind|inf)0*)(?![a-z_])"
-    r"|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)"
+    r"|(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?)"
 )
 _GROUPED = r"\d{1,3}(?:,\d{3}){1,5}(?:\.\d+)?(?!\d)"
 _QUALIFIER = r"val|valid|validation|test|testing|eval|dev|grad|gradient|learning|loss|global|best|min|max|lowest|nan"
