@@ -123,6 +123,13 @@ def test_what_is_no_log_is_refused(tmp_path, content, message):
         diagnose_file(saved(tmp_path, content))
 
 
+def test_a_download_from_tensorboard_is_told_what_to_rename(tmp_path):
+    download = rows("Wall time,Step,Value", lambda step, loss: f"1700000000.25,{step},{loss}")
+    result = diagnose_file(saved(tmp_path, download))
+    assert result["status"] == "unreadable" and "rename Value to loss" in result["notes"][0]
+    assert_is_the_run(diagnose_file(saved(tmp_path, download.replace("Value", "loss"))))
+
+
 def test_a_folder_is_refused(tmp_path):
     with pytest.raises(UsageError, match="Cannot read"):
         diagnose_file(str(tmp_path))

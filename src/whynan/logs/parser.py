@@ -43,7 +43,7 @@ class Parser:
         self.darknet = Darknet()
         self.signs = signs.Signs()
         self.placeholder: Line | None = None  # a NaN that Lightning 1.x may show for a loss that it was never given
-        self._table = Table()
+        self.table = Table()
         self._members: list[Line] = []
         self._announced_step: int | None = None  # by a progress bar or a line of its own
         self._epoch: float | None = None
@@ -91,13 +91,13 @@ class Parser:
             return
         if boxed := _BOXED_PAIR.fullmatch(lowered):  # one name and value a row, as in Stable-Baselines3
             lowered = f"{boxed[1]}: {boxed[2]}" if re.fullmatch(NUMBER, boxed[2]) else lowered
-        reading = self._table.read_ultralytics_row(line, lowered) if "/" in lowered else None
-        reading = reading or self._table.read_row(line, lowered)
+        reading = self.table.read_ultralytics_row(line, lowered) if "/" in lowered else None
+        reading = reading or self.table.read_row(line, lowered)
         if reading:
             self._place(reading, {}, lowered)
             self.history.add(reading)
         elif not self._read_named_numbers(line, lowered):
-            self._table.read_header(lowered)
+            self.table.read_header(lowered)
             if not _PERSONAL.search(lowered):
                 self.signs.read(line, lowered, self._announced_step)
 

@@ -13,6 +13,7 @@ _TWO_WORD_NAME = re.compile(r"\b(train|training|val|valid|validation|test|eval|l
 _ULTRALYTICS_ROW = re.compile(
     rf"(?<![\w/.:-])(\d{{1,6}})/\d+\s+(?:[\d.]+g|(\d{{1,9}})/\d+)((?:\s+{NUMBER}(?![\d.])){{3,16}})"
 )
+_TENSORBOARD_HEADER = re.compile(r"\W?wall time\W+step\W+value\W*")
 _NOT_ULTRALYTICS_LOSSES = ("instances", "size", "labels", "targets", "ntargets", "img_size", "time", "top1_acc")
 _LONGEST_NAME = 60
 
@@ -22,6 +23,7 @@ class Table:
     names: list[str] = field(default_factory=list)
     separator: str | None = None
     ultralytics_names: list[str] = field(default_factory=list)
+    is_tensorboard_download: bool = False
 
     def read_header(self, lowered: str) -> bool:
         words = lowered.split()
@@ -29,6 +31,8 @@ class Table:
             self.ultralytics_names = words[2:]
             if words[1] == "gpu_mem":
                 return True
+        if _TENSORBOARD_HEADER.fullmatch(lowered):
+            self.is_tensorboard_download = True
         if ("loss" not in lowered and "cost" not in lowered) or ": " in lowered or "=" in lowered:
             return False
         separator = max(",;\t|│", key=lowered.count)
