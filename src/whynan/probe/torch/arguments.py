@@ -29,32 +29,39 @@ class _Instance:
         self.kind, self.fields, self.items = kind, fields, items
 
 
-def capture(value: Any, stand_in: Callable[[Tensor], Placeholder]) -> Any:
+def capture(
+    value: Any, stand_in: Callable[[Tensor], Placeholder], depth: int = _DEEPEST, objects_left: list[int] | None = None
+) -> Any:
     """A template of `value` that holds no tensor itself."""
-    return _capture(value, stand_in, _DEEPEST, [_MOST_OBJECTS])
-
-
-def _capture(value: Any, stand_in: Callable[[Tensor], Placeholder], depth: int, objects_left: list[int]) -> Any:
     kind = type(value)
     if kind in ATOMS:
         return value
-    if issubclass(kind, Tensor):
-        return stand_in(value)
     if not depth:
-        return value
-    depth -= 1
+        return stand_in(value) if issubclass(kind, Tensor) else value
+    objects_left = objects_left or [_MOST_OBJECTS]
     if kind is tuple or kind is list:
         if len(value) > _LONG_LIST and type(value[0]) in ATOMS:
             return value
-        return kind([item if type(item) in ATOMS else _capture(item, stand_in, depth, objects_left) for item in value])
+        parts = []
+        for part in value:
+            if type(part) is Tensor:
+                part = stand_in(part)
+            elif type(part) not in ATOMS:
+                part = capture(part, stand_in, depth - 1, objects_left)
+            parts.append(part)
+        return kind(parts)
     if kind is dict:
-        return {k: v if type(v) in ATOMS else _capture(v, stand_in, depth, objects_left) for k, v in value.items()}
+        if ATOMS.issuperset(map(type, value.values())):
+            return value.copy()
+        return {key: capture(part, stand_in, depth - 1, objects_left) for key, part in value.items()}
+    if issubclass(kind, Tensor):
+        return stand_in(value)
     if issubclass(kind, nn.Module) or not objects_left[0] or not (issubclass(kind, (tuple, dict)) or _is_record(value)):
         return value
     objects_left[0] -= 1
     items = dict(dict.items(value)) if issubclass(kind, dict) else list(value) if issubclass(kind, tuple) else None
     fields = getattr(value, "__dict__", {})
-    return _Instance(kind, *(_capture(part, stand_in, depth + 1, objects_left) for part in (fields, items)))
+    return _Instance(kind, *(capture(part, stand_in, depth, objects_left) for part in (fields, items)))
 
 
 def _is_record(value: Any) -> bool:

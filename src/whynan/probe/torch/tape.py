@@ -10,6 +10,7 @@ import itertools
 import threading
 import weakref
 from collections import deque
+from functools import partial
 from typing import Any, Callable
 
 import torch
@@ -189,7 +190,8 @@ class Tape(TorchFunctionMode):
     def _open(self, func: Any, name: str, args: Any, kwargs: Any) -> Call:
         where = internals.LOCATOR.here(own_frames=4)
         call = Call(func, name, next(self._orders), where, torch.is_grad_enabled())
-        call.template = self.capture(args, call), self.capture(kwargs, call) if kwargs else {}
+        stand_in = partial(self._stand_in, call)
+        call.template = capture(args, stand_in), capture(kwargs, stand_in) if kwargs else {}
         return call
 
     def _open_plain(self, func: Any, name: str, args: Any, kwargs: Any, writes: bool, draws: bool) -> Call | None:
@@ -197,7 +199,7 @@ class Tape(TorchFunctionMode):
             return None
         call = self._open(func, name, args, kwargs)
         call.writes, call.autocast = writes, ambient.autocast_now()
-        if call.grad_enabled and (call.links or any(held.tensor.requires_grad for held in call.held)):
+        if call.held and call.grad_enabled and (call.links or any(held.tensor.requires_grad for held in call.held)):
             for held in call.held:
                 held.copy_if_within(_PLAIN_COPY_BYTES)
             if draws:
@@ -229,22 +231,24 @@ class Tape(TorchFunctionMode):
         return call
 
     def capture(self, value: Any, call: Call) -> Any:
-        def stand_in(tensor: Tensor) -> Placeholder:
-            if internals.node_of(tensor) is not None:
-                link = self.link_to(tensor)
-                if link is not None:
-                    call.links.append(link)
-                    return link
-                held = Held(tensor.detach().requires_grad_(), untraced=True)
-            else:
-                held = Held(tensor)
-                held.received = bool(self._received) and self.was_received(tensor)
-            if not tensor.is_cpu:
-                ambient.meet(tensor.device)
-            call.held.append(held)
-            return held
+        return capture(value, partial(self._stand_in, call))
 
-        return capture(value, stand_in)
+    def _stand_in(self, call: Call, tensor: Tensor) -> Placeholder:
+        node = internals.node_of(tensor)
+        if node is not None:
+            link = self.link_to(tensor, node)
+            if link is not None:
+                call.links.append(link)
+                return link
+            held = Held(tensor.detach().requires_grad_(), untraced=True)
+        else:
+            held = Held(tensor)
+            if self._received:
+                held.received = self.was_received(tensor)
+        if not tensor.is_cpu:
+            ambient.meet(tensor.device)
+        call.held.append(held)
+        return held
 
     def _stand_in_for_attribute(self, tensor: Tensor) -> Placeholder:
         if internals.node_of(tensor) is None:
@@ -254,8 +258,8 @@ class Tape(TorchFunctionMode):
         link.weaken()
         return link
 
-    def link_to(self, tensor: Tensor) -> Link | None:
-        node = internals.node_of(tensor)
+    def link_to(self, tensor: Tensor, node: Any = None) -> Link | None:
+        node = node or internals.node_of(tensor)
         tag = node.metadata.get(_TAG, {}).get(tensor.output_nr)
         if tag is not None:
             return Link(*tag)
