@@ -280,6 +280,28 @@ def test_checkpoint_with_a_bad_weight(job):
     assert_blames(ran, "state", phase="init", tensor="2.weight", confidence="proven")
 
 
+UNINITIALISED_WEIGHT = """
+    model = mlp()
+    model[0].weight = nn.Parameter(torch.empty(16, 8))  # guilty
+    leftovers = model[0].weight.detach().numpy()  # PyTorch sees no write
+    leftovers[:] = 1e-41
+    leftovers[3, 2] = {garbage}
+    train(model, lambda step, x, y: {loss}, optimizer=torch.optim.SGD(model.parameters(), 1e-3))
+"""
+
+
+@pytest.mark.parametrize(("garbage", "step", "confidence"), [(3e30, 0, "likely"), (-2e15, 1, "possible")])
+def test_uninitialised_weight_that_happens_to_be_finite(job, garbage, step, confidence):
+    ran = job.run(UNINITIALISED_WEIGHT.format(garbage=garbage, loss="model(x).square().mean()"))
+    fields = {"step": step, "confidence": confidence, "tensor": "0.weight", "phase": "init", "weights_hit": False}
+    assert_blames(ran, "state", "empty", fix=not step, **fields)
+
+
+def test_a_huge_weight_is_not_blamed_for_another_fault(job):
+    source = UNINITIALISED_WEIGHT.format(garbage=3e20, loss="(model(x).tanh() - 2).log().mean()")
+    assert (job.run(source).finding["cause"], job.report()["finding"]["op"]) == ("math", "log")
+
+
 def test_checkpoint_with_bad_optimizer_state(job):
     ran = job.run("""
         model = mlp()

@@ -87,7 +87,8 @@ def _guard(change: lab.GuardOp, spelling: Spelling) -> Advice | None:
 def _reset(origin: Origin | None) -> Advice:
     if origin is not None and origin.given is not None:
         name = f"{origin.given.role.value} {origin.given.name}".strip()
-        return Advice(f"Give the {name} finite values: initialise it, or load a sound checkpoint.")
+        values = "ordinary" if origin.given.is_garbage else "finite"
+        return Advice(f"Give the {name} {values} values: initialise it, or load a sound checkpoint.")
     if origin is not None and origin.op is not None and origin.op.kind not in ALLOCATIONS:
         return Advice("Reset that state, or load a sound checkpoint.")
     return Advice("Allocate with zeros, or write every element before it is read.")

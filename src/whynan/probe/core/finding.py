@@ -52,7 +52,7 @@ def to_json(facts: Facts) -> dict[str, Any]:
         **_whose(facts, guilty or (origin.op if origin else None), verdict.cause),
         "samples": facts.samples,
         "batch_size": facts.batch.size or None,
-        "weights_hit": sighting.weights_hit or bool(origin and origin.given and origin.given.role is Role.WEIGHT),
+        "weights_hit": sighting.weights_hit or _is_bad_weight(origin),
         "approximate_replay": sighting.approximate,
         "growth": facts.growth.describe() or None,
         "experiments": [asdict(experiment) for experiment in facts.experiments],
@@ -63,6 +63,10 @@ def to_json(facts: Facts) -> dict[str, Any]:
         finding["surfaced"] = {field: finding[field] for field in _place(None)}
         finding.update(_place(sighting.update_site))
     return finding
+
+
+def _is_bad_weight(origin: Origin | None) -> bool:
+    return bool(origin and origin.given and origin.given.role is Role.WEIGHT and origin.value.bad)
 
 
 def _whose(facts: Facts, op: Op | None, cause: str) -> dict[str, Any]:

@@ -94,7 +94,7 @@ class FillInputs:
 
 @dataclass(frozen=True)
 class ResetState:
-    """Give finite values to the bad elements of weights, buffers, optimizer state and fresh allocations."""
+    """Give ordinary values to the bad elements of weights, buffers, optimizer state and fresh allocations."""
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,21 @@ def find_origin(symptom: Value) -> Origin:
     return min((_origin_at(source, led_to) for source in sources), key=_innocence)
 
 
+def garbage_behind(origin: Origin) -> Origin | None:
+    """The earliest use of such a weight, among the ops that the origin depends on."""
+    found, seen = [], {origin.value.producer}
+    unvisited = list(filter(None, seen))
+    while unvisited:
+        op = unvisited.pop()
+        for value in op.inputs:
+            if value.producer is None and value.given is not None and value.given.is_garbage:
+                found.append((op.index, Origin(value, op)))
+            elif value.producer is not None and value.producer not in seen:
+                seen.add(value.producer)
+                unvisited.append(value.producer)
+    return min(found, key=lambda use: use[0])[1] if found else None
+
+
 def _carriers(value: Value) -> list[Value]:
     """The operands that could have handed `value` its NaN or Inf."""
     if value.producer is None:

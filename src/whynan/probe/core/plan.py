@@ -10,7 +10,7 @@ from .bench import Bench
 from .breakage import Kind
 from .facts import MACHINE_CAUSES, NOT_RUN, REPLAY, RESET_STATE, WITHOUT_SAMPLES, Fix
 from .lab import AsItWas, Batch, Change, NotRun, ResetState, Widen, WithoutSamples
-from .origin import Origin
+from .origin import Origin, garbage_behind
 from .trace import SIXTEEN_BIT, Role
 from .verdict import decide
 
@@ -21,6 +21,8 @@ def investigate(bench: Bench) -> None:
     examine_device(bench)
     origin = bench.facts.origin
     if origin is not None and decide(bench.facts).cause not in MACHINE_CAUSES:
+        if _blames_garbage(bench, origin):
+            return
         _test_state(bench, origin)
         _widen(bench, origin)
         _find_samples(bench, origin)
@@ -50,6 +52,18 @@ def _replay(bench: Bench) -> None:
     bench.facts.same_loss = math.isclose(seen, outcome.loss, rel_tol=1e-5)
     if math.isfinite(seen) and not outcome.finite and not math.isclose(seen, outcome.loss, rel_tol=0.02, abs_tol=1e-6):
         bench.facts.sighting = replace(bench.facts.sighting, approximate=True)
+
+
+def _blames_garbage(bench: Bench, origin: Origin) -> bool:
+    """A wider dtype survives such a weight too, and an update spreads it like a divergence."""
+    garbage, facts = garbage_behind(origin), bench.facts
+    if garbage is None:
+        return False
+    outcome = bench.experiment(RESET_STATE, "replaying with ordinary weights", ResetState())
+    if not (outcome and outcome.finite) and decide(facts).cause != "divergence":
+        return False
+    facts.origin, facts.breakage = garbage, None
+    return True
 
 
 def _test_state(bench: Bench, origin: Origin) -> None:

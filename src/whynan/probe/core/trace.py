@@ -32,6 +32,8 @@ class Given:
     site: Site | None = None
     written_by: str | None = None
     bad_from_start: bool = False
+    # A finite weight that training began with, and whose values look like memory that nothing has written.
+    is_garbage: bool = False
 
 
 @dataclass(eq=False)

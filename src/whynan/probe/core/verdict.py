@@ -88,6 +88,12 @@ def _of_given_value(facts: Facts, origin: Origin, given: Given) -> Verdict:
     if given.role is Role.CONSTANT:
         summary = f"A tensor that is neither a weight nor part of the batch held {bad} before the step began."
         return Verdict("state", POSSIBLE, summary)
+    if given.is_garbage:
+        summary = (
+            f"The weight {given.name} held values as large as {origin.value.magnitude:.3g}, and such values were there "
+            "before training began. Memory that was never initialised looks like that."
+        )
+        return Verdict("state", LIKELY if facts.outcome(RESET_STATE) == FINITE else POSSIBLE, summary)
     held = f"{given.role.value} {given.name} held {bad}"
     if not given.bad_from_start and _diverged(facts, None):
         return _divergence(facts, LIKELY, f"the {held}")

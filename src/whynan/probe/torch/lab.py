@@ -125,11 +125,19 @@ class TorchLab(Inspecting[Specimen, Result]):
         return tracer.trace
 
     def _describe_state(self, tensor: Tensor, role: Role, name: str) -> Given:
+        if role is Role.WEIGHT and self._is_garbage(tensor):
+            writer = self._optimizers.garbage_from_start.get(id(tensor)) or self._ring.writer_of(tensor)
+            written_by, where = writer or (None, Where())
+            return Given(role, name, where.site, written_by, bad_from_start=True, is_garbage=True)
         if measure.is_finite(tensor):
             return Given(role, name)
         written_by, where = self._ring.writer_of(tensor) or (None, Where())
         from_start = self._step == 0 or id(tensor) in self._optimizers.bad_from_start
         return Given(role, name, where.site, written_by, from_start)
+
+    def _is_garbage(self, weight: Tensor) -> bool:
+        is_untrained = self._step == 0 and not self.program.is_update
+        return (is_untrained or id(weight) in self._optimizers.garbage_from_start) and measure.looks_unwritten(weight)
 
     def _replay_with(self, check: Check | None, change: Intervention | None) -> Result:
         return self.run(change if check is None else Tracer(self._describe_state, check, beneath=change))
@@ -279,7 +287,7 @@ class TorchLab(Inspecting[Specimen, Result]):
         if isinstance(change, lab.FillInputs):
             return InputsFilled()
         if isinstance(change, lab.ResetState):
-            return StateReset()
+            return StateReset(self._is_garbage)
         assert isinstance(change, (lab.AsItWas, lab.Uncompiled))
         plain = Intervention()
         plain.prepares_batch = self.program.is_update or self.program.seeds is None or self.accelerator() is not None

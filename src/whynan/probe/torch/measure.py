@@ -14,6 +14,8 @@ from . import compat, internals
 _ACCUMULATE_IN = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 _REAL = frozenset({*_ACCUMULATE_IN, torch.float32, torch.float64})
 _MEASURABLE = _REAL | {torch.complex64, torch.complex128}
+# Above the usual masks, such as -1e9.
+GARBAGE_FROM = 1e12
 _LARGE = 1 << 18
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _IS_CPU = operator.attrgetter("is_cpu")
@@ -42,6 +44,15 @@ def is_finite(tensor: Tensor) -> bool:
 def has_nan(tensor: Tensor) -> bool:
     values = floats_of(tensor)
     return values is not None and bool(torch.isnan(values.detach()).any())
+
+
+def looks_unwritten(weight: Tensor) -> bool:
+    """Leftover bytes, read as floats, span every order of magnitude. A large constant does not."""
+    values = floats_of(weight)
+    if values is None or values.is_complex():
+        return False
+    low, high = compat.bounds_of(values.detach())
+    return GARBAGE_FROM <= max(high, -low) < math.inf and low < 1 and high > -1
 
 
 def read(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[float], list[float]]:

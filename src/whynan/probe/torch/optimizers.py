@@ -15,6 +15,7 @@ from ..core.lab import NotRun
 from ..core.sites import Where
 from . import internals, measure
 from .calls import size_in_bytes
+from .ring import Ring
 
 # A model this small keeps a copy of its first weights, from which a lower learning rate can be tried.
 _MOST_BYTES_REMEMBERED = 4 << 20
@@ -38,6 +39,8 @@ class Optimizers:
         self._known: dict[int, _Known] = {}
         # Weights that were not finite when first seen: a deliberate -inf, or a fault that shows once it is used.
         self.bad_from_start: set[int] = set()
+        # Finite weights that seemed uninitialised when first seen, each with the call that had last written it.
+        self.garbage_from_start: dict[int, tuple[str, Where] | None] = {}
         self.any_was_made = False
         self._has_unmeasured = False
 
@@ -61,7 +64,7 @@ class Optimizers:
     def weights(self) -> list[Tensor]:
         return [weight for each, _ in self._ready() for weight in weights_of(each)]
 
-    def meet_new(self) -> None:
+    def meet_new(self, ring: Ring) -> None:
         if not self._has_unmeasured:
             return
         ready = self._ready()
@@ -70,6 +73,9 @@ class Optimizers:
             if known.weight_norm is None:
                 weights = weights_of(optimizer)
                 self.bad_from_start.update(map(id, self.measure(optimizer)))
+                if self.weight_norm() >= measure.GARBAGE_FROM:
+                    garbage = filter(measure.looks_unwritten, weights)
+                    self.garbage_from_start.update({id(weight): ring.writer_of(weight) for weight in garbage})
                 if sum(map(size_in_bytes, weights)) <= _MOST_BYTES_REMEMBERED and all(map(_is_plain, weights)):
                     known.first_weights = {id(weight): weight.detach().to("cpu", copy=True) for weight in weights}
 

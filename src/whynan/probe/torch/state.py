@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,8 @@ _FILL = 0.01
 class StateReset(Intervention):
     prepares_batch = True
 
-    def __init__(self) -> None:
+    def __init__(self, is_garbage: Callable[[Tensor], bool]) -> None:
+        self._is_garbage = is_garbage
         self.op_hooks = [_zero_allocations]
 
     def begin(self, run: Run) -> None:
@@ -34,6 +35,9 @@ class StateReset(Intervention):
             if _is_spoiled(tensor):
                 preserve_values(tensor, run.undo)
                 tensor.data.copy_(_filled(tensor.data))
+            if tensor.requires_grad and self._is_garbage(tensor):
+                preserve_values(tensor, run.undo)
+                tensor.data.masked_fill_(tensor.data.abs() > 1, _FILL)
 
     def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
         return _filled(tensor) if given.role is Role.SLOT and _is_spoiled(tensor) else tensor

@@ -28,7 +28,7 @@ class UpdateWatch:
         """Optimizers' weights are checked as they are updated. Others are checked a step late, or on saving."""
         optimizers = self.optimizers
         if optimizers:
-            optimizers.meet_new()
+            optimizers.meet_new(self.tape.ring)
             self._unchecked_weights = []
             return optimizers.weight_norm(), []
         norm, bad = optimizers.check(step.leaves)
