@@ -149,6 +149,34 @@ def test_empty_sample_among_labels_selected_by_a_mask(job):
     assert_blames(ran, "data", "div", samples=[1])
 
 
+def test_a_number_divided_by_a_tensor_is_guarded(job):
+    ran = job.run("""
+        model = mlp()
+        train(model, lambda step, x, y: (2 / model(x).relu()).log().mean())  # guilty
+    """)
+    assert_blames(ran, "math", "reciprocal")
+    assert "(2 / model(x).relu().clamp(min=1e-8)).log()" in ran.working_fixes[0]
+
+
+def test_a_guard_that_cannot_reach_its_op_is_not_called_tried(job):
+    ran = job.run("""
+        model = mlp(8)
+        train(model, lambda step, x, y: F.poisson_nll_loss(model(x), x.abs(), log_input=False))  # guilty
+    """)
+    assert_blames(ran, "math", "log", fix=False)
+    assert [fix["tried"] for fix in ran.finding["fixes"]] == [False]
+
+
+def test_logdet_of_a_negative_determinant(job):
+    ran = job.run("""
+        model = nn.Linear(8, 8)
+        model.weight.data = torch.diag(torch.tensor([0.025] + [1.0] * 7))
+        train(model, lambda step, x, y: model.weight[0, 0] * 1e3 + torch.logdet(model.weight))  # guilty
+    """)
+    assert_blames(ran, "math", "logdet", fix=False, step=3)
+    assert "determinant is negative" in ran.finding["summary"] and "slogdet" in ran.stderr
+
+
 def test_impossible_ctc_target(job):
     ran = job.run("""
         model = mlp(24)
@@ -295,6 +323,7 @@ def test_uninitialised_weight_that_happens_to_be_finite(job, garbage, step, conf
     ran = job.run(UNINITIALISED_WEIGHT.format(garbage=garbage, loss="model(x).square().mean()"))
     fields = {"step": step, "confidence": confidence, "tensor": "0.weight", "phase": "init", "weights_hit": False}
     assert_blames(ran, "state", "empty", fix=not step, **fields)
+    assert "0.weight ordinary values" in ran.finding["fixes"][0]["summary"]
 
 
 def test_a_huge_weight_is_not_blamed_for_another_fault(job):

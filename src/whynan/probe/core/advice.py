@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from . import lab, source
 from .guards import Bound, bound_for
 from .lab import Advice, Change
-from .origin import ALLOCATIONS, Origin
+from .origin import ALLOCATIONS, Origin, garbage_behind
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def advise(change: Change, origin: Origin | None, spelling: Spelling, is_update:
     if isinstance(change, lab.FillInputs):
         return Advice("Fill in the missing values when the data is read.", spelling.fill_missing)
     if isinstance(change, lab.ResetState):
-        return _reset(origin)
+        return _reset(origin and (garbage_behind(origin) or origin))
     if isinstance(change, lab.OptimizerEpsilon):
         return Advice("Give the optimizer an epsilon that its dtype can hold.", f"eps={change.value:g}")
     if isinstance(change, lab.AsItWas):

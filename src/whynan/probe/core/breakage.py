@@ -125,6 +125,8 @@ def _singularity(op: Op) -> Breakage | None:
         return singular("normalised a weight whose norm is 0", inputs[:1])
     elif "ctc_loss" in op.kind:
         return singular("got a target that no alignment to its input can produce", inputs[1:])
+    elif op.kind == "linalg_logdet":
+        return singular("got a matrix whose determinant is negative", inputs[:1])
     elif is_matrix_op(op.kind):
         return singular("got a matrix that is singular, or not positive definite", inputs[:1])
     return None

@@ -147,6 +147,8 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
 def _stable_formula(op: Op) -> list[str]:
     if op.kind == "exp":
         return ["Subtract the maximum before exp, or use the library's softmax, logsumexp or softplus."]
+    if op.kind == "linalg_logdet":
+        return ["If the determinant may be negative, as a Jacobian's can, take its absolute value's log with slogdet."]
     if op.kind != "log":
         return []
     producer = op.inputs[0].producer

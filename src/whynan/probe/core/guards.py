@@ -60,7 +60,7 @@ def bound_for(op: Op) -> Bound | None:
 
 def _division(op: Op, tiny: str) -> Bound:
     divisor = op.inputs[-1]
-    calls, operand = (_DIVISIONS, 1) if op.kind == "div" else (("reciprocal",), 0)
+    calls, operand = (_DIVISIONS, 1) if op.kind == "div" else (("reciprocal", "rdiv", "rtruediv"), 0)
     if divisor.dtype not in LARGEST:
         return Bound(calls, "Keep the count that is divided by at 1 or more", operand, low="1")
     if divisor.low >= 0:

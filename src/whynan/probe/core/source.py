@@ -35,7 +35,7 @@ def with_operand_wrapped(site: Site, calls: Collection[str], operand: int, wrapp
         nodes = [n for n in nodes if (n.lineno, n.end_lineno, n.col_offset, n.end_col_offset) == site.span]
     matches = [_operands(node, calls) for node in nodes if node.lineno <= site.line <= (node.end_lineno or 0)]
     targets = [operands[operand] for operands in matches if len(operands) > operand]
-    if len(targets) != 1 or targets[0].lineno != targets[0].end_lineno:
+    if len(targets) != 1 or targets[0].lineno != targets[0].end_lineno or isinstance(targets[0], ast.Constant):
         return None
     target = targets[0]
     line = linecache.getline(site.file, target.lineno).encode()  # columns count UTF-8 bytes
@@ -58,6 +58,8 @@ def with_operand_wrapped(site: Site, calls: Collection[str], operand: int, wrapp
 def _operands(node: ast.AST, calls: Collection[str]) -> list[ast.expr]:
     if isinstance(node, ast.BinOp) and _OPERATORS.get(type(node.op)) in calls:
         return [node.left, node.right]
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div) and "rdiv" in calls:  # a number over a tensor
+        return [node.right, node.left]
     if isinstance(node, ast.AugAssign) and _OPERATORS.get(type(node.op)) in calls:
         return [node.target, node.value]
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in calls:

@@ -110,6 +110,7 @@ class Guarded(_Rewriting):
         super().__init__()
         self._guard = guard
         self._site = None if change.everywhere else change.op.inner_site
+        self.was_applied = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, guard = kwargs or {}, self._guard
@@ -117,8 +118,10 @@ class Guarded(_Rewriting):
         if name not in guard.calls or not self._at_site():
             return self.pass_on(func, types, args, kwargs)
         if guard.replacement is not None:
+            self.was_applied = True
             return guard.replacement(func, *args, **kwargs)
         if guard.expression and len(args) > guard.operand and isinstance(args[guard.operand], Tensor):
+            self.was_applied = True
             guarded = eval(guard.expression.format("x"), {"torch": torch, "x": args[guard.operand]})
             if guard.operand == 0 and func.__name__.endswith("_") and not func.__name__.endswith("__"):
                 guarded = args[0].copy_(guarded)

@@ -232,6 +232,8 @@ class TorchLab(Inspecting[Specimen, Result]):
             result, remark = self._on_other_kernel(change)
         elif isinstance(change, lab.Widen):
             result = self._widened(change)
+        elif isinstance(change, lab.GuardOp):
+            result = self._guarded(change)
         else:
             result = self._check(self._intervention(change))
         detail = result.what or ("" if result.loss is None else f"loss {result.loss:.4g}")
@@ -249,6 +251,15 @@ class TorchLab(Inspecting[Specimen, Result]):
                 with contextlib.suppress(NotRun):  # `torch.func`, for one, refuses hooks on saved tensors
                     return self._check(Thrifty(change, self._draws, forward_only=False))
         return self._check(Recast(change, self._draws))
+
+    def _guarded(self, change: lab.GuardOp) -> Result:
+        guard = guards.guard_for(change.op)
+        assert guard is not None
+        guarded = guards.Guarded(change, guard)
+        result = self._check(guarded)
+        if not guarded.was_applied:
+            raise NotRun(f"this {change.op.name} is part of a built-in function, or its operand is no tensor")
+        return result
 
     def _with_epsilon(self, epsilon: float) -> Result:
         update = self.program.calls[0].func
@@ -276,10 +287,6 @@ class TorchLab(Inspecting[Specimen, Result]):
     def _intervention(self, change: Change) -> Intervention:
         if isinstance(change, lab.SwapDtype):
             return Recast(change, self._draws)
-        if isinstance(change, lab.GuardOp):
-            guard = guards.guard_for(change.op)
-            assert guard is not None
-            return guards.Guarded(change, guard)
         if isinstance(change, lab.OneDevice):
             return replicas.OnOneDevice(next((leaf.device for leaf in self.program.leaves), devices.CPU))
         if isinstance(change, lab.FiniteMasks):

@@ -131,6 +131,8 @@ class Tracer(Intervention):
         op.device = str(outputs[0].device) if outputs else op.device
         op.is_transfer = op.name in ("to_copy", "copy") and len({t.device for t in (*live.inputs, *outputs)}) > 1
         self.trace.ops.append(op)
+        if op.name == "where":
+            _recognise_logdet(op)
         if op.makes_new_harm:
             _locate_breakage(op, specimen, outputs)
         if is_matrix_op(op.name):
@@ -213,6 +215,15 @@ class Tracer(Intervention):
             kept.seen = [None if output is None else output.detach().to("cpu", copy=True) for output in outputs]
 
 
+def _recognise_logdet(where: Op) -> None:
+    """PyTorch computes logdet as `where(sign == -1, nan, logabsdet)`, on the results of slogdet."""
+    makers = [value.producer for value in where.inputs if value.producer is not None]
+    if [maker.name for maker in makers] != ["eq", "scalar_tensor", "linalg_slogdet"]:
+        return
+    if makers[2].site == where.site and where.inputs[1].nan and not where.inputs[2].bad:
+        where.name, where.kind, where.inputs = "logdet", "linalg_logdet", makers[2].inputs
+
+
 def _locate_breakage(op: Op, specimen: Specimen, outputs: list[Tensor]) -> None:
     """Note where the op broke, while its operands still exist."""
     value, output = next((value, output) for value, output in zip(op.outputs, outputs) if value.bad)
@@ -224,7 +235,7 @@ def _locate_breakage(op: Op, specimen: Specimen, outputs: list[Tensor]) -> None:
         op.broken_rows = broken.reshape(len(output), -1).any(1).nonzero().flatten().tolist()
     operands = [arg for arg in specimen.args if isinstance(arg, (Tensor, int, float))]
     is_real = not any(tensor.is_complex() for tensor in specimen.inputs)
-    if torch.Tag.pointwise in specimen.func.tags and is_real and broken.any():
+    if torch.Tag.pointwise in specimen.func.tags and not is_matrix_op(op.kind) and is_real and broken.any():
         first = int(broken.flatten().to(torch.uint8).argmax())
         at = tuple(first // output.shape[axis + 1 :].numel() % length for axis, length in enumerate(output.shape))
         op.broken_element = [
