@@ -81,7 +81,8 @@ def test_a_large_weights_gradient_is_judged_before_it_is_dropped(job):
 
 def test_a_large_model_is_widened_without_a_copy_of_its_weights(job):
     source = """
-    import resource
+    import ctypes, resource
+    ctypes.CDLL(None).mallopt(-3, 1 << 20)  # M_MMAP_THRESHOLD, so that the peak counts tensors and no holes in the heap
     model = nn.Sequential(nn.Linear(8, 2000), *(nn.Linear(2000, 2000) for _ in range(12)))
     model[1:7].requires_grad_(False)
     def loss_of(step, x, y):
