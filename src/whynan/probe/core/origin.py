@@ -44,7 +44,7 @@ def find_origin(symptom: Value) -> Origin:
 
 
 def garbage_behind(origin: Origin) -> Origin | None:
-    """The earliest use of such a weight, among the ops that the origin depends on."""
+    """The earliest use of a weight that looks uninitialised, among the ops that the origin depends on."""
     found, seen = [], {origin.value.producer}
     unvisited = list(filter(None, seen))
     while unvisited:

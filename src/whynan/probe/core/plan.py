@@ -55,7 +55,7 @@ def _replay(bench: Bench) -> None:
 
 
 def _blames_garbage(bench: Bench, origin: Origin) -> bool:
-    """A wider dtype survives such a weight too, and an update spreads it like a divergence."""
+    """A wider dtype survives an uninitialised weight too, and an update spreads it like a divergence."""
     garbage, facts = garbage_behind(origin), bench.facts
     if garbage is None:
         return False
