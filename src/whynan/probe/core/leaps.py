@@ -22,8 +22,12 @@ class Leaps:
 
     def gradient_leaps(self, step: int, norm: float, loss: float | None) -> bool:
         """Whether this step deserves a quiet replay. Those are rationed."""
-        usual = max(self._recent, default=0.0)
-        self._recent.append(norm)
+        recent = self._recent
+        if recent and norm <= _LEAP * recent[-1]:  # spares the usual step the search for the largest
+            recent.append(norm)
+            return False
+        usual = max(recent, default=0.0)
+        recent.append(norm)
         leaps = norm > _LEAP * usual if usual else norm > _ABSURD_FOR_ITS_LOSS * max(1.0, abs(loss or 0))
         return leaps and norm > 1 and self._take_ration(step)
 

@@ -15,6 +15,8 @@ from typing import NamedTuple, Optional, Tuple
 PROBE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _USER, _LIBRARY, _MACHINERY = range(1, 4)
+# A named tuple's own constructor is written in Python.
+_make_tuple = tuple.__new__
 
 # A code object and an instruction offset: cheap to take at every call, and resolved only for a finding.
 Position = Optional[Tuple[CodeType, int]]
@@ -64,7 +66,7 @@ class Locator:
                 kind = self._kinds[code.co_filename] = self._classify(code.co_filename)
             if kind == _USER:
                 user = (code, frame.f_lasti)
-                return Where(user, inner or user)
+                return _make_tuple(Where, (user, inner or user))
             if kind == _LIBRARY and inner is None:
                 inner = (code, frame.f_lasti)
             frame = frame.f_back

@@ -25,6 +25,8 @@ GENERATOR_NAMES = frozenset({"Generator", "Random", "RandomState"})
 _accelerators: set[torch.device] = set()
 _autocasts: dict[str, compat.AutocastSwitch] = {}
 _last_numpy_state: tuple[bytes, Any] = b"", None
+_numpy_generator: Any = None
+_numpy_generator_bytes: Any = None
 _MT19937_BYTES = 625 * 4  # its key and its position
 _last_python_state: tuple[Any, Any] = None, None
 _PYTHON_GENERATOR: Any = vars(random)["_inst"]
@@ -49,6 +51,8 @@ _follow_autocast("cpu")
 
 
 def autocast_now() -> Autocast:
+    if not (_accelerators or internals.any_autocast_is_on()):
+        return ()
     return tuple([(kind, switch.dtype()) for kind, switch in _autocasts.items() if switch.is_enabled()])
 
 
@@ -93,11 +97,14 @@ def _python_state() -> Any:
 
 def _numpy_state(numpy_random: Any) -> Any:
     """Asking takes 50 microseconds, and most steps draw nothing from NumPy. Its raw state tells whether one has."""
-    global _last_numpy_state
+    global _last_numpy_state, _numpy_generator, _numpy_generator_bytes
     generator = internals.numpy_generator(numpy_random)
-    if type(generator) is not numpy_random.MT19937:
-        return numpy_random.get_state(legacy=False)
-    raw = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+    if generator is not _numpy_generator:
+        if type(generator) is not numpy_random.MT19937:
+            return numpy_random.get_state(legacy=False)
+        _numpy_generator = generator
+        _numpy_generator_bytes = (ctypes.c_char * _MT19937_BYTES).from_address(generator.ctypes.state_address)
+    raw = _numpy_generator_bytes.raw
     # With a normal number in reserve, a draw leaves the raw state as it is.
     if raw != _last_numpy_state[0] or _last_numpy_state[1]["has_gauss"]:
         _last_numpy_state = raw, numpy_random.get_state(legacy=False)

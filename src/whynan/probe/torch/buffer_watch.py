@@ -25,11 +25,11 @@ class BufferWatch:
 
     def to_check(self, step: Step) -> list[Tensor]:
         """The step's buffers as they are now. A model may have hundreds, so nothing is built for each."""
-        states = [call.modules for call in step.calls if call.modules is not None and call.modules.buffers]
         return [
             now
-            for state in states
-            for reference, name, before in state.buffers
+            for call in step.calls
+            if call.modules is not None
+            for reference, name, before in call.modules.buffers
             if before.dtype.is_floating_point
             and (module := reference()) is not None
             and not (self._known_bad and (id(module), name) in self._known_bad)

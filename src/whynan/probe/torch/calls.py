@@ -22,6 +22,7 @@ WRITTEN, BASE_OF_WRITTEN = -1, -2
 COMPILED = "compiled "
 _WRITERS = frozenset({"__setitem__", "register_hook", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__",
                       "__ipow__", "__imod__", "__ifloordiv__", "__iand__", "__ior__", "__ixor__"})  # fmt: skip
+_NO_NODES = range(0)
 
 
 class Escaped(NamedTuple):
@@ -103,7 +104,7 @@ class Call:
         self.opaque = False
         self.writes = False
         self.in_graph = True
-        self.nodes = range(0)
+        self.nodes = _NO_NODES
         self.backward_passes = 0
         self.failure: type[BaseException] | None = None
         # Kept only for calls outside the graph, by slot.
@@ -124,7 +125,8 @@ def with_ancestors(calls: Iterable[Call | None]) -> list[Call]:
         call = unvisited.pop()
         if call is not None and call.order not in found:
             found[call.order] = call
-            unvisited += [link.call for link in call.links]
+            for link in call.links:
+                unvisited.append(link.call)
     return [found[order] for order in sorted(found)]
 
 

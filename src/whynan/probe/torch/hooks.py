@@ -17,6 +17,7 @@ from . import compat, cpu_only, death, devices, internals, parallel_internals, r
 from .calls import COMPILED
 from .compat import is_compiling
 from .tape import Tape
+from .update_watch import SOUND_STATE
 from .watch import Watch
 
 Function = Callable[..., Any]
@@ -26,6 +27,7 @@ def install(session: Session) -> None:
     probe, guest = _Probe(session), session.guest
     probe.patch(nn.Module, "__call__", probe.module_call)
     probe.patch(*compat.backward_patch_point(guest), probe.backward)
+    probe.patch(torch.Tensor, "backward", probe.unrecorded)  # only spares it the detour through the tape's mode
     probe.patch(torch.optim.Optimizer, "_patch_step_function", probe.optimizer_made)
     probe.patch(torch.optim.Optimizer, "zero_grad", probe.unrecorded)
     probe.patch(nn.Module, "zero_grad", probe.unrecorded)
@@ -66,7 +68,6 @@ class _Probe:
         self.session = session
         self.tape = Tape(self._fail)
         self.watch = Watch(session, self.tape, self.guarded)
-        self._updating: set[int] = set()
         self._adopted: weakref.WeakSet[Any] = weakref.WeakSet()
         session.guest.on_leaving(self.release_optimizers)  # the last thing undone
 
@@ -209,28 +210,32 @@ class _Probe:
         return patch_step
 
     def optimizer_step(self, original: Function) -> Function:
-        watch, guarded = self.watch, self._guarded_in_pause
+        watch, tape, guarded = self.watch, self.tape, self._guarded_in_pause
 
         def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or id(optimizer) in self._updating or optimizer not in watch.optimizers:
+            record = None if is_compiling() else watch.optimizers.record_of(optimizer)
+            if record is None or record.is_updating:
                 return original(optimizer, *args, **kwargs)
             if replay.active.run is not None:
                 raise NotRun("the step updates weights before its backward pass")
-            closure = args[0] if args else kwargs.get("closure")
-            paused = self.tape.pause()
-            self._updating.add(id(optimizer))
+            paused = tape.pause()
+            record.is_updating = True
             try:
-                if callable(closure):
-                    watched = self._watched_closure(closure, optimizer, paused)
-                    args, kwargs = ((watched, *args[1:]), kwargs) if args else ((), {**kwargs, "closure": watched})
-                state = guarded(watch.updates.begin_update, optimizer, callable(closure))
+                if args or kwargs or record.stepped_at is None or not watch.updates.is_idle:
+                    closure = args[0] if args else kwargs.get("closure")
+                    if callable(closure):
+                        watched = self._watched_closure(closure, optimizer, paused)
+                        args, kwargs = ((watched, *args[1:]), kwargs) if args else ((), {**kwargs, "closure": watched})
+                    state = guarded(watch.updates.begin_update, optimizer, record, callable(closure))
+                else:
+                    state = SOUND_STATE
                 result = original(optimizer, *args, **kwargs)
                 if state is not None:
                     guarded(watch.updates.after_update, optimizer, *state)
                 return result
             finally:
-                self._updating.discard(id(optimizer))
-                self.tape.resume(paused)
+                record.is_updating = False
+                tape.resume(paused)
 
         return step
 

@@ -26,6 +26,14 @@ Op = torch._ops.OpOverload
 
 no_function_modes = _C.DisableTorchFunction
 running_node: Callable[[], Any] = _C._current_autograd_node
+# It knows of the CPU's autocast, and not of every accelerator's.
+any_autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
+_count_modes: Callable[[], int] = _C._len_torch_function_stack
+_pop_mode, _push_mode = _C._pop_torch_function_stack, _C._push_on_torch_function_stack
+_tracing_state, _transforms_are_active = _C._get_tracing_state, _C._are_functorch_transforms_active
+_running_graph_task: Callable[[], int] = _C._current_graph_task_id
+_HAS_CUDA = torch.backends.cuda.is_built()
+norms_in_own_dtype: Callable[..., Sequence[Tensor]] = torch._foreach_norm
 tree_map = _pytree.tree_map
 # A module's own members by name. Those of a scripted module are no dicts.
 children_of = operator.attrgetter("_modules")
@@ -41,50 +49,54 @@ class DispatchMode(TorchDispatchMode):
         return False  # else the first op imports the compiler, which takes seconds
 
 
+def members_of(module: nn.Module) -> tuple[Any, Any, Any]:
+    """Its children, parameters and buffers, without the cost of a module's own way of finding attributes."""
+    fields = module.__dict__
+    try:
+        return fields["_modules"], fields["_parameters"], fields["_buffers"]
+    except KeyError:  # a subclass of ScriptModule keeps them in another module
+        return children_of(module), parameters_of(module), buffers_of(module)
+
+
 def in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
+    return _running_graph_task() != -1
 
 
 def values_are_real() -> bool:
     """Not so while tensors are traced or transformed, or a CUDA graph is captured: then nothing can be read."""
-    if _C._get_tracing_state() or _C._are_functorch_transforms_active():
+    if _tracing_state() or _transforms_are_active():
         return False
-    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    return not (_HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def remove_mode(mode: object) -> int | None:
     """By identity: popping would take the user's own mode, such as `with torch.device(...)`. Returns its place."""
-    depth = _C._len_torch_function_stack()
-    if not depth:
+    place = _count_modes() - 1
+    if place < 0:
         return None
-    if _C._get_function_stack_at(depth - 1) is mode:
-        _C._pop_torch_function_stack()
-        return int(depth - 1)
-    stack = [_C._pop_torch_function_stack() for _ in range(depth)][::-1]
-    place = None
-    for index, entry in enumerate(stack):
-        if entry is mode:
-            place = index
-        else:
-            _C._push_on_torch_function_stack(entry)
-    return place
+    top = _pop_mode()
+    if top is mode:
+        return place
+    found = remove_mode(mode)
+    _push_mode(top)
+    return found
 
 
 def insert_mode(mode: object, place: int = 0) -> None:
     """Beneath the user's modes, which pop themselves, but above the default device, which must stay lowest."""
-    if not _C._len_torch_function_stack():
-        _C._push_on_torch_function_stack(mode)
+    if not _count_modes():
+        _push_mode(mode)
         return
-    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+    stack = [_pop_mode() for _ in range(_count_modes())][::-1]
     if compat.DEFAULT_DEVICE_IS_LOWEST and stack[0] is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None):
         place = max(place, 1)
     stack.insert(place, mode)
     for entry in stack:
-        _C._push_on_torch_function_stack(entry)
+        _push_mode(entry)
 
 
 def function_modes() -> list[object]:
-    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+    return [_C._get_function_stack_at(i) for i in range(_count_modes())]
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -18,7 +18,6 @@ _MEASURABLE = _REAL | {torch.complex64, torch.complex128}
 GARBAGE_FROM = 1e12
 _LARGE = 1 << 18
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
-_IS_CPU = operator.attrgetter("is_cpu")
 # The address of a tensor whose memory was freed under it is only its offset.
 _SURELY_ALLOCATED = 1 << 40
 _KIND = operator.attrgetter("dtype", "layout", "device", "is_nested")
@@ -63,7 +62,7 @@ def read(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[flo
             with compat.no_autocast():
                 numbers = _read_alike(scalars, tensors) or _read_mixed(scalars, tensors)
         norms = numbers[len(scalars) :]
-        if not math.isfinite(sum(norms)):
+        if not sum(norms) < math.inf:
             with compat.no_autocast():
                 norms = [norm if math.isfinite(norm) else _careful_norm(t) for norm, t in zip(norms, tensors)]
     return numbers[: len(scalars)], norms
@@ -71,14 +70,12 @@ def read(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[flo
 
 def _read_on_cpu(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[float] | None:
     """There a number costs nothing to fetch, and asking each tensor for its kind would take as long as the norms."""
-    everything = (*scalars, *tensors)
-    if not (tensors and _PLAIN.issuperset(map(type, everything)) and all(map(_IS_CPU, everything))):
-        return None
     try:
-        if min(map(Tensor.data_ptr, tensors)) < _SURELY_ALLOCATED:
-            return None
-        return list(map(Tensor.item, (*scalars, *compat.norms_of(tensors, None))))
-    except RuntimeError:  # one is sparse, nested or of integers
+        for tensor in (*scalars, *tensors):
+            if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.data_ptr() < _SURELY_ALLOCATED:
+                return None
+        return [number.item() for number in (*scalars, *internals.norms_in_own_dtype(tensors))]
+    except RuntimeError:  # there are none, or one is sparse, nested or of integers
         return None
 
 
@@ -91,7 +88,7 @@ def _read_alike(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[fl
     ((dtype, layout, device, is_nested),) = kinds
     if dtype not in _REAL or layout is not torch.strided or is_nested or device.type == "meta":
         return None
-    if not all(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))):  # see `dense_part`
+    if not all(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, everything))):  # see `dense_part`
         return None
     return list(torch.stack((*scalars, *compat.norms_of(tensors, _ACCUMULATE_IN.get(dtype)))).tolist())
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from types import FunctionType
 from typing import Any, Callable
@@ -21,29 +22,37 @@ _LARGEST_BUFFER_COPIED = 1 << 18
 
 
 class ModuleState:
-    """Modules are held weakly: the tape must not keep alive a model that the script has deleted."""
-
-    __slots__ = ("_modules", "_states", "buffers", "generators", "has_parameters")
+    __slots__ = ("_modules", "_references", "_states", "buffers", "generators", "has_parameters", "parameters")
 
     def __init__(self, root: nn.Module, stand_in: Callable[[Tensor], Placeholder], copy_buffers: bool) -> None:
-        modules = _tree_of(root)
-        self._modules = list(map(weakref.ref, modules))
+        self._modules: list[nn.Module] = [root]
+        self._references: Sequence[weakref.ref[nn.Module]] = ()
+        self._states: list[dict[str, Any]] = []
+        self.buffers: list[tuple[weakref.ref[nn.Module], str, Tensor]] = []
         self.generators: ambient.RandomState = []
-        self._states = self._attributes(modules, stand_in)
-        self.buffers: list[tuple[weakref.ref[nn.Module], str, Tensor]] = [
-            (reference, name, buffer)
-            for reference, members in zip(self._modules, map(internals.buffers_of, modules))
-            if members
-            for name, buffer in members.items()
-            if type(buffer) is Tensor and buffer.numel() <= _LARGEST_BUFFER_COPIED and not buffer.requires_grad
-        ]
+        # Each module's own table, and no copy: a lazy or sharded module changes it during the call.
+        self.parameters: list[dict[str, Tensor | None]] = []
+        self.has_parameters = False
+        self._walk(stand_in)
         if self.buffers and copy_buffers:
             self._copy_buffers()
-        self.has_parameters = _meets_parameters(modules)
 
-    def _attributes(self, modules: list[nn.Module], stand_in: Callable[[Tensor], Placeholder]) -> list[dict[str, Any]]:
-        states = []
-        for fields in map(vars, modules):
+    def _walk(self, stand_in: Callable[[Tensor], Placeholder]) -> None:
+        """One pass over the tree, since this runs before every step."""
+        modules, states = self._modules, self._states
+        seen = {id(modules[0]), id(None)}
+        for module in modules:
+            children, parameters, buffers = internals.members_of(module)
+            for _, child in children.items() if children else ():
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append(child)
+            self.parameters.append(parameters)
+            if parameters and not self.has_parameters:
+                self.has_parameters = _meets_any(parameters.values())
+            if buffers:
+                self._note_buffers(module, buffers)
+            fields = module.__dict__
             state = {"training": fields["training"]} if "training" in fields else {}
             states.append(state)
             if len(fields) <= _BOOKKEEPING:
@@ -61,7 +70,11 @@ class ModuleState:
                         state[name] = tuple(stand_in(item) if type(item) is Tensor else item for item in value)
                 elif kind.__name__ in ambient.GENERATOR_NAMES:
                     self.generators += ambient.own_generator_state(value)
-        return states
+
+    def _note_buffers(self, module: nn.Module, buffers: dict[str, Any]) -> None:
+        for name, buffer in buffers.items():
+            if type(buffer) is Tensor and buffer.numel() <= _LARGEST_BUFFER_COPIED and not buffer.requires_grad:
+                self.buffers.append((weakref.ref(module), name, buffer))
 
     def _copy_buffers(self) -> None:
         by_dtype = defaultdict(list)
@@ -72,13 +85,17 @@ class ModuleState:
             modules, names, tensors = zip(*entries)
             self.buffers += zip(modules, names, compat.copies_of(list(tensors)))
 
+    def weaken(self) -> None:
+        """For a call that outlives its results: the tape must not keep alive a model that the script has deleted."""
+        self._references, self._modules, self.parameters = list(map(weakref.ref, self._modules)), [], []
+
     def modules(self) -> list[nn.Module]:
-        return [module for reference in self._modules if (module := reference()) is not None]
+        return self._modules or [module for reference in self._references if (module := reference()) is not None]
 
     def install(self, fill: Callable[[Any], Tensor], adapt: Callable[[nn.Module, str, Tensor], Tensor]) -> None:
         """Put the state back, inside a sandbox. `fill` raises LookupError for a tensor that is gone."""
-        for reference, state in zip(self._modules, self._states):
-            module = reference()
+        modules: Sequence[nn.Module | None] = [*self._modules, *(reference() for reference in self._references)]
+        for module, state in zip(modules, self._states):
             for name, template in state.items() if module is not None else ():
                 try:
                     module.__dict__[name] = rebuild(template, fill)
@@ -91,20 +108,10 @@ class ModuleState:
         ambient.set_random_state(self.generators)
 
 
-def _tree_of(root: nn.Module) -> list[nn.Module]:
-    modules, seen = [root], {id(root), id(None)}
-    for children in map(internals.children_of, modules):
-        for _, child in children.items() if children else ():
-            if id(child) not in seen:
-                seen.add(id(child))
-                modules.append(child)
-    return modules
-
-
-def _meets_parameters(modules: list[nn.Module]) -> bool:
-    for members in map(internals.parameters_of, modules):
-        for parameter in members.values():
-            if parameter is not None:
+def _meets_any(parameters: Iterable[Tensor | None]) -> bool:
+    for parameter in parameters:
+        if parameter is not None:
+            if not parameter.is_cpu:
                 ambient.meet(parameter.device)
-                return True
+            return True
     return False

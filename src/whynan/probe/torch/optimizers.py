@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ..core.lab import NotRun
 from ..core.sites import Where
-from . import internals, measure
+from . import measure
 from .calls import size_in_bytes
 from .ring import Ring
 
@@ -26,36 +26,50 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 @dataclass
-class _Known:
+class Record:
     reference: weakref.ref[Optimizer]
     weight_norm: float | None = None
     stepped_at: Where | None = None
+    # A subclass's `step` may call its parent's, which is watched too.
+    is_updating: bool = False
     first_weights: dict[int, Tensor] = field(default_factory=dict)
 
 
 class Optimizers:
     def __init__(self) -> None:
         # By id. Going through a WeakKeyDictionary at each step would take longer than the checks themselves.
-        self._known: dict[int, _Known] = {}
+        self._known: dict[int, Record] = {}
         # Weights that were not finite when first seen: a deliberate -inf, or a fault that shows once it is used.
         self.bad_from_start: set[int] = set()
         # Finite weights that seemed uninitialised when first seen, each with the call that had last written it.
         self.garbage_from_start: dict[int, tuple[str, Where] | None] = {}
         self.any_was_made = False
         self._has_unmeasured = False
+        # Of all the optimizers' weights, as last measured.
+        self.weight_norm = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._known)
 
-    def __contains__(self, optimizer: Optimizer) -> bool:
-        return id(optimizer) in self._known
+    def record_of(self, optimizer: Optimizer) -> Record | None:
+        return self._known.get(id(optimizer))
 
     def add(self, optimizer: Optimizer) -> None:
         key = id(optimizer)
-        self._known.setdefault(key, _Known(weakref.ref(optimizer, lambda _: self._known.pop(key, None))))
+        self._known.setdefault(key, Record(weakref.ref(optimizer, lambda _: self._remove(key))))
         self.any_was_made = self._has_unmeasured = True
 
-    def _ready(self) -> list[tuple[Any, _Known]]:
+    def _remove(self, key: int) -> None:
+        self._known.pop(key, None)
+        self._sum_norms()
+
+    def _sum_norms(self) -> None:
+        total = 0.0
+        for known in [*self._known.values()]:
+            total = math.hypot(total, known.weight_norm or 0.0)
+        self.weight_norm = total
+
+    def _ready(self) -> list[tuple[Any, Record]]:
         """A subclass may fail in its constructor, or not have finished it yet."""
         return [
             (each, known) for known in list(self._known.values()) if hasattr(each := known.reference(), "param_groups")
@@ -73,7 +87,7 @@ class Optimizers:
             if known.weight_norm is None:
                 weights = weights_of(optimizer)
                 self.bad_from_start.update(map(id, self.measure(optimizer)))
-                if self.weight_norm() >= measure.GARBAGE_FROM:
+                if self.weight_norm >= measure.GARBAGE_FROM:
                     garbage = filter(measure.looks_unwritten, weights)
                     self.garbage_from_start.update({id(weight): ring.writer_of(weight) for weight in garbage})
                 if sum(map(size_in_bytes, weights)) <= _MOST_BYTES_REMEMBERED and all(map(_is_plain, weights)):
@@ -82,25 +96,21 @@ class Optimizers:
     def measure(self, optimizer: Optimizer) -> list[Tensor]:
         """Returns the weights that have gone bad."""
         trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
-        # The last to be updated are still in the processor's cache, and the first are needed next.
-        self._known[id(optimizer)].weight_norm, bad = self.check(trained[::-1])
-        return bad[::-1]
+        trained.reverse()  # the last to be updated are still in the processor's cache, and the first are needed next
+        self._known[id(optimizer)].weight_norm, bad = self.check(trained)
+        self._sum_norms()
+        bad.reverse()
+        return bad
 
     def check(self, weights: Sequence[Tensor]) -> tuple[float, list[Tensor]]:
         if self.bad_from_start:
             weights = [weight for weight in weights if id(weight) not in self.bad_from_start]
         _, norms = measure.read([], weights)
-        if math.isfinite(sum(norms)):
-            return measure.total(norms), []
+        norm = math.hypot(*norms)
+        if norm < math.inf:
+            return norm, []
         bad = [weight for weight, norm in zip(weights, norms) if not math.isfinite(norm)]
         return measure.total(list(filter(math.isfinite, norms))), bad
-
-    def is_first_step(self, optimizer: Optimizer) -> bool:
-        known = self._known[id(optimizer)]
-        first = known.stepped_at is None
-        if first:
-            known.stepped_at = internals.LOCATOR.here()
-        return first
 
     def where_updated(self, weight: Tensor) -> Where | None:
         owners = (known for each, known in self._ready() if any(weight is member for member in weights_of(each)))
@@ -111,11 +121,8 @@ class Optimizers:
             if known.stepped_at is not None:
                 self.measure(optimizer)
 
-    def weight_norm(self) -> float:
-        return math.hypot(*[known.weight_norm or 0.0 for known in list(self._known.values())])
-
     def learning_rate(self) -> float | None:
-        for known in list(self._known.values()):
+        for known in [*self._known.values()]:
             for group in getattr(known.reference(), "param_groups", ()):
                 if isinstance(rate := group.get("lr"), float):
                     return rate

@@ -15,8 +15,7 @@ from ..core.guest import Guest
 _FSDP_PACKAGES = ("torch.distributed.fsdp._fully_shard", "torch.distributed._composable.fsdp")
 
 
-def is_in_job() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+is_in_job: Callable[[], bool] = torch.distributed.is_initialized if torch.distributed.is_available() else lambda: False
 
 
 def default_store() -> Any:

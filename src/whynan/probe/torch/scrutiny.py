@@ -47,9 +47,7 @@ class Scrutiny:
         else:
             self._core.examine_gradient_leap(suspect.lab, replace(suspect.sighting, loss=loss))
 
-    def after_sound_update(self, optimizer: Optimizer, before: float, after: float, had_state: bool) -> None:
-        if after < 2 * before:  # spares the usual step all of the below
-            return
+    def after_weights_doubled(self, optimizer: Optimizer, before: float, after: float, had_state: bool) -> None:
         number, weights = self._session.steps - 1, [w for w in weights_of(optimizer) if w.grad is not None]
         rate = max(
             (group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)), default=None

@@ -9,31 +9,40 @@ from torch import Tensor, nn
 
 from ..core.sites import Where
 from . import internals, parallel_internals
-from .calls import Call, Link, modules_of, with_ancestors
+from .calls import Call, Link, with_ancestors
 from .optimizers import Optimizers
 from .program import Program
 from .tape import Tape
 
 _MOST_LOSS_SITES = 4
+_RESCALINGS = frozenset({"div", "div_", "__div__", "__truediv__", "__itruediv__", "__idiv__", "mul", "mul_", "__mul__",
+                         "__imul__", "to"})  # fmt: skip
 
 
 class Step:
-    """Built before the pass runs, since that frees the graph."""
+    """Built before the pass runs, and used only until the probe has looked at its results."""
 
     def __init__(self, tape: Tape, optimizers: Optimizers, roots: Sequence[Tensor], seeds: Sequence[Any]) -> None:
-        self.where: Where = internals.LOCATOR.here()
-        self.losses = [root for root in roots if root.numel() == 1]
-        self._goal = Call(None, "backward", 0, self.where, True)
+        self._roots, self._seeds = roots, seeds
         self._enclosing = tape.thread.open_call
-        if self._enclosing is None:
-            self._goal.template = tape.capture((roots, seeds), self._goal)
-            self.calls = with_ancestors([link.call for link in self._goal.links])
-        else:
+        self.losses: list[Tensor] = []
+        self._makers: list[Call | None] = []
+        for root in roots:
+            if root.numel() == 1:
+                self.losses.append(root)
+            if self._enclosing is None and (link := tape.link_to(root)) is not None:
+                self._makers.append(link.call)
+        if self._enclosing is not None:
             self._enclosing.backward_passes += 1
-            self.calls = with_ancestors([self._enclosing])
+        self.calls = with_ancestors(self._makers or [self._enclosing])
         self.leaves = self._find_leaves(optimizers, roots)
         self.is_sharded = False
         self._gradients_were_fresh = not [leaf for leaf in self.leaves if leaf.grad is not None]
+
+    @property
+    def where(self) -> Where:
+        """The script is still inside its call of the pass, so a sound step need not look."""
+        return internals.LOCATOR.here()
 
     def find_shards(self) -> None:
         """FSDP2 swaps its parameters during the pass. Afterwards the modules hold the shards, with the gradients."""
@@ -60,17 +69,14 @@ class Step:
                 (weights if isinstance(leaf, nn.Parameter) else others)[id(leaf)] = leaf
         return list((weights or others).values())
 
-    def loss_sites(self) -> list[Any]:
+    def add_loss_sites(self, sites: set[Any]) -> None:
         """Where the loss was made, and where the scalars were that it merely rescales."""
-        sites: list[Any] = []
-        links = self._goal.links
-        while len(links) == 1 and len(sites) < _MOST_LOSS_SITES:
-            call = links[0].call
-            if call is None:
+        makers, room = self._makers, _MOST_LOSS_SITES
+        while room and len(makers) == 1 and (call := makers[0]) is not None:
+            sites.add(site_key(call))
+            if call.name not in _RESCALINGS:
                 break
-            sites.append(site_key(call))
-            links = call.links if call.name.strip("_") in ("div", "mul", "truediv", "itruediv", "imul", "to") else []
-        return sites
+            makers, room = [link.call for link in call.links], room - 1
 
     def program(self, tape: Tape) -> Program | None:
         if self._enclosing is not None:
@@ -79,7 +85,7 @@ class Step:
                 return None
             program = Program(self.calls, leaves=self.leaves, goal_is_inside=True)
         else:
-            goal, seeds = self._goal.template
+            goal, seeds = tape.capture((self._roots, self._seeds), Call(None, "backward", 0, self.where, True))
             program = Program(self.calls, goal, seeds, self.leaves)
         program.losses = [loss.detach() for loss in self.losses]
         # Across processes, a gradient is the work of all the ranks.
@@ -93,8 +99,14 @@ class Step:
 
 
 def _weights_in(calls: list[Call]) -> dict[int, Tensor]:
-    members = map(internals.parameters_of, modules_of(calls))
-    return {id(w): w for own in members for w in own.values() if w is not None and w.requires_grad}
+    return {
+        id(weight): weight
+        for call in calls
+        if call.modules is not None
+        for members in call.modules.parameters
+        for weight in members.values()
+        if weight is not None and weight.requires_grad
+    }
 
 
 def site_key(call: Call) -> Any:

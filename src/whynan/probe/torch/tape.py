@@ -7,18 +7,19 @@ through a function mode. Entries hang on the autograd nodes that they made, and 
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
 import weakref
 from collections import deque
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from . import ambient, compat, internals, standing
-from .arguments import Placeholder, capture, tensors_in
+from .arguments import ATOMS, Placeholder, capture, tensors_in
 from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link, writes_in_place
 from .module_state import ModuleState
 from .ring import Ring
@@ -30,6 +31,8 @@ _PLAIN_COPY_BYTES = 1 << 20
 # How many further calls a result that nothing refers to is kept for.
 _LINGER = 64
 _MOST_RECEIVED = 4096
+# At least this many frames lie between the opening of a call and the script.
+_OWN_FRAMES = 4
 
 _RANDOM = ("rand", "dropout", "rrelu", "gumbel", "normal", "bernoulli", "multinomial", "poisson", "uniform",
            "exponential", "cauchy", "geometric", "gamma", "dirichlet", "binomial", "attention")  # fmt: skip
@@ -38,12 +41,29 @@ _NOT_COMPUTATION = frozenset({
     "__setstate__", "backward", "dim", "size", "stride", "numel", "numpy", "tolist", "requires_grad_", "retain_grad",
     "share_memory_", "record_stream", "untyped_storage", "_set_grad_enabled",
 })  # fmt: skip
+# They read no tensor and make whole numbers, which a replay takes as they are.
+_INDEX_DRAWS = frozenset({"randint", "randperm"})
 _INSPECTIONS = frozenset({"item", "isnan", "isinf", "isfinite", "__float__", "__format__"})
 
 
 @compat.hidden_from_compiler
 def is_random(name: str) -> bool:
     return any(part in name for part in _RANDOM) and name not in ("lgamma", "digamma")
+
+
+class _Traits(NamedTuple):
+    """What a function's name says about it."""
+
+    is_recorded: bool
+    inspects: bool
+    writes: bool
+    draws: bool
+
+
+@compat.hidden_from_compiler
+def _traits_of(name: str) -> _Traits:
+    is_recorded = name not in _NOT_COMPUTATION and name not in _INDEX_DRAWS
+    return _Traits(is_recorded, name in _INSPECTIONS, writes_in_place(name, {}), is_random(name))
 
 
 class _ThreadState(threading.local):
@@ -74,7 +94,7 @@ class Tape(TorchFunctionMode):
         self._opaque_calls: deque[weakref.ref[Call]] = deque(maxlen=1024)
         self._lingering: deque[Call] = deque(maxlen=2)
         self._last_graph_order = 0
-        self._random_names: dict[str, bool] = {}
+        self._traits: dict[str, _Traits] = {}
         self._received: dict[Any, None] = {}
 
     def note_received(self, tensor: Tensor) -> None:
@@ -134,14 +154,12 @@ class Tape(TorchFunctionMode):
         if compat.is_compiling() or not self.on or self.thread.busy:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "function")
-        if name in _NOT_COMPUTATION:
+        is_recorded, inspects, writes, draws = self._traits.get(name) or self._traits.setdefault(name, _traits_of(name))
+        if not is_recorded:
             return func(*args, **kwargs)
-        if name in _INSPECTIONS and args and self.on_inspection is not None:
+        if inspects and args and self.on_inspection is not None:
             self._guarded(self.on_inspection, args[0])
-        draws = self._random_names.get(name)
-        if draws is None:
-            draws = self._random_names[name] = is_random(name)
-        writes = writes_in_place(name, kwargs)
+        writes = writes or ("inplace" in kwargs and bool(kwargs["inplace"]))
         call = self._guarded(self._open_plain, func, name, args, kwargs, writes, draws) if writes or draws else None
         result = standing.call(func, name, args, kwargs) if standing.in_force else func(*args, **kwargs)
         if call is not None:
@@ -188,10 +206,20 @@ class Tape(TorchFunctionMode):
         return self.thread.taping
 
     def _open(self, func: Any, name: str, args: Any, kwargs: Any) -> Call:
-        where = internals.LOCATOR.here(own_frames=4)
+        where = internals.LOCATOR.locate(sys._getframe(_OWN_FRAMES))
         call = Call(func, name, next(self._orders), where, torch.is_grad_enabled())
-        stand_in = partial(self._stand_in, call)
-        call.template = capture(args, stand_in), capture(kwargs, stand_in) if kwargs else {}
+        parts = []
+        for part in args:
+            kind = type(part)
+            if kind is Tensor:
+                part = self._stand_in(call, part)
+            elif kind not in ATOMS and not issubclass(kind, nn.Module):
+                part = self.capture(part, call)
+            parts.append(part)
+        if ATOMS.issuperset(map(type, kwargs.values())):
+            call.template = tuple(parts), kwargs.copy()
+        else:
+            call.template = tuple(parts), self.capture(kwargs, call)
         return call
 
     def _open_plain(self, func: Any, name: str, args: Any, kwargs: Any, writes: bool, draws: bool) -> Call | None:
@@ -260,6 +288,8 @@ class Tape(TorchFunctionMode):
 
     def link_to(self, tensor: Tensor, node: Any = None) -> Link | None:
         node = node or internals.node_of(tensor)
+        if node is None:
+            return None
         tag = node.metadata.get(_TAG, {}).get(tensor.output_nr)
         if tag is not None:
             return Link(*tag)
@@ -272,7 +302,7 @@ class Tape(TorchFunctionMode):
                 )
         # A view gets a new node when its base is written in place.
         base = internals.base_of(tensor)
-        link = self.link_to(base) if base is not None and internals.node_of(base) is not None else None
+        link = self.link_to(base) if base is not None else None
         if link is not None:
             link.view = (tensor.shape, tensor.stride(), tensor.storage_offset())
         return link
@@ -318,6 +348,7 @@ class Tape(TorchFunctionMode):
         for link in call.links:
             link.weaken()
         if call.modules is not None and call.modules.has_parameters:
+            call.modules.weaken()
             (module, *args), kwargs = call.template
             call.template = ((weakref.ref(module), *args), kwargs)
         self.ring.add(call)

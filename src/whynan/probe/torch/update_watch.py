@@ -11,10 +11,13 @@ from ..core.healing import SkippedUpdates
 from ..core.sites import Where
 from . import internals, measure, update
 from .arguments import tensors_in
-from .optimizers import weights_of
+from .optimizers import Record, weights_of
 from .scrutiny import Scrutiny
 from .step import Step
 from .suspects import Suspects
+
+# What `begin_update` says of every update but an optimizer's first.
+SOUND_STATE = True, False
 
 
 class UpdateWatch:
@@ -30,7 +33,7 @@ class UpdateWatch:
         if optimizers:
             optimizers.meet_new(self.tape.ring)
             self._unchecked_weights = []
-            return optimizers.weight_norm(), []
+            return optimizers.weight_norm, []
         norm, bad = optimizers.check(step.leaves)
         seen_before = set(map(id, self._unchecked_weights))
         optimizers.bad_from_start.update(id(weight) for weight in bad if id(weight) not in seen_before)
@@ -68,25 +71,32 @@ class UpdateWatch:
         else:
             self.suspects.gradients_sound()
 
-    def begin_update(self, optimizer: Optimizer, has_closure: bool) -> tuple[bool, bool]:
+    @property
+    def is_idle(self) -> bool:
+        """Then `before_update` has nothing to do."""
+        return self.suspects.pending is None and self.session.healer is None
+
+    def begin_update(self, optimizer: Optimizer, record: Record, has_closure: bool) -> tuple[bool, bool]:
         """Whether the optimizer has state from before, and whether that is bad: a checkpoint may have brought it."""
         if not has_closure:
             self.before_update(optimizer)
-        if not self.optimizers.is_first_step(optimizer):
-            return True, False
+        if record.stepped_at is not None:
+            return SOUND_STATE
+        record.stepped_at = internals.LOCATOR.here()
         slots = [slot for state in optimizer.state.values() for slot in tensors_in(state)]
         return bool(slots), not all(map(math.isfinite, measure.read([], slots)[1]))
 
     def after_update(self, optimizer: Optimizer, had_state: bool, state_was_bad: bool) -> None:
-        session = self.session
-        if self.skipped.give_back():
+        session, optimizers = self.session, self.optimizers
+        if session.healer is not None and self.skipped.give_back():
             return
-        before = self.optimizers.weight_norm()
-        bad = self.optimizers.measure(optimizer)
-        if not bad and session.finding is None and session.experiments_allowed and session.steps:
-            self.scrutiny.after_sound_update(optimizer, before, self.optimizers.weight_norm(), had_state)
-        if bad and session.finding is None and session.steps:
-            self._blame_update(optimizer, bad[0], had_state, state_was_bad)
+        before = optimizers.weight_norm
+        bad = optimizers.measure(optimizer)
+        if (bad or optimizers.weight_norm >= 2 * before) and session.finding is None and session.steps:
+            if bad:
+                self._blame_update(optimizer, bad[0], had_state, state_was_bad)
+            elif session.experiments_allowed:
+                self.scrutiny.after_weights_doubled(optimizer, before, optimizers.weight_norm, had_state)
         session.updates += 1
 
     def _blame_update(self, optimizer: Optimizer, weight: Tensor, had_state: bool, state_was_bad: bool) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Callable
+from typing import Any, Callable, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from .suspects import Suspects
 from .tape import Tape
 from .tracer import dtype_name
 from .update_watch import UpdateWatch
+
+# The loss, the gradient norm, this rank's own norm, the loss scale (0 for none), and whether a buffer is not finite.
+_Numbers = Tuple[Optional[float], float, Optional[float], float, bool]
 
 
 class Watch:
@@ -64,7 +67,7 @@ class Watch:
 
     def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> tuple[Step, Any] | None:
         scaling, self._scaling = self._scaling, None
-        if not roots or not all(isinstance(root, Tensor) and measure.floats_of(root) is not None for root in roots):
+        if not roots or not all(map(_has_values, roots)):
             return None
         differentiated = roots[0]
         if scaling is not None and scaling[1].numel() == 1 and internals.node_of(scaling[1]) is not None:
@@ -90,23 +93,8 @@ class Watch:
 
     def after_backward(self, step: Step, scaler: Any, returned: Sequence[Any] | None, keeps_graph: bool) -> None:
         session, number = self.session, self.session.steps
-        if step.is_sharded:
-            step.find_shards()
-        own = self.suspects.own_gradients.take() if self.suspects.own_gradients else None
-        gradients = [g for g in returned or [leaf.grad for leaf in step.leaves] if g is not None]
-        buffers = self._buffers.to_check(step)
-        scale = None if scaler is None else internals.scale_of(scaler)
-        scalars = step.losses if scale is None else [*step.losses, scale]
-        values, norms = measure.read(scalars, [*gradients, *buffers, *(own or ())])
-        loss_scale = 1.0 if scale is None else values.pop() or 1.0
-        loss = sum(values) if values else None
-        gradient_norm = measure.total(norms[: len(gradients)]) / loss_scale
-        own_norm = None if self._is_reduced else gradient_norm * loss_scale
-        if own is not None:
-            own_norm = measure.total(norms[len(gradients) + len(buffers) :])
-            # The squares of a huge, finite gradient overflow. Only a replay can tell that from an infinite one.
-            own_norm = None if own_norm == math.inf and not step.is_sharded else own_norm
-        if not math.isfinite((loss or 0) + gradient_norm) and scale is None:
+        loss, gradient_norm, own_norm, loss_scale, has_bad_buffer = self._read(step, scaler, returned)
+        if not math.isfinite((loss or 0) + gradient_norm) and not loss_scale:
             self.optimizers.measure_all()  # L-BFGS moves the weights between the calls of its closure
         weight_norm, spoiled_weights = self.updates.weigh(step)
         if number < STEPS_MARKED:
@@ -115,26 +103,54 @@ class Watch:
 
         if spoiled_weights:
             self.updates.weights_spoiled_by_hand(spoiled_weights[0], step.where, number - 1)
-        patient, self._patient = self._patient, None
-        if patient is not None and not returned and not step.is_sharded and (patient.is_ddp or not self._is_reduced):
-            patient.loss_scale, session.patient = None if scale is None else loss_scale, patient
+        if self._patient is not None:
+            patient, self._patient = self._patient, None
+            if not returned and not step.is_sharded and (patient.is_ddp or not self._is_reduced):
+                patient.loss_scale, session.patient = loss_scale or None, patient
         if loss is not None and not math.isfinite(loss):
             suspect = self.suspects.make(step.program(self.tape), "forward", f"the loss was {loss}", step.where, number)
             self.suspects.report(suspect, loss=loss, can_recover=math.isfinite(gradient_norm))
         elif not math.isfinite(gradient_norm) or (step.is_sharded and math.isnan(own_norm or 0)):
-            self._bad_gradients(step, number, loss, scale is not None and loss_scale)
+            self._bad_gradients(step, number, loss, loss_scale)
         else:
             self.suspects.gradients_sound()
-            self.loss_sites.update(step.loss_sites())
+            step.add_loss_sites(self.loss_sites)
             if session.finding is None and session.experiments_allowed:
                 self.scrutiny.after_sound_step(step, number, loss, gradient_norm, self._is_reduced)
-        if buffers and not math.isfinite(sum(norms[len(gradients) :][: len(buffers)])):
+        if has_bad_buffer:
             self._buffers.examine(step, number)
         session.patient = None
         if not keeps_graph and (self.suspects.pending is None or self.suspects.pending.sighting.step != number):
             step.forget()
         self.tape.end_step()
         session.end_step()
+
+    def _read(self, step: Step, scaler: Any, returned: Sequence[Any] | None) -> _Numbers:
+        """All that the step needs from the device, at one synchronisation."""
+        if step.is_sharded:
+            step.find_shards()
+        own = self.suspects.own_gradients.take() if self.suspects.own_gradients else None
+        if returned:
+            gradients = [gradient for gradient in returned if gradient is not None]
+        else:
+            gradients = [gradient for leaf in step.leaves if (gradient := leaf.grad) is not None]
+        buffers = self._buffers.to_check(step)
+        scale = None if scaler is None else internals.scale_of(scaler)
+        if scale is None and own is None and not buffers:
+            values, norms = measure.read(step.losses, gradients)
+            norm = math.hypot(*norms)
+            return sum(values) if values else None, norm, None if self._is_reduced else norm, 0.0, False
+        scalars = step.losses if scale is None else [*step.losses, scale]
+        values, norms = measure.read(scalars, [*gradients, *buffers, *(own or ())])
+        loss_scale = 0.0 if scale is None else values.pop() or 1.0
+        norm = measure.total(norms[: len(gradients)])
+        own_norm = None if self._is_reduced else norm
+        if own is not None:
+            own_norm = measure.total(norms[len(gradients) + len(buffers) :])
+            # The squares of a huge, finite gradient overflow. Only a replay can tell that from an infinite one.
+            own_norm = None if own_norm == math.inf and not step.is_sharded else own_norm
+        has_bad_buffer = not math.isfinite(sum(norms[len(gradients) :][: len(buffers)]))
+        return sum(values) if values else None, norm / (loss_scale or 1.0), own_norm, loss_scale, has_bad_buffer
 
     def _describe_run(self, step: Step) -> None:
         session = self.session
@@ -192,3 +208,9 @@ class Watch:
         number = float(loss.detach())
         suspect = self.suspects.make(program_for(self.tape, link), "forward", f"the loss was {number}", link.call.where)
         self.suspects.report(suspect, loss=number)
+
+
+def _has_values(root: Any) -> bool:
+    if type(root) is Tensor:
+        return not root.is_meta and root.numel() > 0
+    return isinstance(root, Tensor) and measure.floats_of(root) is not None
