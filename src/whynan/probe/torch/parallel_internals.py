@@ -13,13 +13,16 @@ from ..core.guest import Guest
 
 # FSDP2's home since 2.6, and before.
 _FSDP_PACKAGES = ("torch.distributed.fsdp._fully_shard", "torch.distributed._composable.fsdp")
+_C10D: Any = torch.distributed.distributed_c10d if torch.distributed.is_available() else None
 
 
-is_in_job: Callable[[], bool] = torch.distributed.is_initialized if torch.distributed.is_available() else lambda: False
+def is_in_job() -> bool:
+    """`is_initialized` without its layers, since every step of a lone process asks."""
+    return _C10D is not None and _C10D._world.default_pg is not None
 
 
 def default_store() -> Any:
-    return _PaddedStore(torch.distributed.distributed_c10d._get_default_store())
+    return _PaddedStore(_C10D._get_default_store())
 
 
 class _PaddedStore:
@@ -74,7 +77,6 @@ def after_gradients_before_reduction(root: Tensor, callback: Callable[[], None])
 
 def on_receipt(note: Callable[[Tensor], None], guest: Guest) -> None:
     """Every collective checks its arguments through these two, however the script imported it."""
-    c10d = torch.distributed.distributed_c10d
 
     def noting(check: Callable[[Any, str], None]) -> Callable[[Any, str], None]:
         def check_and_note(value: Any, name: str) -> None:
@@ -87,7 +89,7 @@ def on_receipt(note: Callable[[Tensor], None], guest: Guest) -> None:
         return check_and_note
 
     for name in ("_check_single_tensor", "_check_tensor_list"):
-        guest.wrap(c10d, name, noting)
+        guest.wrap(_C10D, name, noting)
 
 
 def on_sharded_reduction(see: Callable[[list[Tensor]], None]) -> bool:

@@ -19,7 +19,8 @@ _MOST_WRITERS = 100_000
 
 class Ring:
     def __init__(self) -> None:
-        self._calls: deque[tuple[Call, list[Tensor]]] = deque()
+        # Each with the sizes of the tensors that it holds, by id.
+        self._calls: deque[tuple[Call, dict[int, int]]] = deque()
         self._users: dict[int, int] = {}
         self._bytes = 0
         self._step_began_at = 0
@@ -31,30 +32,31 @@ class Ring:
         if self._setup_writers is not None and len(self._setup_writers) < _MOST_WRITERS:
             for address in _addresses_written(call):
                 self._setup_writers[address] = (call.name, call.where)
-        tensors = [held.tensor for held in (*call.held, *call.results.values())]
-        if call.modules is not None:
-            tensors += [buffer for _, _, buffer in call.modules.buffers]
-        sizes = [size_in_bytes(tensor) for tensor in tensors]
-        if sum(sizes) > _MOST_BYTES:
+        sizes = {}
+        for held in (*call.held, *call.results.values()):
+            sizes[id(held.tensor)] = size_in_bytes(held.tensor)
+        for _, _, buffer in call.modules.buffers if call.modules is not None else ():
+            sizes[id(buffer)] = size_in_bytes(buffer)
+        if sum(sizes.values()) > _MOST_BYTES:
             return
         users = self._users
-        for tensor, size in zip(tensors, sizes):
-            count = users.get(id(tensor), 0)
-            users[id(tensor)] = count + 1
+        for key, size in sizes.items():
+            count = users.get(key, 0)
+            users[key] = count + 1
             self._bytes += 0 if count else size
-        self._calls.append((call, tensors))
+        self._calls.append((call, sizes))
         while self._calls and (self._bytes > _MOST_BYTES or len(self._calls) > _MOST_CALLS):
             self._drop_oldest()
 
     def _drop_oldest(self) -> None:
-        for tensor in self._calls.popleft()[1]:
-            count = self._users.pop(id(tensor))
+        for key, size in self._calls.popleft()[1].items():
+            count = self._users.pop(key)
             if count > 1:
-                self._users[id(tensor)] = count - 1
+                self._users[key] = count - 1
             else:
-                self._bytes -= size_in_bytes(tensor)
+                self._bytes -= size
         if not self._calls:
-            self._bytes = 0  # a tensor resized while it was here would leave the count off
+            self._bytes = 0  # a tensor resized between two calls would leave the count off
 
     def end_step(self, order: int) -> None:
         """Keep this step's calls for one more, since loaders fetch a batch ahead."""

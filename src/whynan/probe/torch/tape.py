@@ -216,10 +216,11 @@ class Tape(TorchFunctionMode):
             elif kind not in ATOMS and not issubclass(kind, nn.Module):
                 part = self.capture(part, call)
             parts.append(part)
-        if ATOMS.issuperset(map(type, kwargs.values())):
-            call.template = tuple(parts), kwargs.copy()
-        else:
-            call.template = tuple(parts), self.capture(kwargs, call)
+        options = kwargs.copy()
+        for key, part in kwargs.items():
+            if type(part) not in ATOMS:
+                options[key] = self.capture(part, call)
+        call.template = tuple(parts), options
         return call
 
     def _open_plain(self, func: Any, name: str, args: Any, kwargs: Any, writes: bool, draws: bool) -> Call | None:
