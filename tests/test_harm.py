@@ -129,10 +129,46 @@ def test_no_alarm_and_no_change(job, what):
     assert_untouched(job, HARMLESS[what])
 
 
-def test_warning_names_the_users_line(job):
-    ran = job.run("    X[:1].std(0)")
-    assert ran.stderr.startswith(job.unwatched().stderr)
-    assert "train.py" in ran.stderr
+@pytest.mark.parametrize("line", ["X[:1].std(0)", "F.mse_loss(X, X[0])", "F.softmax(X)"])
+def test_warning_names_the_users_line(job, line):
+    ran = job.run(f"    for _ in range(3): {line}\n    {line}")
+    unwatched = job.unwatched().stderr
+    assert ran.stderr.startswith(unwatched)
+    assert ran.stderr.count("train.py:") == unwatched.count("train.py:") > 0
+
+
+@pytest.mark.parametrize(
+    "line", ["F.cross_entropy(X, X[0])", "with torch.device('cpu'): F.cross_entropy(X, X[0])", "X.sum().backward()"]
+)
+def test_traceback_shows_no_probe(cold_job, line):
+    ran = cold_job.run(f"    {line}")
+    assert "Traceback" in ran.stderr
+    assert ran.stderr.startswith(cold_job.unwatched().stderr)
+
+
+def test_subclasses_and_the_users_modes_see_the_same_calls(job):
+    source = """
+        seen = []
+        class Noting(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                seen.append(func.__name__)
+                return func(*args, **kwargs or {})
+        class Marked(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, func, types, args=(), kwargs=None):
+                seen.append(func in (F.softmin, torch.Tensor.__len__, torch.Tensor.backward))
+                return super().__torch_function__(func, types, args, kwargs)
+        model = mlp()
+        marked = model(X).sum(1).as_subclass(Marked)
+        print(type(F.softmin(marked, 0)).__name__, len(marked), seen.count(True))
+        marked.sum().backward()
+        print(seen.count(True))
+        loss = model(X)
+        with Noting():
+            F.softmin(loss, 0).sum().backward()
+        print([name for name in seen if isinstance(name, str)])
+    """
+    assert_untouched(job, source)
 
 
 def test_compiler_sees_no_extra_graph_or_break(job):

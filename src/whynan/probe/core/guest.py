@@ -39,13 +39,13 @@ class Guest:
             self._undoings.append(undo)
 
     def follow(self, forked: Callable[[], None], finish: Callable[[], None], trampoline: str | None = None) -> None:
-        """`finish` may be called twice. For `trampoline`, see `process.hide_probe_in_tracebacks`."""
+        """`finish` may be called twice. `trampoline` names the framework's function that hands calls to the probe."""
         if self.is_temporary:
             self._endings.append(finish)
             return
         process.at_exit(finish)
         process.hide_probe_in_tracebacks(trampoline)
-        process.hide_probe_in_warnings()
+        process.hide_probe_in_warnings(trampoline)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=forked)
 

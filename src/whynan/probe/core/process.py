@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import gc
 import io
+import itertools
 import os
 import random
 import sys
@@ -13,11 +14,13 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from types import FrameType, TracebackType
-from typing import Any, Callable, NoReturn
+from typing import Any, Callable, NoReturn, TypeVar
 
 from .sites import PROBE_FOLDER
 
+Entry = TypeVar("Entry")
 _MOST_OUTPUT_BYTES = 1 << 30
+_REGISTRY = "__warningregistry__"
 
 
 def exit_now(status: int) -> NoReturn:
@@ -45,37 +48,56 @@ def at_exit(callback: Callable[[], None]) -> None:
     multiprocessing.util.register_after_fork(sys.modules[__name__], in_child)
 
 
-def hide_probe_in_tracebacks(trampoline: str | None = None) -> None:
-    """`trampoline` names the framework's function that calls the probe, which then repeats the caller's call."""
+def hide_probe_in_tracebacks(trampoline: str | None) -> None:
     previous = sys.excepthook
 
     def without_probe(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> Any:
-        kept: list[TracebackType] = []
+        entries: list[TracebackType] = []
         while trace is not None:
-            if not _is_probe(trace.tb_frame):
-                kept.append(trace)
-            elif kept and kept[-1].tb_frame.f_code.co_name == trampoline:
-                del kept[-2:]
+            entries.append(trace)
             trace = trace.tb_next
-        for entry in reversed(kept):
+        for entry in reversed(_as_if_unwatched([(entry.tb_frame, entry) for entry in entries], trampoline)):
             trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
         return previous(kind, error.with_traceback(trace), trace)
 
     sys.excepthook = without_probe
 
 
-def hide_probe_in_warnings() -> None:
+def hide_probe_in_warnings(trampoline: str | None) -> None:
     """A framework's warning names the frame that called it, which is the probe's where the call passed through."""
     show = warnings._showwarnmsg  # type: ignore[attr-defined]
 
     def show_at_caller(message: warnings.WarningMessage) -> None:
-        if message.filename.startswith(PROBE_FOLDER):
-            frames = (at for at in traceback.walk_stack(sys._getframe()) if not _is_probe(at[0]))
-            frame, message.lineno = next(frames, (None, message.lineno))
-            message.filename = frame.f_code.co_filename if frame else message.filename
+        named = message.filename, message.lineno
+        stack = traceback.walk_stack(sys._getframe()) if message.filename.startswith(PROBE_FOLDER) else ()
+        outward = list(itertools.dropwhile(lambda at: (at[0].f_code.co_filename, at[1]) != named, stack))
+        callers = _as_if_unwatched([(at[0], at) for at in reversed(outward)], trampoline)
+        if callers:
+            (probe, probes_line), (caller, message.lineno) = outward[0], callers[-1]
+            message.filename, kind = caller.f_code.co_filename, (str(message.message), message.category)
+            # Python shows a warning once for each line, and all of the script's lines share the probe's.
+            if probe.f_globals.get(_REGISTRY, {}).pop((*kind, probes_line), None):
+                shown = caller.f_globals.setdefault(_REGISTRY, {})
+                if shown.get((*kind, message.lineno)):
+                    return
+                shown[(*kind, message.lineno)] = True
         show(message)
 
     warnings._showwarnmsg = show_at_caller  # type: ignore[attr-defined]
+
+
+def _as_if_unwatched(stack: list[tuple[FrameType, Entry]], trampoline: str | None) -> list[Entry]:
+    """Outermost first. `trampoline` names the functions that hand a call to the probe, which then repeats it."""
+    kept: list[tuple[str, Entry]] = []
+    for frame, entry in stack:
+        name, follows_trampoline = frame.f_code.co_name, bool(kept) and kept[-1][0] == trampoline
+        if name == trampoline and follows_trampoline:  # the probe's own has left it to the framework's
+            kept[-1] = name, entry
+        elif name == trampoline or not _is_probe(frame):
+            kept.append((name, entry))
+        elif follows_trampoline:
+            del kept[-2:]
+    return [entry for _, entry in kept]
 
 
 def _is_probe(frame: FrameType) -> bool:

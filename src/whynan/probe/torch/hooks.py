@@ -36,6 +36,8 @@ def install(session: Session) -> None:
     probe.patch(torch, "save", probe.saving)
     probe.patch(torch.utils.data._utils.worker, "_worker_loop", probe.loader_worker)
     probe.patch(torch.overrides, "has_torch_function", probe.override_test)
+    for module in internals.PYTHON_OPERATORS:
+        probe.patch(module, "handle_torch_function", probe.python_dispatch)
     guest.on_leaving(internals.scripts_as(torch.overrides.has_torch_function, "aten::has_torch_function"))
     apply = compat.unbound_apply()
     guest.replace(torch.autograd.Function, "apply", classmethod(_wrapped(apply, probe.function_apply)))
@@ -298,6 +300,20 @@ class _Probe:
                 self.tape.resume(paused)
 
         return has_torch_function
+
+    def python_dispatch(self, original: Function) -> Function:
+        """PyTorch's way from an operator written in Python to a mode costs as much as recording the call."""
+        tape = self.tape
+
+        def handle_torch_function(function: Function, operands: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not internals.remove_if_alone(tape):
+                return original(function, operands, *args, **kwargs)
+            try:
+                return tape.__torch_function__(function, (), args, kwargs)
+            finally:
+                internals.insert_mode(tape)
+
+        return handle_torch_function
 
     def loader_worker(self, original: Function) -> Function:
         def work(*args: Any, **kwargs: Any) -> Any:

@@ -23,6 +23,8 @@ LOCATOR = Locator(os.path.dirname(torch.__file__), generated_code=("torchinducto
 MODULE_CALL_CODE: CodeType = nn.Module._call_impl.__code__
 NormWithRunningStatistics = nn.modules.batchnorm._NormBase
 Op = torch._ops.OpOverload
+# Each has imported `handle_torch_function` by name.
+PYTHON_OPERATORS = nn.functional, torch._tensor
 
 no_function_modes = _C.DisableTorchFunction
 running_node: Callable[[], Any] = _C._current_autograd_node
@@ -30,6 +32,7 @@ running_node: Callable[[], Any] = _C._current_autograd_node
 any_autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
 _count_modes: Callable[[], int] = _C._len_torch_function_stack
 _pop_mode, _push_mode = _C._pop_torch_function_stack, _C._push_on_torch_function_stack
+_modes_are_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled
 _tracing_state, _transforms_are_active = _C._get_tracing_state, _C._are_functorch_transforms_active
 _running_graph_task: Callable[[], int] = _C._current_graph_task_id
 _HAS_CUDA = torch.backends.cuda.is_built()
@@ -82,6 +85,12 @@ def remove_mode(mode: object) -> int | None:
     return found
 
 
+@compat.hidden_from_compiler
+def remove_if_alone(mode: object) -> bool:
+    return _count_modes() == 1 and _modes_are_enabled() and remove_mode(mode) is not None
+
+
+@compat.hidden_from_compiler
 def insert_mode(mode: object, place: int = 0) -> None:
     """Beneath the user's modes, which pop themselves, but above the default device, which must stay lowest."""
     if not _count_modes():
