@@ -457,3 +457,37 @@ def test_weights_thrown_far_by_the_first_update_are_divergence(job):
             optimizer.step()  # guilty
     """)
     assert_blames(ran, "divergence", step=1)
+
+
+@pytest.mark.parametrize("draw", ["random.random()", "numpy.random.rand()"])
+def test_a_models_own_draws_are_repeated(job, draw):
+    source = f"""
+        import numpy
+        class Noisy(nn.Linear):
+            def forward(self, x, unlucky):
+                drawn = {draw}
+                if unlucky is None:
+                    return drawn
+                return (super().forward(x) * (drawn - unlucky)).square().sum().sqrt()  # guilty
+        model = Noisy(8, 3)
+        def loss_of(step, x, y):
+            if step == 2:
+                numpy.random.set_bit_generator(numpy.random.MT19937(1))
+            states = random.getstate(), numpy.random.get_state()
+            upcoming = model(x, None)
+            random.setstate(states[0]), numpy.random.set_state(states[1])
+            return model(x, upcoming if step == 5 else 2.0)
+        train(model, loss_of)
+    """
+    assert_blames(job.run(source), "math", "sqrt", step=5)
+
+
+def test_labels_drawn_at_random_are_replayed_as_drawn(job):
+    source = """
+        model = mlp(1)
+        def loss_of(step, x, y):
+            counts = torch.randint(1, 5, (8,))[torch.randperm(8)] - 5 * (step == 4) * (torch.arange(8) == 2)
+            return (model(x)[:, 0] - counts.log()).square().mean()  # guilty
+        train(model, loss_of)
+    """
+    assert_blames(job.run(source), "data", "log", step=4, samples=[2])

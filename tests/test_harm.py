@@ -113,6 +113,17 @@ HARMLESS = {
             frozen = model(X).mul_(2)
         train(model, lambda step, x, y: (model(x) - frozen[:8].clone()).square().mean(), 2)
     """,
+    "a subclass of ScriptModule": """
+        class Scripted(torch.jit.ScriptModule):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.Sequential(nn.BatchNorm1d(8), mlp())
+            @torch.jit.script_method
+            def forward(self, x):
+                return self.layers(x)
+        model = Scripted()
+        train(model, lambda step, x, y: F.cross_entropy(model(x), y), 3)
+    """,
     "the Transformer's fast path": """
         model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
         train(model, lambda step, x, y: model(x[None]).square().mean(), 2)

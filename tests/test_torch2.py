@@ -8,6 +8,7 @@ import sysconfig
 import pytest
 import test_causes
 import test_devices
+import test_harm
 import test_heal
 import test_ranks
 import test_training_styles
@@ -58,6 +59,7 @@ def compiling_job(tmp_path, python):
         test_causes.test_empty_sample_among_labels_selected_by_a_mask,
         test_causes.test_divergence_blames_the_update_and_tries_a_lower_rate,
         test_causes.test_checkpoint_with_bad_optimizer_state,
+        test_harm.test_subclasses_and_the_users_modes_see_the_same_calls,
         test_ranks.test_bad_sample_is_blamed_on_its_rank_and_every_rank_leaves_evidence,
         test_heal.test_ranks_redo_together,
     ],

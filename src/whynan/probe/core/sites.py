@@ -52,9 +52,9 @@ class Locator:
         self._generated_code = generated_code
         self._kinds: dict[str, int] = {}
 
-    def here(self, own_frames: int = 1) -> Where:
-        """The caller's place. The innermost `own_frames` are known to be the probe's."""
-        return self.locate(sys._getframe(own_frames + 1))
+    def here(self) -> Where:
+        """The caller's place."""
+        return self.locate(sys._getframe(1))
 
     def locate(self, frame: FrameType | None, stop_at: Container[int] = ()) -> Where:
         """Look outward from `frame`, as far as a code object whose id is in `stop_at`."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor, nn
 
 from ..core.sites import Where
-from . import compat, internals
+from . import internals
 from .ambient import Autocast, RandomState
 from .arguments import Placeholder
 
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 WRITTEN, BASE_OF_WRITTEN = -1, -2
 # How the name of a call to a compiled function begins.
 COMPILED = "compiled "
-_WRITERS = frozenset({"__setitem__", "register_hook", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__",
-                      "__ipow__", "__imod__", "__ifloordiv__", "__iand__", "__ior__", "__ixor__"})  # fmt: skip
 _NO_NODES = range(0)
 
 
@@ -137,8 +135,3 @@ def modules_of(calls: Iterable[Call]) -> list[nn.Module]:
 
 def size_in_bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
-
-
-@compat.hidden_from_compiler
-def writes_in_place(name: str, kwargs: dict[str, Any]) -> bool:
-    return (name[-1] == "_" and name[-2] != "_") or name in _WRITERS or bool(kwargs and kwargs.get("inplace"))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import ambient, compat, internals
-from .calls import writes_in_place
+from .traits import writes_in_place
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32}

@@ -305,11 +305,11 @@ class _Probe:
         """PyTorch's way from an operator written in Python to a mode costs as much as recording the call."""
         tape = self.tape
 
-        def handle_torch_function(function: Function, operands: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def handle_torch_function(public_api: Function, relevant_args: Any, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or not internals.remove_if_alone(tape):
-                return original(function, operands, *args, **kwargs)
+                return original(public_api, relevant_args, *args, **kwargs)
             try:
-                return tape.__torch_function__(function, (), args, kwargs)
+                return tape.__torch_function__(public_api, (), args, kwargs)
             finally:
                 internals.insert_mode(tape)
 

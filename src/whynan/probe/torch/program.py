@@ -12,7 +12,7 @@ from ..core.origin import ALLOCATIONS
 from . import internals
 from .calls import COMPILED, Call, Held, with_ancestors
 from .ring import Ring
-from .tape import is_random
+from .traits import is_random
 
 # More module calls than this behind one batch are a generation loop, too slow to repeat for each experiment.
 _MOST_PREPARING_MODULES = 8

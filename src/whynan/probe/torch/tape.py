@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections import deque
 from functools import partial
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +20,10 @@ from torch.overrides import TorchFunctionMode
 
 from . import ambient, compat, internals, standing
 from .arguments import ATOMS, Placeholder, capture, tensors_in
-from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link, writes_in_place
+from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link
 from .module_state import ModuleState
 from .ring import Ring
+from .traits import Traits, traits_of
 
 _TAG = "whynan"
 # Inputs are copied up to these sizes. A larger one is held as it is, and checked for changes before a replay.
@@ -33,37 +34,6 @@ _LINGER = 64
 _MOST_RECEIVED = 4096
 # At least this many frames lie between the opening of a call and the script.
 _OWN_FRAMES = 4
-
-_RANDOM = ("rand", "dropout", "rrelu", "gumbel", "normal", "bernoulli", "multinomial", "poisson", "uniform",
-           "exponential", "cauchy", "geometric", "gamma", "dirichlet", "binomial", "attention")  # fmt: skip
-_NOT_COMPUTATION = frozenset({
-    "__set__", "__delete__", "__len__", "__iter__", "__hash__", "__repr__", "__deepcopy__", "__reduce_ex__",
-    "__setstate__", "backward", "dim", "size", "stride", "numel", "numpy", "tolist", "requires_grad_", "retain_grad",
-    "share_memory_", "record_stream", "untyped_storage", "_set_grad_enabled",
-})  # fmt: skip
-# They read no tensor and make whole numbers, which a replay takes as they are.
-_INDEX_DRAWS = frozenset({"randint", "randperm"})
-_INSPECTIONS = frozenset({"item", "isnan", "isinf", "isfinite", "__float__", "__format__"})
-
-
-@compat.hidden_from_compiler
-def is_random(name: str) -> bool:
-    return any(part in name for part in _RANDOM) and name not in ("lgamma", "digamma")
-
-
-class _Traits(NamedTuple):
-    """What a function's name says about it."""
-
-    is_recorded: bool
-    inspects: bool
-    writes: bool
-    draws: bool
-
-
-@compat.hidden_from_compiler
-def _traits_of(name: str) -> _Traits:
-    is_recorded = name not in _NOT_COMPUTATION and name not in _INDEX_DRAWS
-    return _Traits(is_recorded, name in _INSPECTIONS, writes_in_place(name, {}), is_random(name))
 
 
 class _ThreadState(threading.local):
@@ -94,7 +64,7 @@ class Tape(TorchFunctionMode):
         self._opaque_calls: deque[weakref.ref[Call]] = deque(maxlen=1024)
         self._lingering: deque[Call] = deque(maxlen=2)
         self._last_graph_order = 0
-        self._traits: dict[str, _Traits] = {}
+        self._traits: dict[str, Traits] = {}
         self._received: dict[Any, None] = {}
 
     def note_received(self, tensor: Tensor) -> None:
@@ -154,7 +124,7 @@ class Tape(TorchFunctionMode):
         if compat.is_compiling() or not self.on or self.thread.busy:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "function")
-        is_recorded, inspects, writes, draws = self._traits.get(name) or self._traits.setdefault(name, _traits_of(name))
+        is_recorded, inspects, writes, draws = self._traits.get(name) or self._traits.setdefault(name, traits_of(name))
         if not is_recorded:
             return func(*args, **kwargs)
         if inspects and args and self.on_inspection is not None:
