@@ -11,6 +11,7 @@ import test_devices
 import test_harm
 import test_heal
 import test_ranks
+import test_readings
 import test_training_styles
 from harness import TESTS, Job, assert_blames, assert_healed, assert_untouched, environment_python
 
@@ -62,6 +63,8 @@ def compiling_job(tmp_path, python):
         test_harm.test_subclasses_and_the_users_modes_see_the_same_calls,
         test_ranks.test_bad_sample_is_blamed_on_its_rank_and_every_rank_leaves_evidence,
         test_heal.test_ranks_redo_together,
+        test_readings.test_the_last_value_of_a_large_gradient_is_read,
+        test_readings.test_mkl_is_found_where_pytorch_has_it,
     ],
     ids=lambda check: check.__name__,
 )

@@ -28,7 +28,7 @@ _last_numpy_state: tuple[bytes, Any] = b"", None
 _numpy_generator: Any = None
 _numpy_generator_bytes: Any = None
 _MT19937_BYTES = 625 * 4  # its key and its position
-_last_python_state: tuple[Any, Any] = None, None
+_last_python_state: tuple[bytes, Any] = b"", None
 _PYTHON_GENERATOR: Any = vars(random)["_inst"]
 _PYTHON_GENERATOR_BYTES = (ctypes.c_char * (_random.Random.__basicsize__ - object.__basicsize__)).from_address(
     id(_PYTHON_GENERATOR) + object.__basicsize__
@@ -89,9 +89,10 @@ def random_state_now() -> RandomState:
 def _python_state() -> Any:
     """Asking makes 625 objects, and most steps draw nothing. The generator's own bytes tell whether one has."""
     global _last_python_state
-    raw = _PYTHON_GENERATOR_BYTES.raw, _PYTHON_GENERATOR.gauss_next
-    if raw != _last_python_state[0]:
-        _last_python_state = raw, _PYTHON_GENERATOR.getstate()
+    raw, state = _last_python_state
+    # Unlike `==`, `startswith` compares them where they lie.
+    if not raw.startswith(_PYTHON_GENERATOR_BYTES) or state[-1] != _PYTHON_GENERATOR.gauss_next:
+        _last_python_state = _PYTHON_GENERATOR_BYTES.raw, _PYTHON_GENERATOR.getstate()
     return _last_python_state[1]
 
 
@@ -104,10 +105,10 @@ def _numpy_state(numpy_random: Any) -> Any:
             return numpy_random.get_state(legacy=False)
         _numpy_generator = generator
         _numpy_generator_bytes = (ctypes.c_char * _MT19937_BYTES).from_address(generator.ctypes.state_address)
-    raw = _numpy_generator_bytes.raw
+    raw, state = _last_numpy_state
     # With a normal number in reserve, a draw leaves the raw state as it is.
-    if raw != _last_numpy_state[0] or _last_numpy_state[1]["has_gauss"]:
-        _last_numpy_state = raw, numpy_random.get_state(legacy=False)
+    if not raw.startswith(_numpy_generator_bytes) or state["has_gauss"]:
+        _last_numpy_state = _numpy_generator_bytes.raw, numpy_random.get_state(legacy=False)
     return _last_numpy_state[1]
 
 

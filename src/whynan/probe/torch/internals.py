@@ -20,6 +20,7 @@ from . import compat
 _C: Any = torch._C
 
 LOCATOR = Locator(os.path.dirname(torch.__file__), generated_code=("torchinductor_", "<eval_with_key>"))
+NATIVE_LIBRARY: str = _C.__file__
 MODULE_CALL_CODE: CodeType = nn.Module._call_impl.__code__
 NormWithRunningStatistics = nn.modules.batchnorm._NormBase
 Op = torch._ops.OpOverload
@@ -36,7 +37,6 @@ _modes_are_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled
 _tracing_state, _transforms_are_active = _C._get_tracing_state, _C._are_functorch_transforms_active
 _running_graph_task: Callable[[], int] = _C._current_graph_task_id
 _HAS_CUDA = torch.backends.cuda.is_built()
-norms_in_own_dtype: Callable[..., Sequence[Tensor]] = torch._foreach_norm
 tree_map = _pytree.tree_map
 # A module's own members by name. Those of a scripted module are no dicts.
 children_of = operator.attrgetter("_modules")

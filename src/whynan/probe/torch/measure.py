@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import compat, internals
+from . import blas, compat, internals
 
 _ACCUMULATE_IN = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 _REAL = frozenset({*_ACCUMULATE_IN, torch.float32, torch.float64})
@@ -56,27 +56,28 @@ def looks_unwritten(weight: Tensor) -> bool:
 
 def read(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[float], list[float]]:
     """The value of each scalar and the norm of each tensor. A norm is finite exactly when its tensor is."""
-    with compat.no_autograd():
-        numbers = _read_on_cpu(scalars, tensors)
-        if numbers is None:
-            with compat.no_autocast():
-                numbers = _read_alike(scalars, tensors) or _read_mixed(scalars, tensors)
-        norms = numbers[len(scalars) :]
-        if not sum(norms) < math.inf:
-            with compat.no_autocast():
-                norms = [norm if math.isfinite(norm) else _careful_norm(t) for norm, t in zip(norms, tensors)]
-    return numbers[: len(scalars)], norms
+    values, norms = _read_on_cpu(scalars, tensors) or _read_anywhere(scalars, tensors)
+    if not sum(norms) < math.inf:
+        with compat.no_autograd(), compat.no_autocast():
+            norms = [norm if math.isfinite(norm) else _careful_norm(t) for norm, t in zip(norms, tensors)]
+    return values, norms
 
 
-def _read_on_cpu(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[float] | None:
-    """There a number costs nothing to fetch, and asking each tensor for its kind would take as long as the norms."""
+def _read_on_cpu(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[float], list[float]] | None:
+    """There a number costs nothing to fetch, so nothing is gathered first."""
     try:
         for tensor in (*scalars, *tensors):
             if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.data_ptr() < _SURELY_ALLOCATED:
                 return None
-        return [number.item() for number in (*scalars, *internals.norms_in_own_dtype(tensors))]
-    except RuntimeError:  # there are none, or one is sparse, nested or of integers
+        return [scalar.item().real for scalar in scalars] if scalars else [], blas.norms_of(tensors)
+    except RuntimeError:  # one is sparse, nested or of integers
         return None
+
+
+def _read_anywhere(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[float], list[float]]:
+    with compat.no_autograd(), compat.no_autocast():
+        numbers = _read_alike(scalars, tensors) or _read_mixed(scalars, tensors)
+    return numbers[: len(scalars)], numbers[len(scalars) :]
 
 
 def _read_alike(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[float] | None:

@@ -1,0 +1,91 @@
+"""The numbers that a sound step records, and the generators' states that it keeps for a replay."""
+
+import json
+
+import pytest
+from harness import assert_blames
+
+EVERY_LAYOUT = """
+    torch.set_num_threads({threads})
+    weights = [
+        torch.randn(300, 301), torch.randn(7), torch.randn(()), torch.randn(0, 3), torch.randn(300, 400).t(),
+        torch.randn(90_000)[1::2], torch.randn(90_001)[1:],
+        torch.randn(8, 8, 32, 32).contiguous(memory_format=torch.channels_last), torch.randn(40_000).double(),
+    ]
+    weights = [nn.Parameter(weight) for weight in weights]
+    optimizer = torch.optim.SGD(weights, 0.1)
+    norm = lambda tensors: math.hypot(*(tensor.detach().double().norm().item() for tensor in tensors))
+    expected = []
+    for step in range(3):
+        optimizer.zero_grad()
+        sum(weight.sin().sum() for weight in weights).backward()
+        expected.append([norm(weight.grad for weight in weights), norm(weights)])
+        optimizer.step()
+    print(__import__("json").dumps(expected))
+"""
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_norms_are_right_for_every_layout(job, threads):
+    ran = job.run(EVERY_LAYOUT.format(threads=threads))
+    gradients, weights = zip(*json.loads(ran.stdout), strict=True)
+    assert ran.report["history"]["gradient_norm"] == pytest.approx(gradients, rel=1e-4)
+    assert ran.report["history"]["weight_norm"] == pytest.approx(weights, rel=1e-4)
+
+
+def test_the_last_value_of_a_large_gradient_is_read(job):
+    source = """
+    weight = nn.Parameter(torch.ones(100_003))
+    weight.data[-1] = 0
+    optimizer = torch.optim.SGD([weight], 0.1)
+    weight.square().sqrt().sum().backward()  # guilty
+    optimizer.step()
+    """
+    assert_blames(job.run(source), "math", "sqrt")
+
+
+def test_mkl_is_found_where_pytorch_has_it(job):
+    source = """
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with torch.autograd.profiler.profile() as profile:
+        model(X).sum().backward()
+        optimizer.step()
+    has_mkl = sys.platform == "linux" and torch.backends.mkl.is_available()
+    print(has_mkl != any("_norm" in event.name for event in profile.function_events))
+    """
+    assert job.run(source).stdout == "True\n"
+
+
+def test_a_small_model_starts_no_threads_for_its_norms(cold_job):
+    source = """
+    import os
+    torch.set_num_threads(2)
+    weight = nn.Parameter(torch.ones(20_000))
+    optimizer = torch.optim.SGD([weight], 0.1)
+    before = len(os.listdir("/proc/self/task"))
+    (weight * weight).sum().backward()
+    optimizer.step()
+    print(len(os.listdir("/proc/self/task")) - before)
+    """
+    assert cold_job.run(source).stdout == cold_job.unwatched().stdout
+
+
+@pytest.mark.parametrize(
+    "draw", ["random.random()", "random.gauss(0, 1)", "numpy.random.rand()", "numpy.random.randn()"]
+)
+@pytest.mark.parametrize("bad_step", [3, 4])
+def test_a_replay_draws_what_the_step_drew(job, draw, bad_step):
+    source = f"""
+    import numpy
+    drawn = []
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            drawn.append({draw})
+            is_bad_draw = drawn[{bad_step}:{bad_step} + 1] == drawn[-1:]
+            return (super().forward(x).square() - 1e3 * is_bad_draw).sqrt()  # guilty
+    model = Noisy(8, 3)
+    train(model, lambda step, x, y: model(x).mean())
+    """
+    ran = job.run(source)
+    assert (ran.finding["step"], ran.outcomes["replay"]) == (bad_step, "nonfinite")
