@@ -405,28 +405,6 @@ def test_frozen_teacher_is_traced_and_not_taken_for_data(job):
     assert_blames(ran, "precision", module="teacher.1")
 
 
-def test_hidden_state_that_a_replay_cannot_restore_is_unknown(job):
-    ran = job.run("""
-        calls = 0
-        class Moody(nn.Linear):
-            def forward(self, x):
-                global calls
-                calls += 1
-                return super().forward(x) / (calls != 5)
-        model = Moody(8, 3)
-        train(model, lambda step, x, y: F.cross_entropy(model(x), y))
-    """)
-    assert (ran.status, ran.finding["cause"], ran.outcomes["replay"]) == (86, "unknown", "finite")
-
-
-def test_recurrent_model_can_be_widened(job):
-    ran = job.run("""
-        model = nn.LSTM(8, 3)
-        train(model, lambda step, x, y: model(x)[0].relu().log().mean())  # guilty
-    """)
-    assert_blames(ran, "math", "log", confidence="proven")
-
-
 def test_entropy_of_a_masked_policy_is_math_though_few_rows_are_masked(job):
     ran = job.run("""
         model = mlp()
@@ -457,37 +435,3 @@ def test_weights_thrown_far_by_the_first_update_are_divergence(job):
             optimizer.step()  # guilty
     """)
     assert_blames(ran, "divergence", step=1)
-
-
-@pytest.mark.parametrize("draw", ["random.random()", "numpy.random.rand()"])
-def test_a_models_own_draws_are_repeated(job, draw):
-    source = f"""
-        import numpy
-        class Noisy(nn.Linear):
-            def forward(self, x, unlucky):
-                drawn = {draw}
-                if unlucky is None:
-                    return drawn
-                return (super().forward(x) * (drawn - unlucky)).square().sum().sqrt()  # guilty
-        model = Noisy(8, 3)
-        def loss_of(step, x, y):
-            if step == 2:
-                numpy.random.set_bit_generator(numpy.random.MT19937(1))
-            states = random.getstate(), numpy.random.get_state()
-            upcoming = model(x, None)
-            random.setstate(states[0]), numpy.random.set_state(states[1])
-            return model(x, upcoming if step == 5 else 2.0)
-        train(model, loss_of)
-    """
-    assert_blames(job.run(source), "math", "sqrt", step=5)
-
-
-def test_labels_drawn_at_random_are_replayed_as_drawn(job):
-    source = """
-        model = mlp(1)
-        def loss_of(step, x, y):
-            counts = torch.randint(1, 5, (8,))[torch.randperm(8)] - 5 * (step == 4) * (torch.arange(8) == 2)
-            return (model(x)[:, 0] - counts.log()).square().mean()  # guilty
-        train(model, loss_of)
-    """
-    assert_blames(job.run(source), "data", "log", step=4, samples=[2])

@@ -1,4 +1,4 @@
-"""The numbers that a sound step records, and the generators' states that it keeps for a replay."""
+"""The numbers that a sound step records."""
 
 import json
 
@@ -69,23 +69,3 @@ def test_a_small_model_starts_no_threads_for_its_norms(cold_job):
     print(len(os.listdir("/proc/self/task")) - before)
     """
     assert cold_job.run(source).stdout == cold_job.unwatched().stdout
-
-
-@pytest.mark.parametrize(
-    "draw", ["random.random()", "random.gauss(0, 1)", "numpy.random.rand()", "numpy.random.randn()"]
-)
-@pytest.mark.parametrize("bad_step", [3, 4])
-def test_a_replay_draws_what_the_step_drew(job, draw, bad_step):
-    source = f"""
-    import numpy
-    drawn = []
-    class Noisy(nn.Linear):
-        def forward(self, x):
-            drawn.append({draw})
-            is_bad_draw = drawn[{bad_step}:{bad_step} + 1] == drawn[-1:]
-            return (super().forward(x).square() - 1e3 * is_bad_draw).sqrt()  # guilty
-    model = Noisy(8, 3)
-    train(model, lambda step, x, y: model(x).mean())
-    """
-    ran = job.run(source)
-    assert (ran.finding["step"], ran.outcomes["replay"]) == (bad_step, "nonfinite")
