@@ -114,6 +114,10 @@ class Session:
         return self.settings.budget_seconds > 0
 
     @property
+    def ends_at_a_finding(self) -> bool:
+        return self.settings.stop and not self.settings.heal
+
+    @property
     def wants_diagnosis(self) -> bool:
         """If not, `diagnose` would only count the step."""
         return self.finding is None or (self._comparing and self.experiments_allowed)

@@ -8,8 +8,10 @@ import ctypes
 import hashlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice
+from types import FunctionType, ModuleType
 from typing import Any, Callable, List, Tuple
 
 import torch
@@ -20,6 +22,7 @@ Autocast = Tuple[Tuple[str, torch.dtype], ...]
 RandomState = List[Tuple[Callable[[Any], Any], Any]]
 
 GENERATOR_NAMES = frozenset({"Generator", "Random", "RandomState"})
+_MOST_OBJECTS_SEARCHED, _MOST_ITEMS_SEARCHED = 1000, 32
 
 # The accelerators that the tape has met. Asking any other for its state could initialise it.
 _accelerators: set[torch.device] = set()
@@ -124,6 +127,21 @@ def own_generator_state(value: Any) -> RandomState:
     if numpy_random is not None and type(value) is numpy_random.Generator:
         return [(partial(setattr, value.bit_generator, "state"), value.bit_generator.state)]
     return []
+
+
+def generators_near(owners: Iterable[Any]) -> list[Any]:
+    """Those among these objects' attributes, however nested, and among the globals of their classes' modules."""
+    searched, kinds = list(owners), set()
+    for owner in islice(searched, _MOST_OBJECTS_SEARCHED):
+        kind = type(owner)
+        if kind in (list, tuple, dict):
+            searched += islice(owner.values() if kind is dict else owner, _MOST_ITEMS_SEARCHED)
+        elif kind.__dictoffset__ and not issubclass(kind, (torch.Tensor, ModuleType, type)):
+            searched += vars(owner).values()
+            kinds.add(owner if kind is FunctionType else kind)
+    modules = {sys.modules.get(kind.__module__) for kind in kinds}
+    searched += [value for space in (*kinds, *modules) for value in getattr(space, "__dict__", {}).values()]
+    return list({id(each): each for each in searched if type(each).__name__ in GENERATOR_NAMES}.values())
 
 
 def set_random_state(state: RandomState) -> None:

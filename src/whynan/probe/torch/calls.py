@@ -73,6 +73,10 @@ class Held(Placeholder):
         self.tensor, self.is_copy = tensor.clone(), True
         return size
 
+    def stand_for(self, tensor: Tensor) -> None:
+        """It has the values that are held here, so whatever made it made them."""
+        self.identity, self.version, self.is_copy = id(tensor), internals.version_of(tensor), True
+
     @property
     def is_stale(self) -> bool:
         return not self.is_copy and internals.version_of(self.tensor) != self.version

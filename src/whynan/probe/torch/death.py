@@ -15,7 +15,7 @@ from . import devices, internals, measure
 from .arguments import tensors_in
 from .calls import Call, Link, with_ancestors
 from .program import Program
-from .step import program_for, site_key
+from .step import site_key
 from .watch import Watch
 
 _SPEAKS_OF_NAN = re.compile(
@@ -83,16 +83,17 @@ def _program_that_raised(watch: Watch, error: BaseException, blames_nan: bool) -
     failed = tape.failed_call
     if failed is not None and failed.failure is type(error) and (blames_nan or isinstance(error, AssertionError)):
         return Program(with_ancestors([failed])).add_preparation(tape.ring)
+    calls = tape.ring.calls()
+    again = watch.loaders.repeat_failure(error) if blames_nan else None
+    if again is not None:
+        error, calls = again[0], [*calls, *again[1]]
     for tensor in _tensors_near(error, blames_nan):
         if measure.is_finite(tensor):
             continue
-        link = (
-            tape.link_to(tensor)
-            if internals.node_of(tensor) is not None
-            else _link_outside_graph(tape.ring.calls(), tensor)
-        )
+        link = tape.link_to(tensor) if internals.node_of(tensor) is not None else _link_outside_graph(calls, tensor)
         if link is not None and link.call is not None:
-            return program_for(tape, link)
+            program = Program(with_ancestors([link.call]), goal=link)
+            return program.follow(program.calls, calls)
     return None
 
 

@@ -35,6 +35,8 @@ def install(session: Session) -> None:
     probe.patch(torch, "compile", probe.compiler)
     probe.patch(torch, "save", probe.saving)
     probe.patch(torch.utils.data._utils.worker, "_worker_loop", probe.loader_worker)
+    if session.ends_at_a_finding:
+        probe.patch(internals.BatchFetcher, "fetch", probe.fetching)
     probe.patch(torch.overrides, "has_torch_function", probe.override_test)
     for module in internals.PYTHON_OPERATORS:
         probe.patch(module, "handle_torch_function", probe.python_dispatch)
@@ -314,6 +316,16 @@ class _Probe:
                 internals.insert_mode(tape)
 
         return handle_torch_function
+
+    def fetching(self, original: Function) -> Function:
+        watch, tape, thread = self.watch, self.tape, self.tape.thread
+
+        def fetch(fetcher: Any, indices: Any) -> Any:
+            if is_compiling() or thread.busy or not (tape.on and thread.taping):
+                return original(fetcher, indices)
+            return watch.loaders.fetch(original, fetcher, indices)
+
+        return fetch
 
     def loader_worker(self, original: Function) -> Function:
         def work(*args: Any, **kwargs: Any) -> Any:

@@ -23,6 +23,7 @@ LOCATOR = Locator(os.path.dirname(torch.__file__), generated_code=("torchinducto
 NATIVE_LIBRARY: str = _C.__file__
 MODULE_CALL_CODE: CodeType = nn.Module._call_impl.__code__
 NormWithRunningStatistics = nn.modules.batchnorm._NormBase
+BatchFetcher = torch.utils.data._utils.fetch._MapDatasetFetcher
 Op = torch._ops.OpOverload
 # Each has imported `handle_torch_function` by name.
 PYTHON_OPERATORS = nn.functional, torch._tensor

@@ -18,7 +18,7 @@ from ..core.remedy import Remedy
 from ..core.retraining import Retraining
 from ..core.sites import Site, Where
 from ..core.trace import Given, Op, Role, Trace, Value
-from . import advice, devices, guards, internals, kernels, measure, replicas, saving, thrift
+from . import advice, devices, guards, internals, kernels, loaders, measure, replicas, saving, thrift
 from .audit import Auditor, run_again
 from .calls import modules_of
 from .draws import Draws
@@ -95,6 +95,11 @@ class TorchLab(Inspecting[Specimen, Result]):
         """Those of the step, in an order that all ranks share."""
         calls = self._program.calls if self._program else []
         return list({id(m): m for m in modules_of(calls)}.values())
+
+    def may_fetch_again(self) -> None:
+        """That can disturb a data set, so it is for a run that is about to end."""
+        if self._program is not None:
+            self._program.extend = partial(loaders.follow_bad_batches, earlier=self._ring.calls())
 
     def use_whole_weights(self, whole: dict[int, Tensor]) -> None:
         self._replay.world.whole_weights = whole

@@ -45,6 +45,12 @@ def has_nan(tensor: Tensor) -> bool:
     return values is not None and bool(torch.isnan(values.detach()).any())
 
 
+def is_same(repeated: Tensor, recorded: Tensor) -> bool:
+    if repeated.shape != recorded.shape or repeated.dtype != recorded.dtype or repeated.layout is not torch.strided:
+        return False
+    return bool(torch.isclose(repeated.detach(), recorded, rtol=1e-3, atol=1e-6, equal_nan=True).all())
+
+
 def looks_unwritten(weight: Tensor) -> bool:
     """Leftover bytes, read as floats, span every order of magnitude. A large constant does not."""
     values = floats_of(weight)

@@ -43,14 +43,20 @@ class Program:
     made_by: dict[Held, tuple[Call, int]] = field(default_factory=dict)
     from_model: set[Held] = field(default_factory=set)
     uniform_draws: set[Held] = field(default_factory=set)
+    # Finds more of the data code by running it. The first replay that needs it calls this, inside its sandbox.
+    extend: Callable[[Program], None] | None = None
 
     def add_preparation(self, ring: Ring) -> Program:
         """Follow the inputs back through the data code, as far as the ring remembers."""
+        return self.follow(self.calls, ring.calls())
+
+    def follow(self, users: list[Call], recorded: list[Call]) -> Program:
+        """Find among the `recorded` calls, which are in order, those that made the inputs of the `users`."""
         makers: dict[int, list[tuple[Call, int]]] = {}
-        for call in ring.calls():
+        for call in recorded:
             for slot, result in call.results.items():
                 makers.setdefault(result.identity, []).append((call, slot))
-        unvisited, seen, modules = list(self.calls), {call.order for call in self.calls}, 0
+        unvisited, seen, modules = list(users), {call.order for call in users}, 0
         while unvisited:
             user = unvisited.pop()
             for held in user.held:

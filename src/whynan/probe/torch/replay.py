@@ -53,6 +53,10 @@ class Replay:
         intervention = intervention or Intervention()
         self.world.check_replayable()
         try:
+            if intervention.prepares_batch and self.program.extend is not None:
+                extend, self.program.extend, self._preparation_checked = self.program.extend, None, False
+                with self.world.sandbox([]):
+                    extend(self.program)
             if intervention.prepares_batch and not self._preparation_checked:
                 self._preparation_checked = True
                 with self._running(Intervention()) as run:
@@ -196,7 +200,7 @@ class Run:
         if held in program.made_by:
             maker, slot = program.made_by[held]
             repeated = self._results.get(maker.order, {}).get(slot)
-            if repeated is not None and (held.is_stale or _same(repeated, held.tensor)):
+            if repeated is not None and (held.is_stale or measure.is_same(repeated, held.tensor)):
                 return
             # The same call on the same inputs gave something else the first time, so the device is a suspect.
             if repeated is not None and not repeated.is_cpu and not program.descends_from_model(held):
@@ -327,12 +331,6 @@ def _links_in(template: Any) -> list[Link]:
     found: list[Any] = []
     rebuild(template, found.append)  # type: ignore[arg-type]
     return [placeholder for placeholder in found if isinstance(placeholder, Link)]
-
-
-def _same(repeated: Tensor, recorded: Tensor) -> bool:
-    if repeated.shape != recorded.shape or repeated.dtype != recorded.dtype or repeated.layout is not torch.strided:
-        return False
-    return bool(torch.isclose(repeated.detach(), recorded, rtol=1e-3, atol=1e-6, equal_nan=True).all())
 
 
 class _Collector(TorchFunctionMode):

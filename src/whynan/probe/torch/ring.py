@@ -12,7 +12,7 @@ from ..core.sites import Where
 from . import internals, measure
 from .calls import Call, size_in_bytes
 
-_MOST_BYTES = 32 << 20
+MOST_BYTES = 32 << 20
 _MOST_CALLS = 4096
 _MOST_WRITERS = 100_000
 
@@ -37,7 +37,7 @@ class Ring:
             sizes[id(held.tensor)] = size_in_bytes(held.tensor)
         for _, _, buffer in call.modules.buffers if call.modules is not None else ():
             sizes[id(buffer)] = size_in_bytes(buffer)
-        if sum(sizes.values()) > _MOST_BYTES:
+        if sum(sizes.values()) > MOST_BYTES:
             return
         users = self._users
         for key, size in sizes.items():
@@ -45,7 +45,7 @@ class Ring:
             users[key] = count + 1
             self._bytes += 0 if count else size
         self._calls.append((call, sizes))
-        while self._calls and (self._bytes > _MOST_BYTES or len(self._calls) > _MOST_CALLS):
+        while self._calls and (self._bytes > MOST_BYTES or len(self._calls) > _MOST_CALLS):
             self._drop_oldest()
 
     def _drop_oldest(self) -> None:

@@ -112,9 +112,7 @@ class World:
                 self._stand_apart(undo)
             for tensor in self.written or ():
                 preserve_values(tensor, undo)
-            undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
-            undo.enter_context(contextlib.redirect_stderr(io.StringIO()))
-            undo.enter_context(warnings.catch_warnings())
+            undo.enter_context(muted())
             undo.enter_context(torch.autograd.set_detect_anomaly(False))
             undo.enter_context(torch.inference_mode(False))
             undo.enter_context(compat.with_function_modes())
@@ -122,6 +120,13 @@ class World:
             torch.clear_autocast_cache()
             undo.callback(torch.clear_autocast_cache)
             yield undo
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    unread = io.StringIO()
+    with contextlib.redirect_stdout(unread), contextlib.redirect_stderr(unread), warnings.catch_warnings():
+        yield
 
 
 def _preserve_module(module: nn.Module, undo: contextlib.ExitStack) -> None:

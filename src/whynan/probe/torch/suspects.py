@@ -68,6 +68,8 @@ class Suspects:
 
     def report(self, suspect: Suspect, **changes: Any) -> None:
         self.pending = None
+        if self.session.ends_at_a_finding:
+            suspect.lab.may_fetch_again()
         self.session.diagnose(
             suspect.lab, replace(suspect.sighting, **changes), finding.traced_to(self.spoiled_buffers)
         )

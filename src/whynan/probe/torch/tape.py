@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..core.sites import Where
 from . import ambient, compat, internals, standing
 from .arguments import ATOMS, Placeholder, capture, tensors_in
 from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link
@@ -29,8 +30,10 @@ _TAG = "whynan"
 # Inputs are copied up to these sizes. A larger one is held as it is, and checked for changes before a replay.
 _OPAQUE_COPY_BYTES = 32 << 20
 _PLAIN_COPY_BYTES = 1 << 20
+# Between two calls there is room for all that a ring holds: the calls of a fetch that is recorded afterwards.
+ORDERS_APART = 1 << 13
 # How many further calls a result that nothing refers to is kept for.
-_LINGER = 64
+_LINGER = 64 * ORDERS_APART
 _MOST_RECEIVED = 4096
 # At least this many frames lie between the opening of a call and the script.
 _OWN_FRAMES = 4
@@ -58,7 +61,7 @@ class Tape(TorchFunctionMode):
         self.failed_call: Call | None = None
         self.last_scalar: tuple[Link, Tensor] | None = None
         self._on_failure = on_failure
-        self._orders = itertools.count(1)
+        self.next_order = itertools.count(ORDERS_APART, ORDERS_APART).__next__
         self._lock = threading.RLock()
         self._busy_threads = 0
         self._opaque_calls: deque[weakref.ref[Call]] = deque(maxlen=1024)
@@ -98,7 +101,7 @@ class Tape(TorchFunctionMode):
 
     def end_step(self) -> None:
         with self._lock:
-            self.ring.end_step(next(self._orders))
+            self.ring.end_step(self.next_order())
             self._release()
 
     def _release(self) -> None:
@@ -177,7 +180,7 @@ class Tape(TorchFunctionMode):
 
     def _open(self, func: Any, name: str, args: Any, kwargs: Any) -> Call:
         where = internals.LOCATOR.locate(sys._getframe(_OWN_FRAMES))
-        call = Call(func, name, next(self._orders), where, torch.is_grad_enabled())
+        call = Call(func, name, self.next_order(), where, torch.is_grad_enabled())
         parts = []
         for part in args:
             kind = type(part)
@@ -228,6 +231,13 @@ class Tape(TorchFunctionMode):
         call.random_state = ambient.random_state_now()
         call.nodes = range(compat.next_node_number(), 1 << 62)
         return call
+
+    def record_source(self, func: Any, name: str, where: Where, given: list[Tensor], results: list[Tensor]) -> None:
+        """One entry for work that was not recorded. `func` makes the results of what it is given."""
+        with self._lock:
+            call = Call(func, name, self.next_order(), where, grad_enabled=False)
+            call.template = self.capture((tuple(given), {}), call)
+            self._keep_outside_graph(call, dict(enumerate(results)), results)
 
     def capture(self, value: Any, call: Call) -> Any:
         return capture(value, partial(self._stand_in, call))

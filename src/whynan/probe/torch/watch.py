@@ -15,6 +15,7 @@ from ..core.session import STEPS_MARKED, Session
 from . import ambient, devices, internals, measure
 from .buffer_watch import BufferWatch
 from .calls import Link
+from .loaders import Loaders
 from .optimizers import Optimizers
 from .patient import TorchPatient
 from .scrutiny import Scrutiny
@@ -41,6 +42,7 @@ class Watch:
         self.scrutiny = Scrutiny(self.session, self.tape, self.suspects.make)
         self.updates = UpdateWatch(self.suspects, self.scrutiny)
         self._buffers = BufferWatch(self.suspects)
+        self.loaders = Loaders(self.tape, self._guarded)
         self.loss_sites: set[Any] = set()
         self._scaling: tuple[Any, Tensor] | None = None
         self.last_inspected: int | None = None

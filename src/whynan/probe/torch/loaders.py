@@ -1,0 +1,147 @@
+"""Spare a DataLoader's work on each sample from being recorded.
+
+Recording a call takes several times as long as indexing a tensor, and a batch takes hundreds of calls. So a fetch is
+one entry on the tape. When a finding is about to end the run, a bad batch is fetched again, and recorded call by call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Callable, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.sites import Where
+from . import ambient, internals, measure
+from .arguments import tensors_in
+from .calls import Call, size_in_bytes
+from .program import Program
+from .ring import MOST_BYTES
+from .sandbox import muted
+from .tape import ORDERS_APART, Tape
+
+# A fetch that makes no more calls than this is cheap to record.
+_FEW_CALLS = 16
+
+
+class _Source(NamedTuple):
+    """The probe must not keep a data set alive, and a collate function may be its method."""
+
+    dataset: weakref.ref[Any]
+    collate: weakref.ref[Any]
+    generators: Sequence[Any]
+
+    def random_state(self) -> ambient.RandomState:
+        state = ambient.random_state_now()
+        for generator in self.generators:
+            state += ambient.own_generator_state(generator)
+        return state
+
+
+class Fetch:
+    """All that it takes to fetch a batch again. As an entry's function, it only hands the batch on."""
+
+    def __init__(self, source: _Source, is_batched: bool, indices: Any) -> None:
+        self._source, self._is_batched, self._indices = source, is_batched, indices
+        self._grad_enabled, self._autocast = torch.is_grad_enabled(), ambient.autocast_now()
+        self._random_state = source.random_state()
+        self.where = internals.LOCATOR.here()
+
+    def __call__(self, *batch: Tensor) -> tuple[Tensor, ...]:
+        return batch
+
+    def repeat(self, before: int) -> tuple[Any, list[Call]]:
+        """The batch or the error, and the calls made, with orders that lead up to `before`."""
+        fetcher = internals.BatchFetcher(self._source.dataset(), self._is_batched, self._source.collate(), False)
+        tape, present_state = Tape(lambda _: None), self._source.random_state()
+        tape.on = True
+        ambient.set_random_state(self._random_state)
+        try:
+            with muted(), torch.set_grad_enabled(self._grad_enabled), ambient.autocast_as(self._autocast), tape:
+                outcome = fetcher.fetch(self._indices)
+        except Exception as error:
+            outcome = error
+        ambient.set_random_state(present_state)
+        calls, now = tape.ring.calls(), internals.LOCATOR.here()
+        for order, call in enumerate(calls, before - len(calls)):
+            call.order = order
+            # A call with no frame of the user's inside the fetch belongs to the line that asked for the batch.
+            call.where = Where(*(then if own == here else own for own, here, then in zip(call.where, now, self.where)))
+        return outcome, calls
+
+
+class Loaders:
+    def __init__(self, tape: Tape, guarded: Callable[..., Any]) -> None:
+        self._tape, self._guarded = tape, guarded
+        self._spared: dict[tuple[int, int], _Source] = {}
+        # The latest fetch, if it raised, and the id of its error.
+        self._failed: tuple[Fetch, int] | None = None
+
+    def fetch(self, original: Callable[[Any, Any], Any], fetcher: Any, indices: Any) -> Any:
+        tape, key = self._tape, (id(fetcher.dataset), id(fetcher.collate_fn))
+        source, self._failed = self._spared.get(key), None
+        if source is None:
+            began_at = tape.next_order()
+            batch = original(fetcher, indices)
+            if tape.next_order() - began_at > (_FEW_CALLS + 1) * ORDERS_APART:
+                self._guarded(self._consider, key, fetcher, batch, began_at)
+            return batch
+        paused = tape.pause()
+        fetch = self._guarded(Fetch, source, fetcher.auto_collation, indices)
+        try:
+            batch = original(fetcher, indices)
+        except Exception as error:
+            self._failed = fetch and (fetch, id(error))
+            raise
+        else:
+            if fetch is not None:
+                self._guarded(self._record, key, fetch, batch)
+            return batch
+        finally:
+            tape.resume(paused)
+
+    def _consider(self, key: tuple[int, int], fetcher: Any, batch: Any, began_at: int) -> None:
+        """A fetch that takes part in the graph, or runs a model, is part of the step and stays recorded."""
+        calls = (call for call in self._tape.ring.calls() if call.order > began_at)
+        if any(call.links or (call.modules and call.modules.has_parameters) for call in calls):
+            return
+        with internals.no_function_modes(), contextlib.suppress(TypeError):  # a list cannot be held weakly
+            if not any(tensor.requires_grad for tensor in tensors_in(batch)):
+                owners, forget = (fetcher.dataset, fetcher.collate_fn), partial(self._spared.pop, key)
+                dataset, collate = (weakref.ref(owner, forget) for owner in owners)
+                self._spared[key] = _Source(dataset, collate, ambient.generators_near(owners))
+
+    def _record(self, key: tuple[int, int], fetch: Fetch, batch: Any) -> None:
+        with internals.no_function_modes():
+            tensors = _plain_tensors_in(batch)
+            if any(tensor.requires_grad for tensor in tensors):
+                self._spared.pop(key, None)
+            elif tensors and 2 * sum(map(size_in_bytes, tensors)) <= MOST_BYTES:
+                # Copies, since the script may go on to change the batch in place.
+                self._tape.record_source(fetch, "DataLoader", fetch.where, [t.clone() for t in tensors], tensors)
+
+    def repeat_failure(self, error: BaseException) -> tuple[BaseException, list[Call]] | None:
+        """If a fetch raised `error`: the same error from a recorded fetch, and the calls that led to it."""
+        if self._failed is None or self._failed[1] != id(error):
+            return None
+        outcome, calls = self._failed[0].repeat(self._tape.next_order())
+        return (outcome, calls) if type(outcome) is type(error) else None
+
+
+def follow_bad_batches(program: Program, earlier: list[Call]) -> None:
+    """Extend the program into the data set's code, where that gives the same bad batch again."""
+    for call in program.with_makers(program.calls):
+        if isinstance(call.func, Fetch) and not all(measure.is_finite(held.tensor) for held in call.held):
+            batch, calls = call.func.repeat(call.order)
+            for new, held in zip(_plain_tensors_in(batch), call.held):
+                if measure.is_same(new, held.tensor):
+                    held.stand_for(new)
+            program.follow([call], [*earlier, *calls])
+
+
+def _plain_tensors_in(batch: Any) -> list[Tensor]:
+    return [t for t in tensors_in(batch) if type(t) is Tensor and t.layout is torch.strided and not t.is_nested]
