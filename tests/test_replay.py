@@ -78,3 +78,29 @@ def test_a_replay_draws_what_the_step_drew(job, draw, bad_step):
     """
     ran = job.run(source)
     assert (ran.finding["step"], ran.outcomes["replay"]) == (bad_step, "nonfinite")
+
+
+def test_small_calls_outside_the_graph_are_traced_though_recorded_in_short(job):
+    source = """
+        model, weights = mlp(), torch.ones(200, 4)
+        weights[77] = 0
+        def loss_of(step, x, y):
+            shares = [weights[row] / weights[row].sum() for row in range(step * 8, step * 8 + 8)]  # guilty
+            return F.cross_entropy(model(x * torch.stack(shares)[:, :1]), y)
+        train(model, loss_of)
+    """
+    assert_blames(job.run(source), "data", "div", step=9, samples=[5])
+
+
+def test_a_small_input_overwritten_since_is_not_replayed_with_its_new_values(job):
+    source = """
+        model, scale = mlp(), torch.ones(8, 1)
+        def loss_of(step, x, y):
+            scale.data[2] = math.inf if step == 4 else 1
+            scaled = x * scale
+            scale.fill_(1)
+            return F.cross_entropy(model(scaled), y)
+        train(model, loss_of)
+    """
+    finding = job.run(source).finding
+    assert (finding["cause"], finding["phase"], finding["samples"]) == ("data", "input", [2])

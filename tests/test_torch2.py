@@ -57,7 +57,7 @@ def compiling_job(tmp_path, python):
     "check",
     [
         test_loaders.test_a_data_set_spoiled_before_training,
-        test_loaders.test_the_probes_work_does_not_grow_with_the_batch_and_the_data_set_is_freed,
+        test_loaders.test_a_data_set_that_dies_of_its_own_nan,
         test_causes.test_fully_masked_row_inside_a_library_layer,
         test_causes.test_data_set_spoiled_by_its_preparation_names_that_line,
         test_causes.test_empty_sample_among_labels_selected_by_a_mask,

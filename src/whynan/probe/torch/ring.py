@@ -11,6 +11,7 @@ from ..core.origin import ALLOCATIONS
 from ..core.sites import Where
 from . import internals, measure
 from .calls import Call, size_in_bytes
+from .jots import Jot
 
 MOST_BYTES = 32 << 20
 _MOST_CALLS = 4096
@@ -19,17 +20,20 @@ _MOST_WRITERS = 100_000
 
 class Ring:
     def __init__(self) -> None:
-        # Each with the sizes of the tensors that it holds, by id.
-        self._calls: deque[tuple[Call, dict[int, int]]] = deque()
+        self._calls: deque[Call | Jot] = deque()
+        # By a call's order, the sizes of the tensors that it holds; and how many calls hold each. Both go by id.
+        self._sizes: dict[int, dict[int, int]] = {}
         self._users: dict[int, int] = {}
         self._bytes = 0
         self._step_began_at = 0
+        self.is_in_setup = True
         self._spoiled_in_setup: list[Call] = []
         # Until the first step: which call last wrote the memory at an address. It explains bad initial weights.
-        self._setup_writers: dict[int, tuple[str, Where]] | None = {}
+        self._setup_writers: dict[int, tuple[str, Where]] = {}
+        self._expanded: dict[int, Call] = {}
 
     def add(self, call: Call) -> None:
-        if self._setup_writers is not None and len(self._setup_writers) < _MOST_WRITERS:
+        if self.is_in_setup and len(self._setup_writers) < _MOST_WRITERS:
             for address in _addresses_written(call):
                 self._setup_writers[address] = (call.name, call.where)
         sizes = {}
@@ -39,36 +43,54 @@ class Ring:
             sizes[id(buffer)] = size_in_bytes(buffer)
         if sum(sizes.values()) > MOST_BYTES:
             return
-        users = self._users
+        users, added = self._users, 0
         for key, size in sizes.items():
             count = users.get(key, 0)
             users[key] = count + 1
-            self._bytes += 0 if count else size
-        self._calls.append((call, sizes))
+            added += 0 if count else size
+        self._sizes[call.order] = sizes
+        self.append(call, added)
+
+    def append(self, entry: Call | Jot, size: int) -> None:
+        self._calls.append(entry)
+        self._bytes += size
         while self._calls and (self._bytes > MOST_BYTES or len(self._calls) > _MOST_CALLS):
             self._drop_oldest()
 
     def _drop_oldest(self) -> None:
-        for key, size in self._calls.popleft()[1].items():
-            count = self._users.pop(key)
-            if count > 1:
-                self._users[key] = count - 1
-            else:
-                self._bytes -= size
+        entry = self._calls.popleft()
+        if isinstance(entry, Jot):
+            self._bytes -= entry.size
+            if self._expanded:
+                self._expanded.pop(entry.order, None)
+        else:
+            for key, size in self._sizes.pop(entry.order).items():
+                count = self._users.pop(key)
+                if count > 1:
+                    self._users[key] = count - 1
+                else:
+                    self._bytes -= size
         if not self._calls:
             self._bytes = 0  # a tensor resized between two calls would leave the count off
 
     def end_step(self, order: int) -> None:
         """Keep this step's calls for one more, since loaders fetch a batch ahead."""
-        if self._setup_writers is not None:
-            self._setup_writers = None
-            self._spoiled_in_setup = [call for call, _ in self._calls if _made_nonfinite(call)]
-        while self._calls and self._calls[0][0].order < self._step_began_at:
+        if self.is_in_setup:
+            self.is_in_setup, self._setup_writers = False, {}
+            self._spoiled_in_setup = list(filter(_made_nonfinite, self.calls()))
+        while self._calls and self._calls[0].order < self._step_began_at:
             self._drop_oldest()
         self._step_began_at = order
 
     def calls(self) -> list[Call]:
-        by_order = {call.order: call for call in (*self._spoiled_in_setup, *(call for call, _ in self._calls))}
+        by_order = {call.order: call for call in self._spoiled_in_setup}
+        with internals.no_function_modes():
+            for entry in list(self._calls):
+                if isinstance(entry, Call):
+                    by_order[entry.order] = entry
+                elif entry.order not in self._expanded and not entry.reads_more_than(MOST_BYTES):
+                    self._expanded[entry.order] = entry.expand()
+        by_order.update(self._expanded)
         return [by_order[order] for order in sorted(by_order)]
 
     def last_write(self, tensor: Tensor) -> Call | None:
@@ -77,9 +99,9 @@ class Ring:
 
     def writer_of(self, tensor: Tensor) -> tuple[str, Where] | None:
         call = self.last_write(tensor)
-        if self._setup_writers is None:  # later on, a module may have written it since, unseen
+        if not self.is_in_setup:  # later on, a module may have written it since, unseen
             return (call.name, call.where) if call and call.writes else None
-        return (call.name, call.where) if call else (self._setup_writers or {}).get(_address(tensor))
+        return (call.name, call.where) if call else self._setup_writers.get(_address(tensor))
 
 
 def _address(tensor: Tensor) -> int:

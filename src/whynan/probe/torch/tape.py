@@ -22,6 +22,7 @@ from ..core.sites import Where
 from . import ambient, compat, internals, standing
 from .arguments import ATOMS, Placeholder, capture, tensors_in
 from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link
+from .jots import jot_down
 from .module_state import ModuleState
 from .ring import Ring
 from .traits import Traits, traits_of
@@ -137,9 +138,30 @@ class Tape(TorchFunctionMode):
         result = standing.call(func, name, args, kwargs) if standing.in_force else func(*args, **kwargs)
         if call is not None:
             self._guarded(self._close, call, args, result)
-        elif not writes and _may_hold_tensors(result, name):
-            self._guarded(self._record_finished, func, name, args, kwargs, result)
+        elif not writes and type(result) not in ATOMS:
+            self._after_plain(func, name, args, kwargs, result)
         return result
+
+    @compat.hidden_from_compiler
+    def _after_plain(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        if type(result) is not Tensor or result.requires_grad or self._received or self.ring.is_in_setup:
+            if _may_hold_tensors(result, name):
+                self._guarded(self._record_finished, func, name, args, kwargs, result)
+            return
+        # Reading `.grad` computes nothing, and would record the parameter as its source.
+        if name == "__get__" or not internals.values_are_real():
+            return
+        try:  # as `_guarded` does, but no mode of the user's lies beneath this one to see what a jot reads
+            with self._lock:
+                jot = jot_down(self.next_order, func, name, args, kwargs, result, sys._getframe(2))
+                if jot is not None:
+                    self.ring.append(jot, jot.size)
+                    if self._last_graph_order and jot.order - self._last_graph_order > _LINGER:
+                        self._release()
+                    return
+        except Exception as error:
+            self._on_failure(error)
+        self._guarded(self._record_finished, func, name, args, kwargs, result)
 
     def call_opaque(self, func: Any, name: str, args: Any, kwargs: Any, module: nn.Module | None = None) -> Any:
         if not self.thread.taping and not self._guarded(self._adopts_thread, module):
@@ -335,7 +357,6 @@ class Tape(TorchFunctionMode):
         self.ring.add(call)
 
 
-@compat.hidden_from_compiler
 def _may_hold_tensors(result: Any, name: str) -> bool:
     if isinstance(result, Tensor):
         # Reading `.grad` computes nothing, unlike `.T`, and would record the parameter as its source.
