@@ -19,10 +19,11 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 WITH_PEER, ALONE, HEALING = ("plain", "whynan", "peer"), ("plain", "whynan"), ("by_hand", "healed")
+LOOPS = ("table", "pictures", "sparse", "unrolled", "rollout")
 # The ways, the environment that has the framework, the script and its arguments.
 WORKLOADS = {
     **{name: (WITH_PEER, ".venv", "torch_models.py", name) for name in ("mlp", "wide", "cnn", "transformer")},
-    **{name: (WITH_PEER, ".venv", "torch_loops.py", name) for name in ("table", "pictures", "rollout")},
+    **{name: (WITH_PEER, ".venv", "torch_loops.py", name) for name in LOOPS},
     **{name: (ALONE, ".venv", "torch_pretrained.py", name) for name in ("gpt2", "resnet50")},
     "ddp": (ALONE, ".venv", "torch_ddp.py"),
     "widen": (HEALING, ".venv", "torch_faulty.py", "widen"),

@@ -104,3 +104,22 @@ def test_a_small_input_overwritten_since_is_not_replayed_with_its_new_values(job
     """
     finding = job.run(source).finding
     assert (finding["cause"], finding["phase"], finding["samples"]) == ("data", "input", [2])
+
+
+def test_a_long_list_of_annotations_is_passed_by_and_one_of_tensors_is_not(job):
+    source = """
+        class Tagged(nn.Linear):
+            def forward(self, rows, notes):
+                return super().forward(torch.stack([row["x"] for row in rows])).sum(1).square().sqrt()  # guilty
+        model, body, entered = Tagged(8, 3, bias=False), nn.Linear(8, 8, bias=False), []
+        notes = [{"boxes": [[1, 2, 3, 4]] * 10} for _ in range(5000)]
+        def loss_of(step, x, y):
+            rows = [{"x": row} for row in body(X[:70] * (step != 3))]
+            sys.setprofile(lambda frame, event, _: entered.append(event) if event == "call" else None)
+            loss = model(rows, notes).mean()
+            sys.setprofile(None)
+            assert len(entered) < 5000 * (step + 1)
+            return loss
+        train(nn.ModuleList([model, body]), loss_of)
+    """
+    assert_blames(job.run(source), "math", "sqrt", step=3)

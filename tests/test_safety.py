@@ -38,6 +38,30 @@ def test_training_survives_a_fault_in_the_watch(job, victim):
     assert ran.stdout == job.write(HEALTHY).unwatched().stdout
 
 
+LOADED = """
+    batches = iter(torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, Y), 16))
+    model = nn.ModuleList([mlp(), mlp()])
+    train(model, lambda *_: F.cross_entropy(model[0](next(batches)[0] * 2), Y[:16]))
+"""
+
+
+@pytest.mark.parametrize(
+    "victim",
+    ["torch.ambient generators_near", "torch.loaders Fetch", "torch.tape Tape record_source", "torch.tape jot_down",
+     "torch.touched Touched norms_of"],
+)  # fmt: skip
+def test_training_survives_a_fault_in_a_shortcut(job, victim):
+    ran = job.run(BREAK.format(error="KeyError('injected')", victim=victim) + LOADED)
+    assert (ran.status, ran.report["status"], ran.stderr.count("injected")) == (0, "unwatched", 1)
+    assert ran.stdout == job.write(LOADED).unwatched().stdout
+
+
+def test_the_verdict_survives_a_fault_in_fetching_a_batch_again(job):
+    broken = BREAK.format(error="KeyError('injected')", victim="torch.loaders Fetch repeat")
+    ran = job.run(broken + "    X[70] = math.nan" + LOADED)
+    assert (ran.status, ran.finding["cause"], ran.finding["samples"]) == (86, "data", [6])
+
+
 @pytest.mark.parametrize(
     ("victim", "cause"),
     [("torch.lab TorchLab trace", "unknown"), ("core.bench explain", "unknown"), ("torch.lab TorchLab batch", "math"),

@@ -1,6 +1,7 @@
-"""Loops that do much small work outside the model."""
+"""Loops that do much small work outside the model, or use little of a large one."""
 
 import sys
+from itertools import count
 
 import timing
 import torch
@@ -62,8 +63,31 @@ def rollout():
     return model, losses()
 
 
-model, losses = {"table": table, "pictures": pictures, "rollout": rollout}[sys.argv[2]]()
-optimizer = torch.optim.AdamW(model.to(timing.DEVICE).parameters(), 1e-5)
+def unrolled():
+    """The loop over 50 moments is the script's own, outside any module."""
+    model = nn.ModuleList([nn.LSTMCell(64, 128), nn.Linear(128, 10)])
+    inputs, labels = torch.randn(50, 32, 64, device=timing.DEVICE), torch.randint(10, (50, 32), device=timing.DEVICE)
+
+    def losses():
+        while True:
+            state, loss = None, 0
+            for moment, label in zip(inputs, labels, strict=True):
+                state = model[0](moment, state)
+                loss = loss + nn.functional.cross_entropy(model[1](state[0]), label)
+            yield loss
+
+    return model, losses()
+
+
+def sparse():
+    """Each step moves 1,024 rows of a million."""
+    model = nn.Embedding(1_000_000, 64, sparse=True)
+    return model, (model(torch.randint(1_000_000, (1024,), device=timing.DEVICE)).square().mean() for _ in count())
+
+
+model, losses = {each.__name__: each for each in (table, pictures, rollout, unrolled, sparse)}[sys.argv[2]]()
+rule = torch.optim.SparseAdam if sys.argv[2] == "sparse" else torch.optim.AdamW
+optimizer = rule(model.to(timing.DEVICE).parameters(), 1e-5)
 
 
 def step():

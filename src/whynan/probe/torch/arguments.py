@@ -40,7 +40,7 @@ def capture(
         return stand_in(value) if issubclass(kind, Tensor) else value
     objects_left = objects_left or [_MOST_OBJECTS]
     if kind is tuple or kind is list:
-        if len(value) > _LONG_LIST and type(value[0]) in ATOMS:
+        if len(value) > _LONG_LIST and (type(value[0]) in ATOMS or _seems_plain(value, depth - 1)):
             return value
         parts = []
         for part in value:
@@ -62,6 +62,17 @@ def capture(
     items = dict(dict.items(value)) if issubclass(kind, dict) else list(value) if issubclass(kind, tuple) else None
     fields = getattr(value, "__dict__", {})
     return _Instance(kind, *(capture(part, stand_in, depth, objects_left) for part in (fields, items)))
+
+
+def _seems_plain(items: Any, depth: int) -> bool:
+    """Going through thousands of rows or annotations would take longer than the call. Three stand for them all."""
+    samples = items[0], items[len(items) // 2], items[-1]
+    found: list[Any] = []
+    for sample in samples:
+        if type(sample) not in (list, tuple, dict) or not sample:
+            return False
+        capture(sample, found.append, depth)  # type: ignore[arg-type]
+    return not found
 
 
 def _is_record(value: Any) -> bool:

@@ -171,6 +171,11 @@ def dense_part(tensor: Tensor) -> Tensor | None:
     return None if tensor.is_quantized or is_freed else tensor
 
 
+def rows_in(sparse: Tensor) -> Tensor:
+    """With repeats: `indices` wants the tensor coalesced first."""
+    return sparse._indices()[0]
+
+
 def storage_of(tensor: Tensor) -> StorageWeakRef | None:
     """A name for the tensor's memory, shared by its views and never reused while it is held."""
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
@@ -201,6 +206,12 @@ def optimizer_shell(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any
     for name in ("step", "found_inf", "grad_scale"):
         vars(shell).pop(name, None)
     return shell
+
+
+def parts_of_fetcher(fetcher: Any) -> tuple[Any, Any, Any]:
+    """Its data set, its collate function, and whether it takes a list of indices. This never raises."""
+    field = vars(fetcher).get
+    return field("dataset"), field("collate_fn"), field("auto_collation")
 
 
 def numpy_generator(numpy_random: Any) -> Any:

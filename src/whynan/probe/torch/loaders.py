@@ -82,16 +82,17 @@ class Loaders:
         self._failed: tuple[Fetch, int] | None = None
 
     def fetch(self, original: Callable[[Any, Any], Any], fetcher: Any, indices: Any) -> Any:
-        tape, key = self._tape, (id(fetcher.dataset), id(fetcher.collate_fn))
+        dataset, collate, is_batched = internals.parts_of_fetcher(fetcher)
+        tape, key = self._tape, (id(dataset), id(collate))
         source, self._failed = self._spared.get(key), None
         if source is None:
             began_at = tape.next_order()
             batch = original(fetcher, indices)
             if tape.next_order() - began_at > (_FEW_CALLS + 1) * ORDERS_APART:
-                self._guarded(self._consider, key, fetcher, batch, began_at)
+                self._guarded(self._consider, key, (dataset, collate), batch, began_at)
             return batch
         paused = tape.pause()
-        fetch = self._guarded(Fetch, source, fetcher.auto_collation, indices)
+        fetch = self._guarded(Fetch, source, is_batched, indices)
         try:
             batch = original(fetcher, indices)
         except Exception as error:
@@ -104,15 +105,14 @@ class Loaders:
         finally:
             tape.resume(paused)
 
-    def _consider(self, key: tuple[int, int], fetcher: Any, batch: Any, began_at: int) -> None:
+    def _consider(self, key: tuple[int, int], owners: tuple[Any, Any], batch: Any, began_at: int) -> None:
         """A fetch that takes part in the graph, or runs a model, is part of the step and stays recorded."""
         calls = (call for call in self._tape.ring.calls() if call.order > began_at)
         if any(call.links or (call.modules and call.modules.has_parameters) for call in calls):
             return
         with internals.no_function_modes(), contextlib.suppress(TypeError):  # a list cannot be held weakly
             if not any(tensor.requires_grad for tensor in tensors_in(batch)):
-                owners, forget = (fetcher.dataset, fetcher.collate_fn), partial(self._spared.pop, key)
-                dataset, collate = (weakref.ref(owner, forget) for owner in owners)
+                dataset, collate = (weakref.ref(owner, partial(self._spared.pop, key)) for owner in owners)
                 self._spared[key] = _Source(dataset, collate, ambient.generators_near(owners))
 
     def _record(self, key: tuple[int, int], fetch: Fetch, batch: Any) -> None:

@@ -16,6 +16,7 @@ from ..core.sites import Where
 from . import measure
 from .calls import size_in_bytes
 from .ring import Ring
+from .touched import Touched, follows_gradients
 
 # A model this small keeps a copy of its first weights, from which a lower learning rate can be tried.
 _MOST_BYTES_REMEMBERED = 4 << 20
@@ -33,6 +34,8 @@ class Record:
     # A subclass's `step` may call its parent's, which is watched too.
     is_updating: bool = False
     first_weights: dict[int, Tensor] = field(default_factory=dict)
+    # While its updates leave some weights or rows alone.
+    touched: Touched | None = None
 
 
 class Optimizers:
@@ -78,6 +81,10 @@ class Optimizers:
     def weights(self) -> list[Tensor]:
         return [weight for each, _ in self._ready() for weight in weights_of(each)]
 
+    def partly_read(self) -> list[Tensor]:
+        optimizers = (each for each, known in self._ready() if known.touched is not None)
+        return [weight for each in optimizers for weight in weights_of(each) if weight.requires_grad]
+
     def meet_new(self, ring: Ring) -> None:
         if not self._has_unmeasured:
             return
@@ -93,19 +100,22 @@ class Optimizers:
                 if sum(map(size_in_bytes, weights)) <= _MOST_BYTES_REMEMBERED and all(map(_is_plain, weights)):
                     known.first_weights = {id(weight): weight.detach().to("cpu", copy=True) for weight in weights}
 
-    def measure(self, optimizer: Optimizer) -> list[Tensor]:
+    def measure(self, optimizer: Optimizer, after_update: bool = False) -> list[Tensor]:
         """Returns the weights that have gone bad."""
         trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
         trained.reverse()  # the last to be updated are still in the processor's cache, and the first are needed next
-        self._known[id(optimizer)].weight_norm, bad = self.check(trained)
+        known = self._known[id(optimizer)]
+        is_partial = after_update and [w for w in trained if (gradient := w.grad) is None or gradient.is_sparse]
+        known.touched = (known.touched or Touched(optimizer)) if is_partial and follows_gradients(optimizer) else None
+        known.weight_norm, bad = self.check(trained, known.touched)
         self._sum_norms()
         bad.reverse()
         return bad
 
-    def check(self, weights: Sequence[Tensor]) -> tuple[float, list[Tensor]]:
+    def check(self, weights: Sequence[Tensor], touched: Touched | None = None) -> tuple[float, list[Tensor]]:
         if self.bad_from_start:
             weights = [weight for weight in weights if id(weight) not in self.bad_from_start]
-        _, norms = measure.read([], weights)
+        norms = touched.norms_of(weights) if touched else measure.read([], weights)[1]
         norm = math.hypot(*norms)
         if norm < math.inf:
             return norm, []

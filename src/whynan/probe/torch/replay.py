@@ -55,7 +55,7 @@ class Replay:
         try:
             if intervention.prepares_batch and self.program.extend is not None:
                 extend, self.program.extend, self._preparation_checked = self.program.extend, None, False
-                with self.world.sandbox([]):
+                with self.world.sandbox([]), contextlib.suppress(Exception):  # the batch is then taken as recorded
                     extend(self.program)
             if intervention.prepares_batch and not self._preparation_checked:
                 self._preparation_checked = True

@@ -14,6 +14,7 @@ from .optimizers import weights_of
 from .step import Step
 from .suspects import Suspect
 from .tape import Tape
+from .touched import follows_gradients
 
 
 class Scrutiny:
@@ -54,7 +55,7 @@ class Scrutiny:
         )
         size = sum(weight.numel() for weight in weights)
         # A line search, or a rule that finds its own step size, is not bound by the learning rate.
-        is_bound = type(optimizer).__module__.startswith("torch.optim") and type(optimizer).__name__ != "LBFGS"
+        is_bound = follows_gradients(optimizer)
         if not (is_bound and weights and self._core.leaps.weights_leap(number, before, after, rate, size)):
             return
         norms = measure.read([], weights)[1]

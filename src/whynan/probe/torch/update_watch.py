@@ -41,7 +41,7 @@ class UpdateWatch:
         return norm, [weight for weight in bad if id(weight) in seen_before]
 
     def check_weights_updated_by_hand(self) -> None:
-        _, bad = self.optimizers.check(self._unchecked_weights)
+        _, bad = self.optimizers.check(self._unchecked_weights or self.optimizers.partly_read())
         if bad:
             where = internals.LOCATOR.here()
             self.weights_spoiled_by_hand(bad[0], where, self.session.steps - 1)
@@ -91,7 +91,7 @@ class UpdateWatch:
         if session.healer is not None and self.skipped.give_back():
             return
         before = optimizers.weight_norm
-        bad = optimizers.measure(optimizer)
+        bad = optimizers.measure(optimizer, after_update=True)
         if (bad or optimizers.weight_norm >= 2 * before) and session.finding is None and session.steps:
             if bad:
                 self._blame_update(optimizer, bad[0], had_state, state_was_bad)
