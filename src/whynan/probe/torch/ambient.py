@@ -140,7 +140,8 @@ def generators_near(owners: Iterable[Any]) -> list[Any]:
             searched += vars(owner).values()
             kinds.add(owner if kind is FunctionType else kind)
     modules = {sys.modules.get(kind.__module__) for kind in kinds}
-    searched += [value for space in (*kinds, *modules) for value in getattr(space, "__dict__", {}).values()]
+    for space in (*kinds, *modules):
+        searched += getattr(space, "__dict__", {}).values()
     return list({id(each): each for each in searched if type(each).__name__ in GENERATOR_NAMES}.values())
 
 
