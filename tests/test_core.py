@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from whynan.probe.core import source
+from whynan.probe.core import evidence, source
 from whynan.probe.core.history import History, Reading
 from whynan.probe.core.sites import Site
 
@@ -17,6 +17,11 @@ def history_of(losses, gradients=None, weights=None):
     for step, loss in enumerate(losses):
         history.add(Reading(step, loss, (gradients or losses)[step], weights[step] if weights else 1.0, None))
     return history
+
+
+@pytest.mark.parametrize(("seconds_taken", "due"), [(0.003, 1002), (0.02, 1008), (5, 1024)])
+def test_ranks_that_wrote_a_moment_apart_write_together_next(seconds_taken, due):
+    assert [now + evidence.seconds_to_next_write(seconds_taken, now) for now in (1000.25, 1001.5)] == [due, due]
 
 
 def test_history_is_bounded_and_spans_the_run():

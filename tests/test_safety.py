@@ -151,6 +151,23 @@ def test_an_output_folder_that_stops_taking_writes(job):
     assert ran.status == 86 and "cause: math" in ran.stderr and "Traceback" not in ran.stderr
 
 
+def test_a_slow_disk_is_written_to_less_often(job):
+    source = """
+        import os, time
+        def replace_slowly(draft, path, replace=os.replace):
+            print("written")
+            time.sleep(0.2)
+            replace(draft, path)
+        os.replace = replace_slowly
+        model = mlp()
+        train(model, lambda step, x, y: time.sleep(0.6) or F.cross_entropy(model(x), y))
+    """
+    ran = job.run(source)
+    # At the first step, at the end, and perhaps where the clock came round between them.
+    assert 2 <= ran.stdout.count("written") <= 3
+    assert (ran.report["steps_watched"], ran.report["complete"]) == (12, True)
+
+
 def test_sigkill_in_mid_diagnosis_leaves_a_report(cold_job):
     cold_job.write(BREAK.format(error="__import__('os').killpg(0, 9)", victim="torch.lab TorchLab batch") + FAULTY)
     assert cold_job.start("run", "train.py", start_new_session=True).wait(200) == -9

@@ -19,6 +19,8 @@ JOB_MARK = "job-"
 FRAMEWORK_MARK = "framework-"
 # An empty file can often still be made on a full disk.
 UNSAVED_MARK = "unsaved"
+_WRITE_PERIODS_SECONDS = 2, 4, 8, 16, 32, 64
+_SHARE_SPENT_WRITING = 0.002
 
 
 def write_json(path: str, content: dict[str, Any], indent: int | None = None) -> None:
@@ -39,6 +41,13 @@ def write_json(path: str, content: dict[str, Any], indent: int | None = None) ->
             if not attempts_left:
                 raise
             time.sleep(0.01)
+
+
+def seconds_to_next_write(seconds_taken: float, wall_clock: float) -> float:
+    """A slow disk is written to less often. Ranks wait for each other, so the clock has them write at the same step."""
+    affordable = (period for period in _WRITE_PERIODS_SECONDS if seconds_taken <= period * _SHARE_SPENT_WRITING)
+    period = next(affordable, _WRITE_PERIODS_SECONDS[-1])
+    return period - wall_clock % period
 
 
 def leave_mark(run_folder: str, name: str) -> None:

@@ -21,7 +21,6 @@ from .lab import Lab, Sighting
 from .remedy import Remedy
 from .settings import FOUND_EXIT_STATUS, Settings
 
-_SAVE_EVERY_SECONDS = 2.0
 _MOST_BAD_STEPS_LISTED = 1000
 _MOST_STEPS_EXAMINED = 5
 STEPS_MARKED = 3
@@ -86,8 +85,10 @@ class Session:
             self.council.record(reading.step, reading.loss, own_gradient_norm)
         self.history.add(reading)
         self.steps += 1
-        if time.monotonic() >= self._next_save:
+        if (began := time.monotonic()) >= self._next_save:
             self.save()
+            ended = time.monotonic()
+            self._next_save = ended + evidence.seconds_to_next_write(ended - began, time.time())
 
     def count_bad_step(self, step: int) -> None:
         if not self._bad_steps or step > self._last_bad_step:
@@ -235,7 +236,6 @@ class Session:
         return {"loss": evidence.number(own.loss), "gradient_norm": evidence.number(own.gradient_norm)}
 
     def save(self, finished: bool = False) -> None:
-        self._next_save = time.monotonic() + _SAVE_EVERY_SECONDS
         content = {
             "format": evidence.FORMAT,
             "host": platform.node(),
