@@ -11,6 +11,7 @@ import test_devices
 import test_harm
 import test_heal
 import test_loaders
+import test_memory
 import test_ranks
 import test_readings
 import test_training_styles
@@ -64,6 +65,8 @@ def compiling_job(tmp_path, python):
         test_causes.test_divergence_blames_the_update_and_tries_a_lower_rate,
         test_causes.test_checkpoint_with_bad_optimizer_state,
         test_harm.test_subclasses_and_the_users_modes_see_the_same_calls,
+        test_memory.test_a_slice_of_a_large_data_set_is_traced,
+        test_memory.test_a_frozen_model_that_cannot_be_run_again_is_not_taken_for_data_either,
         test_ranks.test_bad_sample_is_blamed_on_its_rank_and_every_rank_leaves_evidence,
         test_heal.test_ranks_redo_together,
         test_readings.test_the_last_value_of_a_large_gradient_is_read,

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import OrderedDict
+from collections.abc import Iterator
+from enum import Enum
+from types import FunctionType
 from typing import Any, Callable
 
 import torch
@@ -18,6 +22,10 @@ class Placeholder:
     """Stands for a tensor in a template."""
 
     __slots__ = ()
+
+
+_WEIGHTLESS = (Placeholder, nn.Module, weakref.ref, type, FunctionType, Enum, int, float, complex, str, range,
+               torch.memory_format, torch.layout, torch.Generator)  # fmt: skip
 
 
 class _Instance:
@@ -113,6 +121,19 @@ def rebuild(template: Any, fill: Callable[[Any], Tensor], depth: int = 3 * _DEEP
     if template.fields:
         vars(instance).update(rebuild(template.fields, fill, depth - 1))
     return instance
+
+
+def strangers_in(template: Any, depth: int = 3 * _DEEPEST) -> Iterator[Any]:
+    """What a template holds as it is, and may be large: arrays, long lists, and objects that could not be copied."""
+    kind = type(template)
+    if kind is _Instance:
+        yield from strangers_in((template.fields, template.items), depth)
+    elif depth and kind in (tuple, list, dict) and len(template) <= _LONG_LIST:
+        for part in template.values() if kind is dict else template:
+            if type(part) not in ATOMS:
+                yield from strangers_in(part, depth - 1)
+    elif not issubclass(kind, _WEIGHTLESS):
+        yield template
 
 
 def tensors_in(value: Any) -> list[Tensor]:

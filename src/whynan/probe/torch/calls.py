@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..core.sites import Where
@@ -53,13 +54,15 @@ class Link(Placeholder):
 class Held(Placeholder):
     """A tensor from outside the autograd graph, or one of its leaves."""
 
-    __slots__ = ("identity", "is_copy", "received", "tensor", "untraced", "version")
+    __slots__ = ("_memory", "_reserved", "identity", "is_copy", "is_gone", "received", "tensor", "untraced", "version")
 
     def __init__(self, tensor: Tensor, untraced: bool = False) -> None:
         self.tensor = tensor
         self.identity = id(tensor)
         self.version = internals.version_of(tensor)
-        self.is_copy = False
+        self.is_copy = self.is_gone = False
+        # The number of the original's memory, once `tensor` is something else.
+        self._memory: int | None = None
         # It belongs to the graph, but no recorded call made it.
         self.untraced = untraced
         # A collective wrote it, so it holds other ranks' values.
@@ -70,16 +73,39 @@ class Held(Placeholder):
         tensor = self.tensor
         if type(tensor) is not Tensor or tensor.requires_grad or (size := size_in_bytes(tensor)) > byte_limit:
             return 0
+        self._memory = self.memory
         self.tensor, self.is_copy = tensor.clone(), True
         return size
+
+    def let_go(self) -> None:
+        """Its `id` may now pass to another tensor. The number of its memory cannot, while that is held weakly."""
+        self._memory, self._reserved = self.memory, internals.storage_of(self.tensor)
+        self.tensor, self.is_gone = torch.empty(0, device="cpu"), True
+
+    @staticmethod
+    def gone() -> Held:
+        held = Held(torch.empty(0, device="cpu"))
+        held.is_gone = True
+        return held
+
+    @property
+    def memory(self) -> int:
+        return self._memory or internals.memory_of(self.tensor)[0]
+
+    def is_read_as(self, later: Held) -> bool:
+        """Whether this result is the tensor that a later call took."""
+        if self.identity != later.identity:
+            return False
+        return not self.is_gone or (self._reserved is not None and self.memory == later.memory)
 
     def stand_for(self, tensor: Tensor) -> None:
         """It has the values that are held here, so whatever made it made them."""
         self.identity, self.version, self.is_copy = id(tensor), internals.version_of(tensor), True
+        self._memory = internals.memory_of(tensor)[0]
 
     @property
     def is_stale(self) -> bool:
-        return not self.is_copy and internals.version_of(self.tensor) != self.version
+        return self.is_gone or (not self.is_copy and internals.version_of(self.tensor) != self.version)
 
 
 class Call:
@@ -87,9 +113,12 @@ class Call:
 
     __slots__ = (
         "__weakref__", "autocast", "backward_passes", "failure", "func", "grad_enabled", "held", "in_graph", "links",
-        "modules", "name", "nodes", "opaque", "order", "outputs", "random_state", "results", "template", "where",
-        "writes",
+        "may_hold_strangers", "memories", "modules", "name", "nodes", "opaque", "order", "outputs", "random_state",
+        "results", "size", "template", "where", "writes",
     )  # fmt: skip
+    # Set for a call in the ring: the bytes that it alone keeps alive, and those of each memory that it may share.
+    size: int
+    memories: dict[int, int]
 
     def __init__(self, func: Any, name: str, order: int, where: Where, grad_enabled: bool) -> None:
         self.func = func
@@ -98,6 +127,7 @@ class Call:
         self.where = where
         self.grad_enabled = grad_enabled
         self.template: Any = None
+        self.may_hold_strangers = False
         self.links: list[Link] = []
         self.held: list[Held] = []
         self.autocast: Autocast = ()

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..core import process
 from . import devices, internals, measure
 from .arguments import tensors_in
-from .calls import Call, Link, with_ancestors
+from .calls import Call, Held, Link, with_ancestors
 from .program import Program
 from .step import site_key
 from .watch import Watch
@@ -113,7 +113,8 @@ def _tensors_near(error: BaseException, blames_nan: bool) -> Iterator[Tensor]:
 
 
 def _link_outside_graph(calls: list[Call], tensor: Tensor) -> Link | None:
-    made = ((call, slot) for call in reversed(calls) for slot, held in call.results.items() if held.tensor is tensor)
+    seen = Held(tensor)
+    made = ((call, slot) for call in reversed(calls) for slot, held in call.results.items() if held.is_read_as(seen))
     return next((Link(call, slot) for call, slot in made if call.held or call.links), None)
 
 

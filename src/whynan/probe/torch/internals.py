@@ -18,6 +18,7 @@ from ..core.sites import Locator
 from . import compat
 
 _C: Any = torch._C
+_PLAIN = Tensor, nn.Parameter
 
 LOCATOR = Locator(os.path.dirname(torch.__file__), generated_code=("torchinductor_", "<eval_with_key>"))
 NATIVE_LIBRARY: str = _C.__file__
@@ -167,7 +168,7 @@ def dense_part(tensor: Tensor) -> Tensor | None:
     if tensor.layout is not torch.strided or tensor.is_nested:
         return tensor.values() if not tensor.is_mkldnn else None
     # Sharding engines free the memory under a live tensor, and reading it then crashes the process.
-    is_freed = type(tensor) in (Tensor, nn.Parameter) and not tensor.untyped_storage().nbytes()
+    is_freed = type(tensor) in _PLAIN and not tensor.untyped_storage().nbytes()
     return None if tensor.is_quantized or is_freed else tensor
 
 
@@ -178,8 +179,19 @@ def rows_in(sparse: Tensor) -> Tensor:
 
 def storage_of(tensor: Tensor) -> StorageWeakRef | None:
     """A name for the tensor's memory, shared by its views and never reused while it is held."""
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+    plain = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
     return StorageWeakRef(tensor.untyped_storage()) if plain else None
+
+
+def memory_of(tensor: Tensor) -> tuple[int, int]:
+    """A number for the memory that the tensor keeps alive, and its bytes. A view keeps all that it is a view of."""
+    try:
+        if type(tensor) in _PLAIN:
+            storage = tensor.untyped_storage()
+            return storage._cdata, max(storage.nbytes(), tensor.numel())  # an expanded tensor grows when it is copied
+    except RuntimeError:  # it is sparse, or its memory is another library's
+        pass
+    return id(tensor), tensor.numel() * tensor.element_size()
 
 
 def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

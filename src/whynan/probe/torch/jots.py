@@ -12,10 +12,9 @@ from torch import Tensor
 from ..core.sites import Position, Where
 from . import ambient, internals
 from .arguments import ATOMS
-from .calls import Call, Held, size_in_bytes
+from .burden import MOST_UNSHARED_BYTES
+from .calls import Call, Held
 
-# A tensor that several jots hold is counted for each, so large ones would crowd out the rest of the ring.
-_MOST_BYTES = 32 << 10
 # A named tuple's own constructor is written in Python.
 _make_tuple = tuple.__new__
 
@@ -36,16 +35,14 @@ class Jot(NamedTuple):
     grad_enabled: bool
     autocast: ambient.Autocast
     size: int
-
-    def reads_more_than(self, byte_limit: int) -> bool:
-        """It may be a view of a whole data set, and a replay copies a call's inputs."""
-        return any(size_in_bytes(part) > byte_limit for part in self.args if type(part) is Tensor)
+    memories: dict[int, int]
 
     def expand(self) -> Call:
         call = Call(self.func, self.name, self.order, Where(self.user, self.inner), self.grad_enabled)
         parts = tuple(Held(part) if type(part) is Tensor else part for part in self.args)
         call.template, call.autocast, call.in_graph = (parts, self.kwargs), self.autocast, False
         call.held, call.results = [part for part in parts if type(part) is Held], {0: Held(self.result)}
+        call.size, call.memories = self.size, self.memories
         for held, version in zip((*call.held, call.results[0]), self.versions):
             held.version = version
         return call
@@ -54,18 +51,21 @@ class Jot(NamedTuple):
 def jot_down(
     next_order: Callable[[], int], func: Any, name: str, args: Any, kwargs: Any, result: Tensor, frame: FrameType
 ) -> Jot | None:
-    """None unless the arguments are constants and small plain tensors, and none needs a gradient."""
+    """None unless the arguments are constants and plain tensors, and none needs a gradient."""
     if kwargs and not ATOMS.issuperset(map(type, kwargs.values())):
         return None
     versions: tuple[int, ...] = ()
-    size, base = 0, internals.base_of(result)
+    size, memories = 0, {}
     for part in (*args, result):
         kind = type(part)
         if kind is Tensor:
-            if part is not base:  # the view would keep it alive anyway
-                size += part.numel() * part.element_size()
-            if part.requires_grad or size > _MOST_BYTES:
+            if part.requires_grad:
                 return None
+            key, count = internals.memory_of(part)
+            if count > MOST_UNSHARED_BYTES:
+                memories[key] = count
+            else:
+                size += count
             if not part.is_cpu:
                 ambient.meet(part.device)
             versions += (internals.version_of(part),)
@@ -87,5 +87,6 @@ def jot_down(
             grad_enabled,
             ambient.autocast_now(),
             size,
+            memories,
         ),
     )

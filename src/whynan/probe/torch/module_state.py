@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from . import ambient, compat, internals
 from .arguments import Placeholder, rebuild
+from .calls import Held
 
 # nn.Module's own bookkeeping fills the first places of every instance's __dict__.
 _BOOKKEEPING = len(vars(nn.Module()))
@@ -22,13 +23,17 @@ _LARGEST_BUFFER_COPIED = 1 << 18
 
 
 class ModuleState:
-    __slots__ = ("_modules", "_references", "_states", "buffers", "generators", "has_parameters", "parameters")
+    __slots__ = (
+        "_modules", "_references", "_states", "attributes", "buffers", "generators", "has_parameters", "parameters",
+    )  # fmt: skip
 
     def __init__(self, root: nn.Module, stand_in: Callable[[Tensor], Placeholder], copy_buffers: bool) -> None:
         self._modules: list[nn.Module] = [root]
         self._references: Sequence[weakref.ref[nn.Module]] = ()
         self._states: list[dict[str, Any]] = []
         self.buffers: list[tuple[weakref.ref[nn.Module], str, Tensor]] = []
+        # The tensors in those states that no graph holds, such as the last call's attention map.
+        self.attributes: list[Held] = []
         self.generators: ambient.RandomState = []
         # Each module's own table, and no copy: a lazy or sharded module changes it during the call.
         self.parameters: list[dict[str, Tensor | None]] = []
@@ -64,12 +69,20 @@ class ModuleState:
                 if kind in _PLAIN or (kind is FunctionType and name == "forward"):
                     state[name] = value
                 elif kind is Tensor:
-                    state[name] = stand_in(value)
+                    state[name] = self._keep(stand_in(value))
                 elif kind is tuple:
                     if value and type(value[0]) is Tensor:  # a recurrent layer's hidden state
-                        state[name] = tuple(stand_in(item) if type(item) is Tensor else item for item in value)
+                        state[name] = tuple(self._keep(stand_in(t)) if type(t) is Tensor else t for t in value)
                 elif kind.__name__ in ambient.GENERATOR_NAMES:
                     self.generators += ambient.own_generator_state(value)
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def _keep(self, placeholder: Placeholder) -> Placeholder:
+        if type(placeholder) is Held:
+            self.attributes.append(placeholder)
+        return placeholder
 
     def _note_buffers(self, module: nn.Module, buffers: dict[str, Any]) -> None:
         for name, buffer in buffers.items():

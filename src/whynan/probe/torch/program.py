@@ -9,7 +9,7 @@ from typing import Any, Callable
 from torch import Tensor
 
 from ..core.origin import ALLOCATIONS
-from . import internals
+from . import internals, measure
 from .calls import COMPILED, Call, Held, with_ancestors
 from .ring import Ring
 from .traits import is_random
@@ -52,10 +52,10 @@ class Program:
 
     def follow(self, users: list[Call], recorded: list[Call]) -> Program:
         """Find among the `recorded` calls, which are in order, those that made the inputs of the `users`."""
-        makers: dict[int, list[tuple[Call, int]]] = {}
+        makers: dict[int, list[tuple[Call, int, Held]]] = {}
         for call in recorded:
             for slot, result in call.results.items():
-                makers.setdefault(result.identity, []).append((call, slot))
+                makers.setdefault(result.identity, []).append((call, slot, result))
         unvisited, seen, modules = list(users), {call.order for call in users}, 0
         while unvisited:
             user = unvisited.pop()
@@ -63,15 +63,19 @@ class Program:
                 earlier = [made for made in makers.get(held.identity, ()) if made[0].order < user.order]
                 if not earlier or held.tensor.requires_grad or held.received:
                     continue
-                maker, slot = earlier[-1]
+                maker, slot, result = earlier[-1]
+                if not result.is_read_as(held):
+                    continue
                 if maker.name in ("rand", "rand_like", "uniform_"):
                     self.uniform_draws.add(held)
                 if maker.links or (maker.modules is not None and maker.modules.has_parameters):
                     self.from_model.add(held)
                 modules += maker.opaque and maker.order not in seen
-                if _is_source(maker) or maker.results[slot].version != held.version:
+                if _is_source(maker) or result.version != held.version:
                     continue
                 if maker.opaque and modules > _MOST_PREPARING_MODULES:
+                    continue
+                if _is_needless(maker, held):
                     continue
                 self.made_by[held] = (maker, slot)
                 fresh = [call for call in with_ancestors([maker]) if call.order not in seen]
@@ -90,6 +94,14 @@ class Program:
                 unvisited += filter(None, (link.call for link in call.links))
         return [found[order] for order in sorted(found)]
 
+    def makers_done_after(self, calls: list[Call]) -> dict[int, list[int]]:
+        """By a call's order: the orders of the makers whose results it is the last to read."""
+        last = {self.made_by[held][0].order: call.order for call in calls for held in call.held if held in self.made_by}
+        done: dict[int, list[int]] = {}
+        for maker, reader in last.items():
+            done.setdefault(reader, []).append(maker)
+        return done
+
     def compiled_calls(self) -> list[Call]:
         return [
             call
@@ -101,6 +113,11 @@ class Program:
     def descends_from_model(self, held: Held) -> bool:
         ancestors = self.with_makers([self.made_by[held][0]]) if held in self.made_by else []
         return any(other in self.from_model for other in (held, *(h for call in ancestors for h in call.held)))
+
+
+def _is_needless(maker: Call, made: Held) -> bool:
+    """To make large tensors again takes time and memory, which only a bad value is worth."""
+    return any(held.is_gone for held in maker.held) and not made.is_stale and measure.is_finite(made.tensor)
 
 
 def _is_source(call: Call) -> bool:

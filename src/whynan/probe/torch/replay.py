@@ -7,7 +7,7 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -125,9 +125,11 @@ class Run:
         program = self.program
         calls = program.with_makers(program.calls) if self._prepares else program.calls
         escapes = [link for call in calls for link in call.links] + _links_in(program.goal)
+        done = program.makers_done_after(calls)
         try:
             for call in calls:
                 self._execute(call, escapes)
+                self._free(done.get(call.order, ()))
             goal = program.read_goal() if program.read_goal else tensors_in(rebuild(program.goal, self._fill))
             seeds = rebuild(program.seeds, self._fill)
         except ReachedBackward as reached:
@@ -184,15 +186,19 @@ class Run:
         program = self.program
         calls = program.with_makers(program.calls)
         makers = {call.order for call in program.with_makers(maker for maker, _ in program.made_by.values())}
-        self._prepares = True
+        self._prepares, done = True, program.makers_done_after(calls)
         for call in calls:
             for held in call.held:
                 self._check_maker(held)
             if call.order in makers:
-                try:
+                with contextlib.suppress(Exception):  # its inputs are gone; what it made is taken as recorded
                     self._execute(call, [link for other in calls for link in other.links] if call.opaque else [])
-                except Exception:  # its inputs are gone; what it made is taken as recorded
-                    continue
+            self._free(done.get(call.order, ()))
+
+    def _free(self, orders: Iterable[int]) -> None:
+        """The script did not hold all that its data code made at once, and it may not fit."""
+        for order in orders:
+            self._results.pop(order, None)
 
     def _check_maker(self, held: Held) -> None:
         program = self.program
@@ -205,7 +211,9 @@ class Run:
             # The same call on the same inputs gave something else the first time, so the device is a suspect.
             if repeated is not None and not repeated.is_cpu and not program.descends_from_model(held):
                 return
-        if repeated is not None or program.descends_from_model(held):
+        if program.descends_from_model(held):
+            program.from_model.add(held)  # for the later calls, which can no longer look past it
+        if repeated is not None or held in program.from_model:
             self.replay.untraced.add(held)
         program.made_by.pop(held, None)
 
@@ -273,6 +281,8 @@ class Run:
         return tensor
 
     def _recorded(self, held: Held) -> Tensor:
+        if held.is_gone:
+            raise NotRun("an input was too large to keep")
         tensor = held.tensor
         if self.program.is_update:
             overwritten = held.is_stale and tensor.is_floating_point()
@@ -304,7 +314,7 @@ class Run:
         return Given(role, input_name(call, held), call.where.site)
 
     def _fill_attribute(self, placeholder: Link | Held) -> Tensor:
-        if isinstance(placeholder, Held):
+        if isinstance(placeholder, Held) and not placeholder.is_gone:
             return placeholder.tensor
         try:
             return self._fill(placeholder)

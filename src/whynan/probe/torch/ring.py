@@ -2,96 +2,124 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Iterator
 
 from torch import Tensor
 
 from ..core.origin import ALLOCATIONS
 from ..core.sites import Where
-from . import internals, measure
-from .calls import Call, size_in_bytes
+from . import burden, internals, measure
+from .calls import Call
 from .jots import Jot
 
 MOST_BYTES = 32 << 20
+_LARGE_BYTES = 1 << 20
 _MOST_CALLS = 4096
 _MOST_WRITERS = 100_000
 
 
 class Ring:
+    """When it is full, large tensors go before calls do. Without its maker, a model's output would pass for data."""
+
     def __init__(self) -> None:
-        self._calls: deque[Call | Jot] = deque()
-        # By a call's order, the sizes of the tensors that it holds; and how many calls hold each. Both go by id.
-        self._sizes: dict[int, dict[int, int]] = {}
-        self._users: dict[int, int] = {}
-        self._bytes = 0
-        self._step_began_at = 0
+        # By their order: all the entries, and those that hold a large memory.
+        self._entries: OrderedDict[int, Call | Jot] = OrderedDict()
+        self._heavy: OrderedDict[int, None] = OrderedDict()
+        # For each memory that entries may share: how many hold it, and its size.
+        self._shared: dict[int, tuple[int, int]] = {}
+        self._bytes = self._large_bytes = 0
+        self._step_began_at = self._expired_before = 0
         self.is_in_setup = True
         self._spoiled_in_setup: list[Call] = []
         # Until the first step: which call last wrote the memory at an address. It explains bad initial weights.
         self._setup_writers: dict[int, tuple[str, Where]] = {}
+        # Apart from the entries, since a replay's threads read the ring without the tape's lock.
         self._expanded: dict[int, Call] = {}
 
     def add(self, call: Call) -> None:
         if self.is_in_setup and len(self._setup_writers) < _MOST_WRITERS:
             for address in _addresses_written(call):
                 self._setup_writers[address] = (call.name, call.where)
-        sizes = {}
-        for held in (*call.held, *call.results.values()):
-            sizes[id(held.tensor)] = size_in_bytes(held.tensor)
-        for _, _, buffer in call.modules.buffers if call.modules is not None else ():
-            sizes[id(buffer)] = size_in_bytes(buffer)
-        if sum(sizes.values()) > MOST_BYTES:
-            return
-        users, added = self._users, 0
-        for key, size in sizes.items():
-            count = users.get(key, 0)
-            users[key] = count + 1
-            added += 0 if count else size
-        self._sizes[call.order] = sizes
-        self.append(call, added)
+        burden.weigh(call)
+        self.append(call)
 
-    def append(self, entry: Call | Jot, size: int) -> None:
-        self._calls.append(entry)
-        self._bytes += size
-        while self._calls and (self._bytes > MOST_BYTES or len(self._calls) > _MOST_CALLS):
-            self._drop_oldest()
+    def append(self, entry: Call | Jot) -> None:
+        entries = self._entries
+        # Python collects garbage when objects pile up. Freeing one entry for each new one keeps their count level.
+        if entries and (oldest := next(iter(entries))) < self._expired_before:
+            self._drop(oldest)
+        entries[entry.order] = entry
+        self._bytes += entry.size
+        if entry.memories:
+            self._hold(entry)
+            if max(entry.memories.values()) > MOST_BYTES:
+                self._lighten(entry.order, MOST_BYTES)
+        while self._bytes > MOST_BYTES and self._large_bytes > MOST_BYTES // 2 and self._heavy:
+            self._lighten(next(iter(self._heavy)), _LARGE_BYTES)
+        while self._bytes > MOST_BYTES or len(entries) > _MOST_CALLS:
+            self._drop(next(iter(entries)))
 
-    def _drop_oldest(self) -> None:
-        entry = self._calls.popleft()
-        if isinstance(entry, Jot):
-            self._bytes -= entry.size
-            if self._expanded:
-                self._expanded.pop(entry.order, None)
-        else:
-            for key, size in self._sizes.pop(entry.order).items():
-                count = self._users.pop(key)
-                if count > 1:
-                    self._users[key] = count - 1
-                else:
-                    self._bytes -= size
-        if not self._calls:
-            self._bytes = 0  # a tensor resized between two calls would leave the count off
+    def _drop(self, order: int) -> None:
+        entry = self._entries.pop(order)
+        self._bytes -= entry.size
+        if entry.memories:
+            self._release(entry)
+        if self._expanded:
+            self._expanded.pop(order, None)
+
+    def _lighten(self, order: int, byte_limit: int) -> None:
+        call = self._entries[order] = self._as_call(self._entries[order])
+        self._bytes -= call.size
+        self._release(call)
+        burden.lighten(call, byte_limit)
+        self._bytes += call.size
+        self._hold(call)
+
+    def _hold(self, entry: Call | Jot) -> None:
+        for key, size in entry.memories.items():
+            holders, counted = self._shared.get(key) or (0, size)
+            self._shared[key] = holders + 1, counted
+            if not holders:
+                self._count(size, 1)
+            if size > _LARGE_BYTES:
+                self._heavy[entry.order] = None
+
+    def _release(self, entry: Call | Jot) -> None:
+        self._heavy.pop(entry.order, None)
+        for key in entry.memories:
+            holders, counted = self._shared.pop(key)
+            if holders > 1:
+                self._shared[key] = holders - 1, counted
+            else:
+                self._count(counted, -1)
+
+    def _count(self, size: int, sign: int) -> None:
+        self._bytes += sign * size
+        self._large_bytes += sign * size * (size > _LARGE_BYTES)
+
+    def _as_call(self, entry: Call | Jot) -> Call:
+        if isinstance(entry, Call):
+            return entry
+        return self._expanded.get(entry.order) or self._expanded.setdefault(entry.order, entry.expand())
 
     def end_step(self, order: int) -> None:
         """Keep this step's calls for one more, since loaders fetch a batch ahead."""
         if self.is_in_setup:
             self.is_in_setup, self._setup_writers = False, {}
             self._spoiled_in_setup = list(filter(_made_nonfinite, self.calls()))
-        while self._calls and self._calls[0].order < self._step_began_at:
-            self._drop_oldest()
-        self._step_began_at = order
+            for call in self._spoiled_in_setup:
+                self._drop(call.order)
+        while self._entries and (oldest := next(iter(self._entries))) < self._expired_before:
+            self._drop(oldest)
+        self._expired_before, self._step_began_at = self._step_began_at, order
 
     def calls(self) -> list[Call]:
-        by_order = {call.order: call for call in self._spoiled_in_setup}
         with internals.no_function_modes():
-            for entry in list(self._calls):
-                if isinstance(entry, Call):
-                    by_order[entry.order] = entry
-                elif entry.order not in self._expanded and not entry.reads_more_than(MOST_BYTES):
-                    self._expanded[entry.order] = entry.expand()
-        by_order.update(self._expanded)
-        return [by_order[order] for order in sorted(by_order)]
+            recent = [
+                self._as_call(entry) for entry in [*self._entries.values()] if entry.order >= self._expired_before
+            ]
+        return sorted([*self._spoiled_in_setup, *recent], key=lambda call: call.order)
 
     def last_write(self, tensor: Tensor) -> Call | None:
         address = _address(tensor)

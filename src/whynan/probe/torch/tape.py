@@ -155,7 +155,7 @@ class Tape(TorchFunctionMode):
             with self._lock:
                 jot = jot_down(self.next_order, func, name, args, kwargs, result, sys._getframe(2))
                 if jot is not None:
-                    self.ring.append(jot, jot.size)
+                    self.ring.append(jot)
                     if self._last_graph_order and jot.order - self._last_graph_order > _LINGER:
                         self._release()
                     return
@@ -262,6 +262,7 @@ class Tape(TorchFunctionMode):
             self._keep_outside_graph(call, dict(enumerate(results)), results)
 
     def capture(self, value: Any, call: Call) -> Any:
+        call.may_hold_strangers = True
         return capture(value, partial(self._stand_in, call))
 
     def _stand_in(self, call: Call, tensor: Tensor) -> Placeholder:

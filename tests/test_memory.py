@@ -1,0 +1,200 @@
+"""The probe keeps little alive, and what it lets go of costs no verdict."""
+
+import pytest
+from harness import assert_blames, assert_untouched
+
+# So that glibc gives freed tensors back.
+RETURNING = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+PEAK = """
+    import resource
+    def peak_mb():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+"""
+EVALUATION = """
+    import numpy
+    class Wide(nn.Linear):
+        def forward(self, x, *others):
+            return super().forward(x).sum() + torch.ones(10_000_000)
+    class FirstToken(Wide):
+        def forward(self, x):
+            return super().forward(x)[:3]
+    class Attentive(Wide):
+        def forward(self, x):
+            self.attention = super().forward(x)
+            return self.attention[:3].clone()
+    class Detector(nn.Linear):
+        def forward(self, frame):
+            return super().forward(X)
+    wide, first_token, attentive, detector = Wide(8, 3), FirstToken(8, 3), Attentive(8, 3), Detector(8, 3)
+    deep = nn.Sequential(*[nn.Identity() for _ in range(20_000 * {is_deep})], nn.Linear(8, 3))
+    train(model := mlp(), lambda step, x, y: model(x).mean(), 2)
+    with torch.{mode}():
+        for turn in range(40):
+            {work}
+            if turn == 2:
+                before = peak_mb()
+    print(peak_mb() - before)
+"""
+TEACHER = """
+    class Teacher(nn.Linear):
+        def forward(self, x):
+            sizes = super().forward(x[:, :8]).abs()[:, :1] + self.shift
+            return sizes.log() * torch.ones({width})  # guilty
+    class FirstToken(Teacher):
+        def forward(self, x):
+            return super().forward(x)[:, :3]
+    teacher, model = {kind}(8, 3), mlp()
+    def loss_of(step, x, y):
+        teacher.shift = 1.0 if step != 3 else -99.0
+        with torch.no_grad():
+            target = ((teacher({given}) / 2 + 1) * 3).softmax(1)[:, :3].clone()
+        return (model(x) - target).square().mean()
+    train(model, loss_of, 5)
+"""
+
+
+@pytest.mark.parametrize(
+    ("mode", "work"),
+    [
+        ("no_grad", "wide(X)[0].item()"),
+        ("no_grad", "wide(X)[:20_000].mean()"),
+        ("inference_mode", "wide(X)[:9][:3].mean()"),
+        ("no_grad", "first_token(X)"),
+        ("no_grad", "attentive(X)"),
+        ("no_grad", "torch.tensor(numpy.ones(5_000_000)[:4])"),
+        ("no_grad", "detector(numpy.ones(2_000_000))"),
+        ("no_grad", "detector([bytes([turn]) * 16_000_000])"),
+        ("no_grad", "deep(X)"),
+    ],
+)
+def test_an_evaluation_loop_does_not_pile_up_memory(cold_job, work, mode):
+    source = PEAK + EVALUATION.format(work=work, mode=mode, is_deep="deep" in work)
+    ran = cold_job.run(source, environment=RETURNING)
+    assert ran.report["status"] == "healthy" and ran.report["probe_failure"] is None
+    assert int(ran.stdout.split()[-1]) < 48
+
+
+@pytest.mark.parametrize(("kind", "width"), [("Teacher", 400_000), ("Teacher", 1_100_000), ("FirstToken", 1_100_000)])
+def test_a_large_output_of_a_frozen_model_is_not_taken_for_data(job, kind, width):
+    assert_blames(job.run(TEACHER.format(kind=kind, width=width, given="x")), "math", "log", step=3)
+
+
+def test_a_frozen_model_that_cannot_be_run_again_is_not_taken_for_data_either(job):
+    given = "torch.from_numpy(x.numpy().repeat(140_000, 1))"
+    finding = job.run(TEACHER.format(kind="Teacher", width=1_100_000, given=given)).finding
+    assert (finding["cause"], finding["step"]) == ("unknown", 3)
+
+
+def test_a_slice_of_a_large_data_set_is_traced(job):
+    source = """
+        rows, model = torch.ones(1_100_000, 8), mlp()
+        rows[26] = 0
+        def loss_of(step, x, y):
+            logs = rows[step * 8 : step * 8 + 8].log()  # guilty
+            return F.cross_entropy(model(logs), y)
+        train(model, loss_of)
+    """
+    assert_blames(job.run(source), "data", "log", step=3, samples=[2])
+
+
+def test_a_new_batch_is_not_taken_for_an_old_result_whose_id_it_got(job):
+    source = """
+        import numpy
+        model, helper = mlp(), mlp()
+        def loss_of(step, x, y):
+            with torch.no_grad():
+                old = (helper(x).sum() * torch.ones(8, 1_100_000))[:, :8]
+            values, old_id = x.numpy().copy(), id(old)
+            values[5] = math.nan if step == 3 else 0
+            del old
+            fresh = [torch.from_numpy(values) for _ in range(200)]
+            (x,) = [each for each in fresh if id(each) == old_id]
+            return F.cross_entropy(model(x), y)  # guilty
+        train(model, loss_of)
+    """
+    assert_blames(job.run(source), "data", step=3, samples=[5])
+
+
+@pytest.mark.parametrize(("spoils_data", "op", "most_tensors"), [(False, "sqrt", 1), (True, "log", 16)])
+def test_large_data_code_is_replayed_only_for_a_bad_value_and_not_held_at_once(cold_job, spoils_data, op, most_tensors):
+    source = f"""
+    model = mlp()
+    def loss_of(step, x, y):
+        wide = (x.abs() - 99 * (step == 3 and {spoils_data})).log().repeat(1, 140_000)
+        for _ in range(32):
+            wide = wide * 1.01
+        print(peak_mb(), flush=True)
+        return (model(wide[:, :8].clone()) * (step != 3)).square().sum().sqrt()
+    train(model, loss_of, 5)
+    """
+    ran = cold_job.run(PEAK + source, "--no-stop", environment=RETURNING)
+    assert (ran.finding["op"], ran.finding["step"]) == (op, 3)
+    peaks = [int(line) for line in ran.stdout.splitlines() if line.isdigit()]
+    assert peaks[4] - peaks[3] < most_tensors * 36
+
+
+def test_small_calls_do_not_set_off_the_garbage_collector(job):
+    source = """
+        import gc
+        model, collections = mlp(), []
+        def loss_of(step, x, y):
+            if step == 4:
+                gc.collect()
+                gc.callbacks.append(lambda phase, _: collections.append(phase))
+            with torch.no_grad():
+                for row in range(200):
+                    model(X[row]).softmax(0).argmax()
+            return model(x).mean()
+        train(model, loss_of, 20)
+        print(len(collections))
+    """
+    assert int(job.run(source).stdout.split()[-1]) < 16
+
+
+def test_large_weights_can_still_be_swapped(job):
+    """That fails for a tensor to which anything refers weakly."""
+    source = """
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        model = nn.Linear(8, 1_100_000)
+        model.register_buffer("table", torch.ones(9_000_000))
+        model.load_state_dict(model.state_dict())
+        train(model.double().float(), lambda step, x, y: model(x).mean(), 2)
+    """
+    assert_untouched(job, source, steps=2)
+
+
+def test_memory_stays_flat_and_deleted_models_are_freed(cold_job):
+    ran = cold_job.run(
+        """
+        import gc, resource, weakref
+        def peak():
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        model, total = nn.Linear(4096, 1), 0
+        def steps(count):
+            global total
+            for _ in range(count):
+                loss = model(torch.randn(64, 4096)).mean()
+                loss.backward()
+                total = total + loss
+            for _ in range(count):
+                model(torch.randn(64, 4096)).argmax()
+                with torch.no_grad():
+                    model(torch.randn(64, 4096))
+        steps(100)
+        before = peak()
+        steps(400)
+        print(peak() / before)
+        other = mlp()
+        with torch.no_grad():
+            other(X)
+        reference = weakref.ref(other)
+        del other
+        gc.collect()
+        print(reference())
+    """,
+        environment=RETURNING,
+    )
+    growth, deleted = ran.stdout.split()
+    assert ran.report["steps_watched"] == 500
+    assert float(growth) < 1.1
+    assert deleted == "None"
