@@ -74,6 +74,46 @@ def test_an_evaluation_loop_does_not_pile_up_memory(cold_job, work, mode):
     assert int(ran.stdout.split()[-1]) < 48
 
 
+@pytest.mark.parametrize(
+    "work", ["cell(state, context)", "state + (state.sum() * context[:250_000])[0]", "masked(state)"]
+)
+def test_a_loop_that_reads_the_same_tensor_does_not_pile_up_copies(cold_job, work):
+    source = f"""
+    class Cell(nn.Linear):
+        def forward(self, state, context=(0,)):
+            return super().forward(state).tanh() + context[0]
+    cell, masked, context = Cell(8, 8), Cell(8, 8), torch.ones(1_000_000)
+    masked.register_buffer("mask", torch.ones(500, 500))
+    def loss_of(step, x, y):
+        state = cell(x)
+        for _ in range(200):
+            state = ({work}).tanh()
+        return (state * (step != 2)).square().sum().sqrt()  # guilty
+    optimizer = torch.optim.SGD([*cell.parameters(), *masked.parameters()], 0.1)
+    before = peak_mb()
+    train(cell, lambda *given: (loss_of(*given), print("grew", peak_mb() - before))[0], 3, optimizer)
+    """
+    ran = cold_job.run(PEAK + source, "--budget", "15", environment=RETURNING)
+    assert_blames(ran, "math", "sqrt", fix=False, step=2)
+    assert int(ran.stdout.split()[-1]) < 100
+
+
+def test_the_room_for_copies_is_given_back_after_each_step(job):
+    source = """
+        class Narrow(nn.Linear):
+            def forward(self, wide):
+                return super().forward(wide[:, :8].clone())
+        model = Narrow(8, 3)
+        def loss_of(step, x, y):
+            wide = x.repeat(1, 60_000)
+            loss = (model(wide) * (step != 9)).square().sum().sqrt()  # guilty
+            wide.fill_(math.nan)
+            return loss
+        train(model, loss_of)
+    """
+    assert_blames(job.run(source), "math", "sqrt", step=9)
+
+
 @pytest.mark.parametrize(("kind", "width"), [("Teacher", 400_000), ("Teacher", 1_100_000), ("FirstToken", 1_100_000)])
 def test_a_large_output_of_a_frozen_model_is_not_taken_for_data(job, kind, width):
     assert_blames(job.run(TEACHER.format(kind=kind, width=width, given="x")), "math", "log", step=3)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.sites import Where
-from . import internals
+from . import copies, internals
 from .ambient import Autocast, RandomState
 from .arguments import Placeholder
 
@@ -73,8 +73,13 @@ class Held(Placeholder):
         tensor = self.tensor
         if type(tensor) is not Tensor or tensor.requires_grad or (size := size_in_bytes(tensor)) > byte_limit:
             return 0
+        is_free = size <= copies.FREE_BYTES
+        if not is_free and size > copies.bytes_left():
+            return 0
         self._memory = self.memory
         self.tensor, self.is_copy = tensor.clone(), True
+        if not is_free:
+            copies.count(self.tensor, size)
         return size
 
     def let_go(self) -> None:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import compress, islice
 from types import FunctionType
 from typing import Any, Callable
 
 from torch import Tensor, nn
 
-from . import ambient, compat, internals
+from . import ambient, compat, copies, internals
 from .arguments import Placeholder, rebuild
-from .calls import Held
+from .calls import Held, size_in_bytes
 
 # nn.Module's own bookkeeping fills the first places of every instance's __dict__.
 _BOOKKEEPING = len(vars(nn.Module()))
@@ -90,13 +90,22 @@ class ModuleState:
                 self.buffers.append((weakref.ref(module), name, buffer))
 
     def _copy_buffers(self) -> None:
-        by_dtype = defaultdict(list)
-        for entry in self.buffers:
-            by_dtype[entry[2].dtype].append(entry)
-        self.buffers = []
+        by_dtype, bytes_left = defaultdict(list), copies.bytes_left()
+        found, self.buffers = self.buffers, []
+        for entry in found:
+            size = size_in_bytes(entry[2])
+            counted = size if size > copies.FREE_BYTES else 0
+            if counted and counted > bytes_left:
+                self.buffers.append(entry)
+            else:
+                bytes_left -= counted
+                by_dtype[entry[2].dtype].append((*entry, counted))
         for entries in by_dtype.values():
-            modules, names, tensors = zip(*entries)
-            self.buffers += zip(modules, names, compat.copies_of(list(tensors)))
+            modules, names, tensors, sizes = zip(*entries)
+            made = compat.copies_of(list(tensors))
+            self.buffers += zip(modules, names, made)
+            for copy, size in compress(zip(made, sizes), sizes):
+                copies.count(copy, size)
 
     def weaken(self) -> None:
         """For a call that outlives its results: the tape must not keep alive a model that the script has deleted."""

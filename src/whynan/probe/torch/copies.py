@@ -1,0 +1,22 @@
+"""One allowance for all the copies on the tape. A loop may hand the same large tensor to hundreds of calls."""
+
+from __future__ import annotations
+
+import weakref
+
+from torch import Tensor
+
+# A copy up to this size is always made. The graph itself holds about as much for a call.
+FREE_BYTES = 32 << 10
+_MOST_BYTES = 64 << 20
+
+_sizes: dict[weakref.ref[Tensor], int] = {}
+
+
+def bytes_left() -> int:
+    return _MOST_BYTES - sum(_sizes.copy().values())
+
+
+def count(copy: Tensor, size: int) -> None:
+    """Until it is freed."""
+    _sizes[weakref.ref(copy, _sizes.pop)] = size
