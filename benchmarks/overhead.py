@@ -3,8 +3,9 @@
     python benchmarks/overhead.py [--turns 40] [--device cuda] [WORKLOAD ...]
 
 A shared machine's speed drifts by more than what is measured here. So the ways run side by side and take short
-turns, and a figure is the median ratio between neighbouring turns. Memory is the training process's peak,
-on the device that it trains on.
+turns. The first figure is the median ratio between neighbouring turns. It is steady, and blind to a rare cost such as
+a full garbage collection, so the ratio over all turns follows it. Memory is the training process's peak, on the device
+that it trains on.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -56,6 +58,12 @@ def take_turn(process, folder):
     return json.loads(line) if line else sys.exit((folder / "stderr").read_text())
 
 
+def mean_seconds(turns):
+    """The first turn only tells at which step the second began."""
+    seconds = sum(turn["seconds"] * (turn["steps"] - last["steps"]) for last, turn in pairwise(turns))
+    return seconds / (turns[-1]["steps"] - turns[0]["steps"])
+
+
 def measure(workload, turn_count):
     base, *others = ways = WORKLOADS[workload][0]
     with tempfile.TemporaryDirectory() as scratch:
@@ -71,7 +79,9 @@ def measure(workload, turn_count):
     figures = [f"{statistics.median(turn[base]['seconds'] for turn in turns) * 1000:.1f} ms a step"]
     for way in others:
         time = statistics.median(turn[way]["seconds"] / turn[base]["seconds"] for turn in turns)
-        figures.append(f"{way} {time:.3f}x, memory {turns[-1][way]['peak'] / turns[-1][base]['peak']:.3f}x")
+        overall = mean_seconds([turn[way] for turn in turns]) / mean_seconds([turn[base] for turn in turns])
+        memory = turns[-1][way]["peak"] / turns[-1][base]["peak"]
+        figures.append(f"{way} {time:.3f}x, over all turns {overall:.3f}x, memory {memory:.3f}x")
     return "; ".join(figures)
 
 
