@@ -92,6 +92,56 @@ def test_small_calls_outside_the_graph_are_traced_though_recorded_in_short(job):
     assert_blames(job.run(source), "data", "div", step=9, samples=[5])
 
 
+TARGET = """
+    class Teacher(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x).abs() + self.shift).log()  # guilty
+    teacher, model = Teacher(8, 3), mlp()
+    def loss_of(step, x, y):
+        teacher.shift = 1.0 if step != 3 else -99.0
+        with torch.set_grad_enabled({in_graph}):
+            target = teacher(x) * 2
+            {work}
+        return (model(x) - target).square().mean()
+    train(model, loss_of, 5)
+"""
+
+
+@pytest.mark.parametrize("work", ["target = target.data", "target = target.T.T"])
+def test_a_models_output_is_followed_through_attributes(job, work):
+    assert_blames(job.run(TARGET.format(work=work, in_graph=False)), "math", "log", step=3)
+
+
+@pytest.mark.parametrize(
+    ("work", "in_graph"),
+    [
+        ("target = torch.normal(target, 1.0) * 2", False),
+        ("target = F.dropout(target)", False),
+        ("target[:, 0].mul_(2)", False),
+        ("made, target = target, torch.zeros(8, 3); target[2][:] = made[2]", False),
+        ("target = target.data", True),  # which frees the graph behind it
+    ],
+)
+def test_a_models_output_that_cannot_be_followed_is_not_called_data(job, work, in_graph):
+    finding = job.run(TARGET.format(work=work, in_graph=in_graph)).finding
+    assert (finding["cause"], finding["step"]) == ("unknown", 3)
+
+
+def test_a_bad_batch_beside_a_models_output_is_still_data(job):
+    source = """
+        teacher, model = mlp(), mlp()
+        def loss_of(step, x, y):
+            x = torch.from_numpy(x.numpy().copy())
+            x.numpy()[5, 0] = math.nan if step == 3 else 0
+            out = model(x)  # guilty
+            with torch.no_grad():
+                target = F.dropout(teacher(x))
+            return (out - target).square().mean()
+        train(model, loss_of, 5)
+    """
+    assert_blames(job.run(source), "data", step=3, samples=[5], fix=False)
+
+
 def test_a_small_input_overwritten_since_is_not_replayed_with_its_new_values(job):
     source = """
         model, scale = mlp(), torch.ones(8, 1)

@@ -148,6 +148,10 @@ class Call:
         self.results: dict[int, Held] = {}
         self.outputs: dict[int, weakref.ref[Tensor]] | None = None
 
+    @property
+    def involves_a_model(self) -> bool:
+        return bool(self.links) or (self.modules is not None and self.modules.has_parameters)
+
     def forget(self) -> None:
         """A script that sums its losses keeps every graph alive, and every call with it."""
         self.func = self.template = self.modules = None

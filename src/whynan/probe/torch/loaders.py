@@ -108,7 +108,7 @@ class Loaders:
     def _consider(self, key: tuple[int, int], owners: tuple[Any, Any], batch: Any, began_at: int) -> None:
         """A fetch that takes part in the graph, or runs a model, is part of the step and stays recorded."""
         calls = (call for call in self._tape.ring.calls() if call.order > began_at)
-        if any(call.links or (call.modules and call.modules.has_parameters) for call in calls):
+        if any(call.involves_a_model for call in calls):
             return
         with internals.no_function_modes(), contextlib.suppress(TypeError):  # a list cannot be held weakly
             if not any(tensor.requires_grad for tensor in tensors_in(batch)):

@@ -56,19 +56,22 @@ class Program:
         for call in recorded:
             for slot, result in call.results.items():
                 makers.setdefault(result.identity, []).append((call, slot, result))
+        computed_since = _memories_from_models(recorded)
         unvisited, seen, modules = list(users), {call.order for call in users}, 0
         while unvisited:
             user = unvisited.pop()
             for held in user.held:
+                if held.tensor.requires_grad or held.received:
+                    continue
+                if computed_since.get(held.memory, user.order) < user.order and not measure.is_finite(held.tensor):
+                    self.from_model.add(held)
                 earlier = [made for made in makers.get(held.identity, ()) if made[0].order < user.order]
-                if not earlier or held.tensor.requires_grad or held.received:
+                if not earlier or not earlier[-1][2].is_read_as(held):
                     continue
                 maker, slot, result = earlier[-1]
-                if not result.is_read_as(held):
-                    continue
                 if maker.name in ("rand", "rand_like", "uniform_"):
                     self.uniform_draws.add(held)
-                if maker.links or (maker.modules is not None and maker.modules.has_parameters):
+                if maker.involves_a_model:
                     self.from_model.add(held)
                 modules += maker.opaque and maker.order not in seen
                 if _is_source(maker) or result.version != held.version:
@@ -113,6 +116,16 @@ class Program:
     def descends_from_model(self, held: Held) -> bool:
         ancestors = self.with_makers([self.made_by[held][0]]) if held in self.made_by else []
         return any(other in self.from_model for other in (held, *(h for call in ancestors for h in call.held)))
+
+
+def _memories_from_models(recorded: list[Call]) -> dict[int, int]:
+    """Each with the order of the call that first put a model's work there. Unlike a replay, this passes any call."""
+    since: dict[int, int] = {}
+    for call in recorded:
+        if call.involves_a_model or any(held.memory in since for held in call.held):
+            for result in call.results.values():
+                since.setdefault(result.memory, call.order)
+    return since
 
 
 def _is_needless(maker: Call, made: Held) -> bool:

@@ -211,9 +211,7 @@ class Run:
             # The same call on the same inputs gave something else the first time, so the device is a suspect.
             if repeated is not None and not repeated.is_cpu and not program.descends_from_model(held):
                 return
-        if program.descends_from_model(held):
-            program.from_model.add(held)  # for the later calls, which can no longer look past it
-        if repeated is not None or held in program.from_model:
+        if repeated is not None or program.descends_from_model(held):
             self.replay.untraced.add(held)
         program.made_by.pop(held, None)
 

@@ -25,7 +25,7 @@ from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link
 from .jots import jot_down
 from .module_state import ModuleState
 from .ring import Ring
-from .traits import Traits, traits_of
+from .traits import VIEW_ATTRIBUTES, Traits, traits_of
 
 _TAG = "whynan"
 # Inputs are copied up to these sizes. A larger one is held as it is, and checked for changes before a replay.
@@ -144,12 +144,15 @@ class Tape(TorchFunctionMode):
 
     @compat.hidden_from_compiler
     def _after_plain(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        if name == "__get__":
+            name = getattr(getattr(func, "__self__", None), "__name__", name)
+            if not _is_view_attribute(name, args[0], result):
+                return
         if type(result) is not Tensor or result.requires_grad or self._received or self.ring.is_in_setup:
-            if _may_hold_tensors(result, name):
+            if _may_hold_tensors(result):
                 self._guarded(self._record_finished, func, name, args, kwargs, result)
             return
-        # Reading `.grad` computes nothing, and would record the parameter as its source.
-        if name == "__get__" or not internals.values_are_real():
+        if not internals.values_are_real():
             return
         try:  # as `_guarded` does, but no mode of the user's lies beneath this one to see what a jot reads
             with self._lock:
@@ -358,10 +361,16 @@ class Tape(TorchFunctionMode):
         self.ring.add(call)
 
 
-def _may_hold_tensors(result: Any, name: str) -> bool:
+def _is_view_attribute(name: str, owner: Any, result: Any) -> bool:
+    """`.grad` is none, and would record the parameter as its source. A weight's `.data` is there to be written."""
+    if isinstance(result, Tensor) and internals.node_of(result) is not None:
+        return True
+    return name in VIEW_ATTRIBUTES and type(owner) is Tensor and not (owner.requires_grad and owner.is_leaf)
+
+
+def _may_hold_tensors(result: Any) -> bool:
     if isinstance(result, Tensor):
-        # Reading `.grad` computes nothing, unlike `.T`, and would record the parameter as its source.
-        return name != "__get__" or internals.node_of(result) is not None
+        return True
     return isinstance(result, (tuple, list)) and any(isinstance(item, Tensor) for item in result[:4])
 
 

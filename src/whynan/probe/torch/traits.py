@@ -15,6 +15,7 @@ _NOT_COMPUTATION = frozenset({
 })  # fmt: skip
 # They read no tensor and make whole numbers, which a replay takes as they are.
 _INDEX_DRAWS = frozenset({"randint", "randperm"})
+VIEW_ATTRIBUTES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 _INSPECTIONS = frozenset({"item", "isnan", "isinf", "isfinite", "__float__", "__format__"})
 _WRITERS = frozenset({"__setitem__", "register_hook", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__",
                       "__ipow__", "__imod__", "__ifloordiv__", "__iand__", "__ior__", "__ixor__"})  # fmt: skip
