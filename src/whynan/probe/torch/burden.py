@@ -36,7 +36,7 @@ def weigh(call: Call) -> None:
 
 def lighten(call: Call, byte_limit: int) -> None:
     """Let go of each memory above the limit. The call still tells what made what, and a replay can make it again."""
-    copies_left = _MOST_COPIES
+    copies_left = 0 if call.writes else _MOST_COPIES  # or loading a checkpoint would copy it
     for held in call.held:
         if copies_left and _exceeds(held.tensor, byte_limit) and not held.is_stale:
             copies_left -= bool(held.copy_if_within(byte_limit // 4))  # a slice of a data set has no maker to ask
