@@ -203,6 +203,40 @@ def test_large_weights_can_still_be_swapped(job):
     assert_untouched(job, source, steps=2)
 
 
+def test_the_models_of_earlier_folds_are_freed_though_they_keep_their_output(job):
+    source = """
+        import gc, weakref
+        class Remembering(nn.Linear):
+            def forward(self, x):
+                self.scores = super().forward(x)
+                return self.scores
+        weights = []
+        for fold in range(4):
+            model = Remembering(8, 3)
+            weights.append(weakref.ref(model.weight))
+            train(model, lambda step, x, y: model(x).mean(), 2)
+            model(X).argmax(1)
+        gc.collect()
+        print([weight() is not None for weight in weights])
+    """
+    assert assert_untouched(job, source, steps=8).stdout.endswith("[False, False, False, True]\n")
+
+
+@pytest.mark.parametrize(("called", "cause"), [("model", "math"), ("model[:]", "unknown")])
+def test_optimizers_made_between_the_two_passes_hide_no_fault(job, called, cause):
+    source = f"""
+        model = mlp()
+        for step in range(5):
+            loss = ({called}(X) * (step != 3)).square().sum().sqrt()
+            optimizers = [torch.optim.SGD(model[at].parameters(), 0.1) for at in (0, 2)]
+            loss.backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    """
+    finding = job.run(source).finding
+    assert (finding["cause"], finding["step"], finding["weights_hit"]) == (cause, 3, False)
+
+
 def test_memory_stays_flat_and_deleted_models_are_freed(cold_job):
     ran = cold_job.run(
         """

@@ -146,6 +146,29 @@ def test_loss_that_ends_the_script_before_backward_is_explained(job):
     assert_blames(ran, "math", "log", fix=False, step=2)
 
 
+@pytest.mark.parametrize("work", ["cell(state, context)", "masked(state)"])
+def test_a_loop_that_reads_the_same_tensor_does_not_pile_up_copies(job, work):
+    source = f"""
+        import resource
+        class Cell(nn.Linear):
+            def forward(self, state, context=(0,)):
+                return super().forward(state).tanh() + context[0]
+        cell, masked, context = Cell(8, 8), Cell(8, 8), torch.ones(1_000_000)
+        masked.register_buffer("mask", torch.ones(1000, 1000))
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        for step in range(3):
+            state = cell(X)
+            for _ in range(100):
+                state = {work}
+            print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10)
+            (state * (step != 2)).square().sum().sqrt().backward()  # guilty
+            cell.weight.data -= 1e-4 * cell.weight.grad
+    """
+    ran = job.run(source, environment={"MALLOC_MMAP_THRESHOLD_": "65536"})
+    assert_blames(ran, "math", "sqrt", fix=False, step=2)
+    assert int(ran.stdout.split()[-1]) < 100
+
+
 def test_high_rate_is_divergence(job):
     ran = job.run(
         """

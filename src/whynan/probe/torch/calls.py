@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..core import copies
 from ..core.sites import Where
-from . import copies, internals
+from . import internals
 from .ambient import Autocast, RandomState
 from .arguments import Placeholder
 
@@ -73,13 +74,11 @@ class Held(Placeholder):
         tensor = self.tensor
         if type(tensor) is not Tensor or tensor.requires_grad or (size := size_in_bytes(tensor)) > byte_limit:
             return 0
-        is_free = size <= copies.FREE_BYTES
-        if not is_free and size > copies.bytes_left():
+        if not copies.has_room(size):
             return 0
         self._memory = self.memory
         self.tensor, self.is_copy = tensor.clone(), True
-        if not is_free:
-            copies.count(self.tensor, size)
+        copies.count(self.tensor, size)
         return size
 
     def let_go(self) -> None:
@@ -151,6 +150,17 @@ class Call:
     @property
     def involves_a_model(self) -> bool:
         return bool(self.links) or (self.modules is not None and self.modules.has_parameters)
+
+    def weaken_model(self) -> None:
+        """The tape must not keep alive a model that the script has deleted."""
+        if self.modules is None or not self.modules.has_parameters:
+            return
+        self.modules.weaken()
+        if not self.in_graph:  # else a backward pass may yet fill their gradients
+            self.modules.parameters = []
+        (module, *args), kwargs = self.template
+        if isinstance(module, nn.Module):
+            self.template = (weakref.ref(module), *args), kwargs
 
     def forget(self) -> None:
         """A script that sums its losses keeps every graph alive, and every call with it."""

@@ -210,6 +210,7 @@ class _Probe:
         def patch_step(optimizer: Any) -> None:
             original(optimizer)
             self._adopt(optimizer)
+            self.guarded(self.tape.weaken_models)  # a new fold or trial may be starting
 
         return patch_step
 

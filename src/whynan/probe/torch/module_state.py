@@ -11,7 +11,8 @@ from typing import Any, Callable
 
 from torch import Tensor, nn
 
-from . import ambient, compat, copies, internals
+from ..core import copies
+from . import ambient, compat, internals
 from .arguments import Placeholder, rebuild
 from .calls import Held, size_in_bytes
 
@@ -108,8 +109,8 @@ class ModuleState:
                 copies.count(copy, size)
 
     def weaken(self) -> None:
-        """For a call that outlives its results: the tape must not keep alive a model that the script has deleted."""
-        self._references, self._modules, self.parameters = list(map(weakref.ref, self._modules)), [], []
+        if self._modules:
+            self._references, self._modules = list(map(weakref.ref, self._modules)), []
 
     def modules(self) -> list[nn.Module]:
         return self._modules or [module for reference in self._references if (module := reference()) is not None]

@@ -105,6 +105,13 @@ class Tape(TorchFunctionMode):
             self.ring.end_step(self.next_order())
             self._release()
 
+    def weaken_models(self) -> None:
+        """A model that keeps its own output keeps its call, through a node that the garbage collector cannot enter."""
+        with self._lock:
+            for reference in self._opaque_calls:
+                if (call := reference()) is not None:
+                    call.weaken_model()
+
     def _release(self) -> None:
         self._lingering.clear()
         self.failed_call = self.last_scalar = None
@@ -354,10 +361,7 @@ class Tape(TorchFunctionMode):
                 self._remember_received(tensor)
         for link in call.links:
             link.weaken()
-        if call.modules is not None and call.modules.has_parameters:
-            call.modules.weaken()
-            (module, *args), kwargs = call.template
-            call.template = ((weakref.ref(module), *args), kwargs)
+        call.weaken_model()
         self.ring.add(call)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..core import copies
 from ..core.sites import Where
 from . import internals
 from .calls import Args, Ear, Function, Kwargs, is_random, mapped, tensors_in, writes_in_place
@@ -42,12 +43,15 @@ class RandomState:
 class Held:
     """A tensor that no entry made. If it is not copied, its version shows a later write."""
 
-    def __init__(self, tensor: Tensor, is_computed: bool, copies: bool) -> None:
+    def __init__(self, tensor: Tensor, is_computed: bool, wants_copy: bool) -> None:
         self.is_computed = is_computed
         self.left_graph = tensor.grad_fn is not None
         self.tensor = tensor.detach() if self.left_graph else tensor
-        if copies and not self.tensor.requires_grad and tensor.numel() * tensor.element_size() <= _MOST_BYTES_COPIED:
-            self.tensor = self.tensor.clone()
+        if wants_copy and not self.tensor.requires_grad:
+            size = tensor.numel() * tensor.element_size()
+            if size <= _MOST_BYTES_COPIED and copies.has_room(size):
+                self.tensor = self.tensor.clone()
+                copies.count(self.tensor, size)
         self.version = internals.version_of(self.tensor)
 
 
@@ -189,8 +193,8 @@ class Tape:
             if link is not None:
                 call.links.append(link)
                 return link
-            copies = module is not None or (writes_in_place(name) and tensor is operands[0])
-            call.held.append(Held(tensor, self._is_computed(tensor), copies))
+            wants_copy = module is not None or (writes_in_place(name) and tensor is operands[0])
+            call.held.append(Held(tensor, self._is_computed(tensor), wants_copy))
             return call.held[-1]
 
         call.template = mapped((args, kwargs), stand_in)
