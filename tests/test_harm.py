@@ -276,3 +276,18 @@ def test_no_stop_reports_once_counts_the_rest_and_changes_nothing(job):
     assert ran.stdout == job.unwatched().stdout
     assert ran.stderr.count("cause:") == 1
     assert "3 of 12 steps were bad" in ran.own_lines[-1]
+
+
+def test_bad_gradients_at_the_end_of_a_run_are_mentioned(job):
+    source = """
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(5):
+            (model(X) * (step != 2)).square().sum().sqrt().backward()
+            if not model[0].weight.grad.isfinite().all():
+                break
+            optimizer.step()
+    """
+    ran = job.run(source)
+    assert (ran.status, ran.report["status"]) == (0, "healthy")
+    assert "Gradients were not finite from step 2 on, and no update took them." in " ".join(ran.stderr.split())

@@ -373,3 +373,19 @@ def test_heal_retries_a_flaky_kernel(job):
     source = "    calls = iter(range(9999))" + flaky.format(factor="np.inf")
     ran = job.run(source, "--heal")
     assert_healed(ran, "retry")
+
+
+def test_bad_gradients_at_the_end_of_a_run_are_mentioned(job):
+    source = """
+        model = mlp()
+        gm, optimizer = GradManager().attach(model.parameters()), SGD(model.parameters(), 0.1)
+        for step in range(5):
+            with gm:
+                gm.backward(F.sqrt(F.square(model(batch(step)[0]) * float(step != 2)).sum()))
+            if not np.isfinite(model[0].weight.grad.numpy()).all():
+                break
+            optimizer.step().clear_grad()
+    """
+    ran = job.run(source)
+    assert (ran.status, ran.report["status"]) == (0, "healthy")
+    assert "Gradients were not finite from step 2 on, and no update took them." in " ".join(ran.stderr.split())

@@ -79,6 +79,22 @@ def test_compiled_model_under_an_eager_tape(tf_job):
     assert_blames(ran, "math", "Sqrt", phase="backward", step=5)
 
 
+def test_bad_gradients_at_the_end_of_a_run_are_mentioned(tf_job):
+    source = """
+        weight = tf.Variable([1.0, 2.0])
+        for step in range(5):
+            with tf.GradientTape() as tape:
+                loss = tf.sqrt(tf.reduce_sum(tf.square(weight * float(step != 2))))
+            gradient = tape.gradient(loss, weight)
+            if not np.isfinite(gradient).all():
+                break
+            weight.assign_sub(0.1 * gradient)
+    """
+    ran = tf_job.run(source)
+    assert (ran.status, ran.report["status"]) == (0, "healthy")
+    assert "Gradients were not finite from step 2 on, and no update took them." in " ".join(ran.stderr.split())
+
+
 def test_graph_optimiser_is_backend(tf_job):
     ran = tf_job.run(STRETCH.format(" + 1e-6") + "    fit(model)")
     assert_blames(ran, "backend", "RealDiv", confidence="proven")

@@ -169,6 +169,21 @@ def test_a_loop_that_reads_the_same_tensor_does_not_pile_up_copies(job, work):
     assert int(ran.stdout.split()[-1]) < 100
 
 
+def test_bad_gradients_at_the_end_of_a_run_are_mentioned(job):
+    source = """
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(5):
+            (model(X) * (step != 2)).square().sum().sqrt().backward()
+            if not model[0].weight.grad.isfinite().all():
+                break
+            optimizer.step()
+    """
+    ran = job.run(source)
+    assert (ran.status, ran.report["status"]) == (0, "healthy")
+    assert "Gradients were not finite from step 2 on, and no update took them." in " ".join(ran.stderr.split())
+
+
 def test_high_rate_is_divergence(job):
     ran = job.run(
         """

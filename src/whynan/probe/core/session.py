@@ -105,6 +105,9 @@ class Session:
         text = f"Gradients were not finite at step {step}, and the script skipped or replaced them before any update."
         self.note("discarded", text)
 
+    def note_unused(self, step: int) -> None:
+        self.note("unused", f"Gradients were not finite from step {step} on, and no update took them.")
+
     def end_step(self) -> None:
         if self.settings.steps is not None and self.steps >= self.settings.steps:
             self.finish()

@@ -229,7 +229,7 @@ class _Probe:
 
     def finish(self) -> None:
         with contextlib.suppress(*internals.KERNEL_ERRORS):
-            self._guarded(self.watch.catch_up)
+            self._guarded(self.watch.finish)
         self.session.finish()
         self.listen(False)
         self.tape.release()

@@ -168,6 +168,10 @@ class Watch:
             self._monitor.after_update(all(map(math.isfinite, norms)))
         self._session.updates += 1
 
+    def finish(self) -> None:
+        self.catch_up()
+        self._monitor.finish()
+
     def before_recording(self, manager: Any) -> None:
         self._tape.managers.add(manager)
         if not self._tape.is_recording:

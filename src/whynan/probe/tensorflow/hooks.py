@@ -211,6 +211,7 @@ class _Probe:
 
     def finish(self) -> None:
         self.guarded(self.watch.updates.check)
+        self.guarded(self.watch.monitor.finish)
         self.session.finish()
         self.watch = watch.Watch(self.session)  # lets go of every tensor
         if self.session.guest.is_temporary:

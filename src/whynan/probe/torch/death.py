@@ -37,8 +37,7 @@ def examine(watch: Watch) -> None:
         if blames_nan:
             watch.suspects.report(watch.suspects.pending)
         else:
-            step = watch.suspects.pending.sighting.step
-            watch.session.note("unused", f"Gradients were not finite from step {step} on, and no update took them.")
+            watch.session.note_unused(watch.suspects.pending.sighting.step)
     watch.updates.check_weights_updated_by_hand()
     if watch.session.finding is not None:
         return

@@ -201,6 +201,6 @@ class _Probe:
         self.watch.restart()
 
     def finish(self) -> None:
-        self._guarded(self.watch.check_weights_updated_by_hand)
+        self._guarded(self.watch.finish)
         self.tape.on = False
         self.session.finish()

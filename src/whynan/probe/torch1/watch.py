@@ -137,6 +137,11 @@ class Watch:
     def check_weights_updated_by_hand(self) -> None:
         self._check(self._updated_by_hand)
 
+    def finish(self) -> None:
+        self.check_weights_updated_by_hand()
+        if self._pending is not None:
+            self._session.note_unused(self._pending[1].step)
+
     def _check(self, weights: list[Tensor]) -> None:
         if self._weigh(weights) and self._session.finding is None:
             what, where = "an update left a weight that is not finite", self._tape.last_update

@@ -94,6 +94,10 @@ class Monitor:
         self.after_update(weights_are_sound)
         session.updates += 1
 
+    def finish(self) -> None:
+        if self.pending is not None:
+            self.session.note_unused(self.pending[1].step)
+
     def _suspect(
         self, seen: Seen, phase: str, what: str, by_gradients: bool = False, **details: Any
     ) -> tuple[OpListLab, Sighting]:
