@@ -114,6 +114,40 @@ def test_scripts_own_fault_stays_its_own(job, fault):
     assert ran.outcomes["cpu"] == "nonfinite"
 
 
+def test_a_step_too_slow_for_the_cpu_leaves_time_for_the_other_experiments(job):
+    job.write(machine(), "machine.py", prelude="")
+    source = """
+        import time, traceback
+        from machine import device
+        @torch.library.custom_op("script::heavy", mutates_args=(), device_types="cpu")
+        def heavy(x: torch.Tensor) -> torch.Tensor:
+            time.sleep(0 if any(frame.name == "run_on_host" for frame in traceback.extract_stack()) else 0.5)
+            return x.clone()
+        heavy.register_autograd(lambda context, gradient: gradient)
+        class Net(nn.Linear):
+            def forward(self, x):
+                h = super().forward(x)
+                for _ in range(60):
+                    h = heavy(h)
+                return h.log()  # guilty
+        Net(8, 3).to(device)(X.to(device)).mean().backward()
+    """
+    ran = job.run(source, "--budget=20")
+    assert_blames(ran, "math", "log", confidence="proven")
+    assert (ran.outcomes["cpu"], ran.outcomes["float64"]) == ("not_run", "nonfinite")
+
+
+def test_the_audit_passes_over_an_op_that_would_outlast_it_and_says_so(job):
+    job.write(machine(), "machine.py", prelude="")
+    source = """
+        from machine import device
+        model = nn.Sequential(nn.Linear(8, 4096), nn.Linear(4096, 4096)).to(device)
+        model(X.repeat(8, 1).to(device)).mean().backward()
+    """
+    (note,) = job.run(source, "--audit", "--budget=30").report["notes"]
+    assert "addmm (too large)" in note and int(note.split()[1]) > 0
+
+
 def test_real_divergence_on_a_device_that_rounds_differently(job):
     source = DEVICE_TRAINING.replace(
         "F.cross_entropy(model(x.to(device)), y.to(device))", "model(x.to(device)).square().sum()"

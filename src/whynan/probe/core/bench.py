@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Callable, TypeVar
 
 from . import landscape
 from .breakage import explain
 from .facts import FINITE, NONFINITE, NOT_RUN, Experiment, Facts
-from .lab import Change, Lab, NotRun, OnCpu, Outcome
+from .lab import Change, Lab, NotRun, OnCpu, Outcome, SoundInPart
 from .origin import find_origin
 from .trace import Op
 
@@ -30,6 +32,16 @@ class Bench:
     def seconds_left(self) -> float:
         return self.lab.deadline - time.monotonic()
 
+    @contextlib.contextmanager
+    def within(self, share: float) -> Iterator[None]:
+        """Give what follows only a share of the time that is left."""
+        deadline = self.lab.deadline
+        self.lab.deadline = min(deadline, time.monotonic() + share * self.seconds_left)
+        try:
+            yield
+        finally:
+            self.lab.deadline = deadline
+
     def do(self, activity: str, action: Callable[[], T]) -> T:
         if self.seconds_left <= 0:
             raise NotRun("the time budget ran out")
@@ -44,6 +56,8 @@ class Bench:
     def experiment(self, name: str, activity: str, change: Change, lead: str = "") -> Outcome | None:
         try:
             outcome = self.attempt(activity, change)
+        except SoundInPart as part:
+            outcome, self.facts.is_cured_in_part = Outcome(True, str(part), part.loss), True
         except NotRun as reason:
             self.record(name, NOT_RUN, str(reason))
             return None

@@ -9,6 +9,7 @@ from .lab import AsItWas, NotRun, OnCpu, Trial, Uncompiled
 from .trace import Op, Value
 
 # Shares of the time that is left. A fault that comes and goes is rare on a CPU, so there the search is short.
+_CPU_SHARE = 0.25
 _AUDIT_SHARE = 0.3
 _HUNT_SHARE = 0.5
 _MOST_HUNTS = {"cpu": 10, "accelerator": 3000}
@@ -23,7 +24,8 @@ def examine_device(bench: Bench) -> None:
         return
     _try_origin(bench)
     if facts.device and (facts.origin or facts.outcome(REPLAY) == NONFINITE):
-        bench.experiment(CPU, "replaying on the CPU", OnCpu())
+        with bench.within(_CPU_SHARE):  # a step that fills a GPU takes a CPU minutes
+            bench.experiment(CPU, "replaying on the CPU", OnCpu())
         if (
             facts.trial
             and facts.trial.comes_and_goes

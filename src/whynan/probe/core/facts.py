@@ -64,6 +64,8 @@ class Facts:
     fixes: list[Fix] = field(default_factory=list)
     # The loss in the wider dtype, where that replay came out finite.
     wide_loss: float | None = None
+    # Only a part of the step could be run in that dtype.
+    is_cured_in_part: bool = False
     same_loss: bool = False
     magnitudes: list[dict[str, Any]] = field(default_factory=list)
     worst_conditioned: Op | None = None

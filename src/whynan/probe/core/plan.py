@@ -11,7 +11,7 @@ from .breakage import Kind
 from .facts import MACHINE_CAUSES, NOT_RUN, REPLAY, RESET_STATE, WITHOUT_SAMPLES, Fix
 from .lab import AsItWas, Batch, Change, NotRun, ResetState, Widen, WithoutSamples
 from .origin import Origin, garbage_behind
-from .trace import SIXTEEN_BIT, Role
+from .trace import SIXTEEN_BIT, Op, Role
 from .verdict import decide
 
 _MOST_SAMPLES_TESTED_ALONE = 64
@@ -163,10 +163,12 @@ def _sample_guesses(origin: Origin, batch: Batch) -> list[list[int]]:
     op = origin.value.producer
     if op is None:
         return [batch.nonfinite.get(origin.given.name, []) if origin.given else [], holding_bad]
-    by_position = []
-    rows = next((output.shape[0] for output in op.outputs if output.bad and output.shape), 0)
-    if rows and rows % batch.size == 0:
-        by_position = sorted({row * batch.size // rows for row in op.broken_rows})
+    by_position = samples_where_it_broke(op, batch.size)
     if op.prepares_batch:
         return [holding_bad, by_position]
     return [batch.outliers, by_position]
+
+
+def samples_where_it_broke(op: Op, batch_size: int) -> list[int]:
+    rows = next((output.shape[0] for output in op.outputs if output.bad and output.shape), 0)
+    return sorted({row * batch_size // rows for row in op.broken_rows}) if rows and rows % batch_size == 0 else []

@@ -68,6 +68,9 @@ class AuditSchedule:
         self._until = time.monotonic() + seconds
         self._met: set[Any] = set()
 
+    def has_time_for(self, seconds: float) -> bool:
+        return time.monotonic() + seconds <= self._until
+
     def admit(self, signature: Any) -> tuple[bool, bool]:
         """Whether to check this op, and whether it is the first of its kind."""
         is_new, now = signature not in self._met, time.monotonic()

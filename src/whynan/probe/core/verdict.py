@@ -121,8 +121,9 @@ def _of_computed_value(facts: Facts, origin: Origin, breakage: Breakage) -> Verd
     if facts.curing_dtype:
         dtype = origin.value.dtype
         # A formula that fails in float32 can as well be called unstable.
-        clear = dtype in SIXTEEN_BIT and facts.growth.is_flat
-        summary = f"{event}. The same step is finite in {facts.curing_dtype}, so {dtype} is too narrow for it."
+        clear = dtype in SIXTEEN_BIT and facts.growth.is_flat and not facts.is_cured_in_part
+        what = "The part of the step that fitted in memory" if facts.is_cured_in_part else "The same step"
+        summary = f"{event}. {what} is finite in {facts.curing_dtype}, so {dtype} is too narrow for it."
         return Verdict("precision", PROVEN if clear else LIKELY, summary)
     if _is_degenerate_data(facts, origin, breakage):
         summary = f"The batch is degenerate{_in_samples(facts)}, whatever the weights are: {event}."

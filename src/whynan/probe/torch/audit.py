@@ -11,8 +11,11 @@ from ..core.inspection import Found
 from ..core.lab import NotRun
 from ..core.trace import Op
 from ..core.trials import WELL_SCALED, AuditSchedule
-from . import compat, devices, intercept, measure
-from .specimen import Specimen, on_cpu
+from . import compat, devices, host_ops, intercept, measure
+from .specimen import Specimen
+
+# The reference is worked out three times, and compared in float64.
+_RUNS_FOR_A_CHECK = 8
 
 
 def signature_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -27,6 +30,11 @@ class Auditor(AuditSchedule):
         is_due, is_new = self.admit(signature_of(specimen.func, specimen.args, specimen.kwargs))
         if not is_due:
             return
+        if not self.has_time_for(
+            _RUNS_FOR_A_CHECK * host_ops.seconds_for(specimen.func, specimen.args, specimen.kwargs)
+        ):
+            self.unchecked[f"{op.name} (too large)"] = None
+            return
         try:
             sizes = [_largest_size(tensor) for tensor in specimen.inputs]
             if all(size == size for size in sizes):
@@ -40,11 +48,11 @@ class Auditor(AuditSchedule):
 
     def _check(self, op: Op, specimen: Specimen, outputs: list[Tensor | None]) -> None:
         if not _same_as_cpu(specimen, outputs) and specimen.reference().objection_to(outputs):
-            specimen.seen = outputs
-            raise Found(op, specimen)
+            raise Found(op, specimen.kept_with(outputs))
 
 
 def run_again(times: int, op: Op, specimen: Specimen, outputs: list[Tensor | None], run: intercept.Run) -> None:
+    specimen = specimen.copy()
     results = (specimen.run() for _ in range(times))
     again = next((each for each in results if not all(map(_nearly_equal, outputs, each))), None)
     if again is None:
@@ -56,8 +64,7 @@ def run_again(times: int, op: Op, specimen: Specimen, outputs: list[Tensor | Non
     except NotRun:
         broken = [each for each in (outputs, again) if not all(out is None or measure.is_finite(out) for out in each)]
     if len(broken) == 1:
-        specimen.seen = broken[0]
-        raise Found(op, specimen)
+        raise Found(op, specimen.kept_with(broken[0]))
 
 
 def _copied(specimen: Specimen) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -68,7 +75,7 @@ def _copied(specimen: Specimen) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def _same_as_cpu(specimen: Specimen, outputs: list[Tensor | None]) -> bool:
     """Most ops pass this, and never need the slower reference."""
     try:
-        return all(map(_nearly_equal, outputs, specimen.mapped(on_cpu).run()))
+        return all(map(_nearly_equal, outputs, specimen.run_on_cpu()))
     except (RuntimeError, NotImplementedError):
         return False
 

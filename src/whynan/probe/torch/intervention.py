@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -32,6 +32,8 @@ class Intervention:
     forward_only = False
     keeps_effects = False
     keeps_gradients = True
+    # Cuts each input down to a few samples.
+    narrow: Callable[[Tensor], Tensor] | None = None
 
     def begin(self, run: Run) -> None:
         self.run = run

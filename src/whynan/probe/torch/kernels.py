@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,15 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.lab import OnCpu, OtherKernel, Switch
+from ..core.lab import NotRun, OnCpu, OtherKernel, Switch
 from ..core.trace import Op
-from . import compat, devices, intercept, internals
+from . import compat, devices, host_ops, intercept, internals
 from .draws import Draws
 from .intervention import Intervention
 from .replay import Run
 from .specimen import on_cpu
-
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
 
 
 @contextlib.contextmanager
@@ -60,7 +59,7 @@ def switches_for(op: Op) -> dict[str, Switch]:
         for label, switch in compat.attention_switches().items():
             if label not in op.kernel and (on_cuda or label == "math"):
                 found[f"{label}_attention"] = switch
-    elif on_cuda and name in _PRODUCTS:
+    elif on_cuda and name in host_ops.PRODUCTS:
         if dtype == "float32":
             found["tf32_off"] = _without_tf32("cuda.matmul.allow_tf32", "cuda.matmul.fp32_precision")
         short = {"float16": "fp16", "bfloat16": "bf16"}.get(dtype)
@@ -98,8 +97,8 @@ class PinnedToCpu(Intervention):
 
     prepares_batch = True
 
-    def __init__(self, change: OnCpu) -> None:
-        self._change = change
+    def __init__(self, change: OnCpu, deadline: float) -> None:
+        self._change, self._deadline = change, deadline
         self.op_hooks = [self.compute_on_cpu]
         self.left_on_device: dict[str, None] = {}
 
@@ -119,6 +118,8 @@ class PinnedToCpu(Intervention):
         stays = intercept.only_reshapes(func) or intercept.draws_random(func, args, kwargs) or kwargs.get("device")
         if device is None or stays or intercept.name_of(func) == "copy" or not self._is_chosen(func, inputs):
             return proceed(func, args, kwargs)
+        if time.monotonic() + host_ops.seconds_for(func, args, kwargs) > self._deadline:
+            raise NotRun("it would take the CPU too long")
         try:
             return on_cpu_and_back(func, args, kwargs)
         except (RuntimeError, NotImplementedError):
@@ -129,7 +130,7 @@ class PinnedToCpu(Intervention):
 def on_cpu_and_back(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     device = next(filter(devices.is_accelerator, (tensor.device for tensor in intercept.tensors_of((args, kwargs)))))
     host_args, host_kwargs = internals.tree_map(on_cpu, (args, kwargs))
-    result = func(*host_args, **host_kwargs)
+    result = host_ops.compute(func, host_args, host_kwargs)
     written = zip(intercept.written_by(func, host_args, host_kwargs), intercept.written_by(func, args, kwargs))
     targets = {id(host): _take(target, host) for host, target in written}
 

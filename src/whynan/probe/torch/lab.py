@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,7 +17,7 @@ from ..core.remedy import Remedy
 from ..core.retraining import Retraining
 from ..core.sites import Site, Where
 from ..core.trace import Given, Op, Role, Trace, Value
-from . import advice, devices, guards, internals, kernels, loaders, measure, replicas, saving, thrift
+from . import advice, devices, guards, internals, kernels, loaders, measure, replicas, saving
 from .audit import Auditor, run_again
 from .calls import modules_of
 from .draws import Draws
@@ -26,7 +25,7 @@ from .intervention import Intervention, Result
 from .miscompile import Suspects
 from .optimizers import Optimizers
 from .program import Program
-from .recast import Recast, Thrifty
+from .recast import Recast
 from .replay import Replay
 from .retrain import train_afresh
 from .ring import Ring
@@ -35,6 +34,7 @@ from .specimen import Specimen
 from .state import StateReset
 from .tracer import Check, Tracer
 from .update import Update
+from .widening import Widening
 
 # Small enough that no loss scale overflows, while 0 times Inf is still NaN.
 _TINY_SEED = 2.0**-10
@@ -54,7 +54,7 @@ class TorchLab(Inspecting[Specimen, Result]):
         self._step, self._updates = step, updates
         self._draws = Draws()
         self._origin: Origin | None = None
-        self._devices_traced: list[str] = []
+        self._traced = Trace([], None)
 
     @property
     def program(self) -> Program:
@@ -76,6 +76,11 @@ class TorchLab(Inspecting[Specimen, Result]):
     @cached_property
     def _retraining(self) -> Retraining:
         return Retraining(partial(train_afresh, self._replay, self._optimizers), self._updates)
+
+    @cached_property
+    def _widening(self) -> Widening:
+        make_tracer = partial(Tracer, self._describe_state)
+        return Widening(self._replay, self.run, make_tracer, lambda: self._layout, self._traced, self._draws)
 
     def run(self, intervention: Intervention | None = None) -> Result:
         self._replay.deadline = self.deadline
@@ -118,10 +123,11 @@ class TorchLab(Inspecting[Specimen, Result]):
         tracer.op_hooks = [
             *tracer.op_hooks,
             self._draws.record,
-            *(kernels.PinnedToCpu(on_cpu).op_hooks if on_cpu else ()),
+            *(kernels.PinnedToCpu(on_cpu, self.deadline).op_hooks if on_cpu else ()),
         ]
         self.run(tracer)
-        self._devices_traced = sorted({op.device for op in tracer.trace.ops})
+        self._traced = tracer.trace
+        vars(self).pop("_widening", None)
         self._origin = find_origin(tracer.trace.symptom) if tracer.trace.symptom else None
         self._specimens.update(
             (op, kept) for op, kept in tracer.specimens.items() if self._origin and op is self._origin.op
@@ -150,7 +156,8 @@ class TorchLab(Inspecting[Specimen, Result]):
     def accelerator(self) -> str | None:
         program = self.program
         tensors = (*program.leaves, *(held.tensor for call in program.calls for held in call.held), *program.losses)
-        used = (*(tensor.device for tensor in tensors), *map(torch.device, self._devices_traced))
+        traced = sorted({op.device for op in self._traced.ops})
+        used = (*(tensor.device for tensor in tensors), *map(torch.device, traced))
         return next(map(str, filter(devices.is_accelerator, used)), None)
 
     def try_op(self, op: Op) -> Trial:
@@ -235,27 +242,14 @@ class TorchLab(Inspecting[Specimen, Result]):
             result = self._without_samples(change.samples)
         elif isinstance(change, (OnCpu, OtherKernel)):
             result, remark = self._on_other_kernel(change)
-        elif isinstance(change, lab.Widen):
-            result = self._widened(change)
+        elif isinstance(change, lab.Widen) and not (change.modules or change.site or self.program.is_update):
+            result, remark = self._widening.attempt(change, self.had_finite_loss)
         elif isinstance(change, lab.GuardOp):
             result = self._guarded(change)
         else:
             result = self._check(self._intervention(change))
         detail = result.what or ("" if result.loss is None else f"loss {result.loss:.4g}")
         return Outcome(result.finite, detail + remark, result.loss)
-
-    def _widened(self, change: lab.Widen) -> Result:
-        """The ways that take less memory come first. A loss that stays bad is known from the forward pass alone."""
-        if not (change.modules or change.site or self.program.is_update):
-            if not self.had_finite_loss:
-                with contextlib.suppress(NotRun):
-                    result = self.run(Thrifty(change, self._draws, forward_only=True))
-                    if result.symptom is not None:
-                        return result
-            if any(map(thrift.is_large, self._replay.world.parameters)):
-                with contextlib.suppress(NotRun):  # `torch.func`, for one, refuses hooks on saved tensors
-                    return self._check(Thrifty(change, self._draws, forward_only=False))
-        return self._check(Recast(change, self._draws))
 
     def _guarded(self, change: lab.GuardOp) -> Result:
         guard = guards.guard_for(change.op)
@@ -281,7 +275,7 @@ class TorchLab(Inspecting[Specimen, Result]):
             return self._check(SamplesReplaced(self._layout, samples, in_data_code=True))
 
     def _on_other_kernel(self, change: OnCpu | OtherKernel) -> tuple[Result, str]:
-        pinned = kernels.PinnedToCpu(change) if isinstance(change, OnCpu) else None
+        pinned = kernels.PinnedToCpu(change, self.deadline) if isinstance(change, OnCpu) else None
         intervention = kernels.Switched(change, self._draws) if isinstance(change, OtherKernel) else pinned
         result = self._with_other_kernels(intervention)
         left = ", ".join(pinned.left_on_device) if pinned else ""
@@ -290,7 +284,7 @@ class TorchLab(Inspecting[Specimen, Result]):
         return result or Result(what="still disagrees with the CPU"), f"; left on the device: {left}" * bool(left)
 
     def _intervention(self, change: Change) -> Intervention:
-        if isinstance(change, lab.SwapDtype):
+        if isinstance(change, (lab.Widen, lab.SwapDtype)):
             return Recast(change, self._draws)
         if isinstance(change, lab.OneDevice):
             return replicas.OnOneDevice(next((leaf.device for leaf in self.program.leaves), devices.CPU))

@@ -27,8 +27,7 @@ class Suspects:
         is_sound = all(output is None or measure.is_finite(output) for output in outputs)
         fits = len(self.found) < _MOST_SUSPECTS and specimen.size <= _MOST_BYTES
         if op.compiled and has_formula and is_sound and fits and not specimen.func.name().endswith("_"):
-            specimen.seen = outputs
-            self.found.append((op, specimen))
+            self.found.append((op, specimen.kept_with(outputs)))
 
     def first_wrong(self) -> tuple[Op, Specimen] | None:
         funcs = [specimen.func for _, specimen in self.found]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 import sys
 import threading
@@ -30,6 +31,11 @@ class ReachedBackward(BaseException):
     """Ends a call that runs its own backward pass, at that pass. No `except Exception` of the user's stops it."""
 
 
+class OutOfMemory(NotRun):
+    def __init__(self) -> None:
+        super().__init__("out of memory")
+
+
 class _Active(threading.local):
     run: Run | None = None
 
@@ -47,11 +53,18 @@ class Replay:
             passed=(value for call in calls for value in call.template[1].values()),
         )
         self.untraced: set[Held] = set()
-        self._preparation_checked = False
+        self._preparation_checked = self._ran_out = False
+        # Whether a program with no backward pass runs without saving activations for one. None until tried.
+        self._saves_nothing: bool | None = None
 
     def run(self, intervention: Intervention | None = None) -> Result:
         intervention = intervention or Intervention()
         self.world.check_replayable()
+        if self._ran_out:
+            self._ran_out = False
+            gc.collect()  # the error's frames hold what that replay had made
+        if self._saves_nothing is None:
+            self._try_saving_nothing()
         try:
             if intervention.prepares_batch and self.program.extend is not None:
                 extend, self.program.extend, self._preparation_checked = self.program.extend, None, False
@@ -67,12 +80,24 @@ class Replay:
                 return result
         except NotRun:
             raise
-        except (MemoryError, torch.cuda.OutOfMemoryError):
-            raise NotRun("out of memory") from None
         except Exception as error:
-            if "can't allocate memory" in str(error):  # the CPU's allocator has no error class of its own
-                raise NotRun("out of memory") from None
+            # The CPU's allocator has no error class of its own.
+            if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)) or "can't allocate memory" in str(error):
+                self._ran_out = True
+                raise OutOfMemory from None
             raise NotRun(f"the replay raised {type(error).__name__}: {error}".splitlines()[0][:200]) from None
+
+    def _try_saving_nothing(self) -> None:
+        """A script that looks at its loss before the backward pass still holds the live step's activations."""
+        program = self.program
+        self._saves_nothing = not (
+            program.seeds is not None or program.is_update or program.goal_is_inside or program.compiled_calls()
+        )
+        if self._saves_nothing:
+            try:
+                self.run()
+            except NotRun:
+                self._saves_nothing = False
 
     @contextlib.contextmanager
     def _running(self, intervention: Intervention) -> Iterator[Run]:
@@ -81,6 +106,8 @@ class Replay:
         with self.world.sandbox([*self.program.leaves, *leaves]) as undo:
             active.run = run = Run(self, intervention, undo)
             try:
+                if self._saves_nothing:
+                    undo.enter_context(thrift.no_saved_activations())
                 intervention.begin(run)
                 yield run
             finally:
@@ -272,6 +299,8 @@ class Run:
         if given.role in (Role.BATCH, Role.UNTRACED) and self.call is not None:
             enters = self._intervention.enters_graph if self.call.in_graph else self._intervention.enters_data_code
             tensor = enters(tensor, given)
+            if self.call.in_graph and self._intervention.narrow is not None:
+                tensor = self._intervention.narrow(tensor)
         if held.tensor.requires_grad and not self.program.is_update:
             tensor = self._leaves[id(held.tensor)] = (
                 tensor if tensor is held.tensor else tensor.detach().requires_grad_()

@@ -53,6 +53,16 @@ class Layout:
             return tensor.transpose(0, 1)
         return tensor.unflatten(0, (self.size, -1)) if len(tensor) % self.size == 0 else None
 
+    def only(self, samples: list[int], tensor: Tensor) -> Tensor:
+        """Flattened labels are cut down too. A mask or a table whose length is a multiple of the batch's is not."""
+        rows = self.by_sample(tensor)
+        if rows is None or (rows.dim() > tensor.dim() > 1):
+            return tensor
+        kept = rows.detach()[samples]
+        if rows is tensor:
+            return kept
+        return kept.flatten() if tensor.dim() == 1 else kept.transpose(0, 1).contiguous()
+
     def describe(self) -> Batch:
         nonfinite: dict[str, list[int]] = {}
         outliers: set[int] = set()

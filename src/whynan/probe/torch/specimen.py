@@ -14,7 +14,7 @@ from ..core import trials
 from ..core.lab import NotRun, Trial
 from ..core.origin import ALLOCATIONS
 from ..core.trace import Op
-from . import compat, devices, intercept, internals, measure
+from . import compat, devices, host_ops, intercept, internals, measure
 from .calls import size_in_bytes
 
 _POISON_RUNS = 8
@@ -96,6 +96,19 @@ class Specimen:
     def copy(self) -> Specimen:
         return self.mapped(lambda value: exact_copy(value) if isinstance(value, Tensor) else value)
 
+    def kept_with(self, outputs: list[Tensor | None]) -> Specimen:
+        """A copy that outlives the replay, with the result that made it a suspect."""
+        kept = self.copy()
+        kept.seen = [None if output is None else output.detach().clone() for output in outputs]
+        return kept
+
+    def run_on_cpu(self) -> list[Tensor | None]:
+        host = self.mapped(on_cpu)
+        if not devices.is_accelerator(self.device):
+            return host.run()
+        with torch.no_grad(), compat.no_autocast():
+            return host.outputs_in(host_ops.compute(host.func, host.args, host.kwargs))
+
     def run(self) -> list[Tensor | None]:
         fresh = self.copy() if intercept.written_by(self.func, self.args, self.kwargs) else self
         devices.synchronize(self.device)
@@ -124,7 +137,7 @@ class Specimen:
             exact = [None if output is None else _as_real(output) for output in _or_not_run(host)]
         narrow = exact
         with contextlib.suppress(RuntimeError, NotImplementedError):  # the CPU lacks some 16-bit kernels
-            narrow = host.run()
+            narrow = self.run_on_cpu()
         dtypes = [
             tensor.dtype for tensor in (*self.inputs, *narrow) if tensor is not None and tensor.is_floating_point()
         ]

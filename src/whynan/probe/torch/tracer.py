@@ -53,12 +53,13 @@ class Tracer(Intervention):
         check: Check | None = None,
         beneath: Intervention | None = None,
     ) -> None:
-        """`check` sees each op that can be run again. `beneath` changes the kernels that it is looking at."""
+        """`check` sees the live tensors of each op that can be run again. `beneath` changes the step."""
         self.op_hooks = [self._trace_op, *(beneath.op_hooks if beneath else ())]
+        self.function_mode = beneath.function_mode if beneath else None
         self.differentiates_bad_loss = check is not None
         self.specimens: dict[Op, Specimen] = {}
         self.gradient_makers: list[Op | None] = []
-        self._check, self._beneath = check, beneath
+        self._check, self._beneath = check, beneath or Intervention()
         self._specimen_bytes = 0
         self.trace = Trace([], None)
         self._describe_state = describe_state
@@ -69,8 +70,7 @@ class Tracer(Intervention):
         super().begin(run)
         self._compiled_calls = run.program.compiled_calls()
         replicas.copy_visibly(run.undo)
-        if self._beneath is not None:
-            self._beneath.begin(run)
+        self._beneath.begin(run)
         for leaf in run.program.leaves:
             self._register(leaf, self._describe_state(leaf, Role.WEIGHT, f"of shape {list(leaf.shape)}"))
         for module in run.world.modules:
@@ -80,14 +80,18 @@ class Tracer(Intervention):
                         self._register(tensor, self._describe_state(tensor, role, run.world.name_of(module, name)))
 
     def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
+        tensor = self._beneath.given(tensor, held, given)
         known = self._memories.get(internals.storage_of(held.tensor))
         self._register(tensor, known.given if known and known.given and known.given.name else given)
         return tensor
 
     def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
-        live = internals.buffers_of(module)[name]
+        tensor, live = self._beneath.buffer(module, name, tensor), internals.buffers_of(module)[name]
         self._register(tensor, self._describe_state(live, Role.BUFFER, self.run.world.name_of(module, name)))
         return tensor
+
+    def stand_in(self, leaf: Tensor) -> Tensor:
+        return self._beneath.stand_in(leaf)
 
     def enters_graph(self, tensor: Tensor, given: Given) -> Tensor:
         # Data code that only passed a bad value along adds nothing: the value came with the batch.
@@ -206,9 +210,7 @@ class Tracer(Intervention):
         if not any(output is not None for output in outputs):
             return
         if self._check is not None:
-            self._check(
-                op, specimen.copy(), [None if out is None else out.detach().clone() for out in outputs], proceed
-            )
+            self._check(op, specimen, outputs, proceed)
         elif all(map(math.isfinite, op.scalars)) and self._specimen_bytes + specimen.size <= _MOST_SPECIMEN_BYTES:
             self._specimen_bytes += specimen.size
             kept = self.specimens[op] = specimen.copy()
