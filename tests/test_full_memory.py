@@ -20,7 +20,7 @@ FULL = """
         def forward(self, h):
             return h + super().forward(h).tanh().sigmoid()
     class Net(nn.Sequential):
-        def forward(self, x, gains):
+        def forward(self, x, gains, order):
             h = self[0](x)
             {first}
             for block in list(self)[1:]:
@@ -32,7 +32,7 @@ FULL = """
     for step in range(4):
         gains, idle = torch.ones(16, 1, 1).to("{device}", torch.{dtype}), size()
         gains[11] = {gain} if step == 3 else 1
-        loss = model(x, gains).mean()
+        loss = model(x, gains, torch.arange(16, device=x.device)).mean()
         if step == 2:
             limit(idle + 1.5 * (size() - idle))
         {look}
@@ -76,3 +76,8 @@ def test_a_fault_that_only_the_few_samples_have_does_not_count(run):
     first = "h = ((h.abs() + 1) * gains).square().sqrt()  # guilty"
     ran = run("float", 1e-30, first=f"h = h + (h[:, :1, :1].square() * (len(h) > 2)).sqrt(); {first}")
     assert ran.outcomes["float64"] == "not_run" and ran.finding["confidence"] == "possible", ran.stderr
+
+
+def test_an_index_of_a_sample_that_was_cut_trips_no_assertion_in_a_kernel(run):
+    ran = run("float", 0, first="h = ((h[order].abs() + 1) * gains).sqrt()  # guilty")
+    assert_blames(ran, "math", "sqrt", confidence="possible")

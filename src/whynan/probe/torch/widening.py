@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import contextlib
 from functools import cached_property, partial
-from typing import Callable
+from typing import Any, Callable
+
+import torch
 
 from ..core.lab import NotRun, SoundInPart, Widen
 from ..core.origin import find_origin
 from ..core.plan import samples_where_it_broke
 from ..core.trace import Op, Trace
-from . import thrift
+from . import devices, intercept, internals, thrift
 from .draws import Draws
 from .intervention import Intervention, Result
 from .recast import Recast, Thrifty
 from .replay import OutOfMemory, Replay
 from .samples import Layout
+from .specimen import Specimen
 from .tracer import Tracer
 
 # A step whose ops make fewer numbers than this is widened whole at once.
 _MANY_NUMBERS = 1 << 28
 _PARTS_OF_A_BATCH = 8
+_ASSERTING = ("binary_cross_entropy", "multinomial", "assert_async")
 
 
 class Widening:
@@ -97,11 +101,21 @@ class Widening:
         return None
 
     def _trace_on(self, samples: list[int], tracer: Tracer) -> tuple[Result, bool]:
-        tracer.narrow = partial(self._layout().only, samples)
+        tracer.narrow, tracer.op_hooks = partial(self._layout().only, samples), [*tracer.op_hooks, _rehearse]
         result = self._check(tracer)
         tracer.specimens.clear()
         guilty = _guilty_op(tracer.trace)
         return result, bool(guilty and self._guilty and _place_of(guilty) == _place_of(self._guilty))
+
+
+def _rehearse(proceed: intercept.Run, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An index may point at a sample that was cut. A CPU raises over that, and a GPU is lost to the process."""
+    specimen = Specimen(func, args, kwargs)
+    takes_indices = any(tensor.dtype in (torch.int32, torch.int64) and tensor.dim() for tensor in specimen.inputs)
+    may_assert = specimen.name in _ASSERTING or (takes_indices and not intercept.only_reshapes(func))
+    if may_assert and devices.is_accelerator(specimen.device) and not internals.in_backward():
+        specimen.run_on_cpu()
+    return proceed(func, args, kwargs)
 
 
 def _guilty_op(trace: Trace) -> Op | None:
