@@ -1,6 +1,8 @@
 """Diagnosing large models, long runs, and start-up.
 
 python benchmarks/scale.py diagnosis|long|start
+
+With BENCHMARK_DEVICE=cuda, the large models train on the GPU, and the memory is the GPU's.
 """
 
 import itertools
@@ -12,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-WHYNAN = [str(Path(sys.executable).with_name("whynan"))]
+WHYNAN = [sys.executable, "-m", "whynan"]
 ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1"}
 LONG_RUN = """
 import glob, os, resource, torch
@@ -42,10 +44,9 @@ print(f"a Python with no framework starts {(best(os.environ) - best(bare)) * 100
 def diagnosis(folder):
     for model, phase in itertools.product(("gpt2", "resnet50"), ("forward", "backward")):
         script = Path(__file__).resolve().parent / "workloads" / "torch_pretrained.py"
-        command = [*WHYNAN, "run", "--", sys.executable, script, "faulty", model, phase]
-        run = subprocess.Popen(command, cwd=folder, env=ONE_THREAD, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-        began, own_peak = map(float, run.stdout.readline().split())
-        peak = os.wait4(run.pid, 0)[2].ru_maxrss
+        command = [*WHYNAN, "run", "--no-stop", "--", sys.executable, script, "faulty", model, phase]
+        run = subprocess.run(command, cwd=folder, env=ONE_THREAD, capture_output=True)
+        began, own_peak, peak = map(float, run.stdout.split())
         found = json.loads(Path(folder, "whynan-out/report.json").read_text())["finding"]
         tried = any(fix["verified"] for fix in found["fixes"])
         verdict = f"{found['cause']} ({found['confidence']}), {found['op']}, {'a' if tried else 'no'} verified fix"

@@ -47,5 +47,6 @@ if timing.WAY == "faulty":
         victim.register_forward_hook(lambda module, inputs, output: (output * (output > 0)).sqrt().clone())
     print(time.time(), timing.peak(), flush=True)
     step()
+    print(timing.peak())
 else:
     timing.run(step)
