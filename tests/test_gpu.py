@@ -177,3 +177,69 @@ def test_a_nan_that_trips_an_assertion_in_a_kernel(job):
     ran = job.run(ON_CUDA + SPOILED + source)
     assert (ran.status, ran.report["complete"], ran.report["probe_failure"]) == (1, False, None), ran.stderr
     assert "the first 5 steps" in ran.stderr and "the last step was not checked" in ran.stderr
+
+
+GRAPHED = """
+    model, stream, graph = mlp().cuda(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    optimizer = torch.optim.Adam(model.parameters(), capturable=True)
+    x, y = (each.cuda() for each in batch(0))
+    def step():
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.current_stream().wait_stream(stream)
+    optimizer.zero_grad()
+    with torch.cuda.graph(graph):
+        loss = step()
+    for number in range(1, 12):
+        x.copy_(batch(number)[0])
+        graph.replay()  # guilty
+        print(loss.item())
+"""
+
+
+def test_replays_of_a_captured_step_are_watched(job):
+    assert_untouched(job, GRAPHED, steps=12)
+    ran = job.run("    X[45, 2] = math.nan\n" + GRAPHED)
+    assert_blames(ran, "unknown", fix=False, step=5, weights_hit=True)
+    assert "CUDA graph" in ran.stderr
+
+
+def test_a_graphed_module_takes_each_step_once(job):
+    source = """
+    model = torch.cuda.make_graphed_callables(mlp().cuda(), (X[:8].clone(),))
+    train(model, lambda step, x, y: F.cross_entropy(model(x), y))
+    """
+    ran = assert_untouched(job, ON_CUDA + source)
+    assert 12 <= ran.report["steps_watched"] <= 15  # its three warm-up passes may count
+
+
+COUNTED = """
+    import json, warnings
+    def work_in_a_step(layers):
+        blocks = (nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)) for _ in range(layers))
+        model = nn.Sequential(*blocks).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        def step():
+            model(X).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        for _ in range(5):
+            step()
+        with torch.profiler.profile() as profile:
+            step()
+        names = [event.name for event in profile.events()]
+        return [sum(part in name for name in names) for part in ("cudaStreamSynchronize", "LaunchKernel")]
+    print(json.dumps([work_in_a_step(2), work_in_a_step(12)]))
+"""
+
+
+def test_a_step_costs_two_synchronisations_and_a_fixed_count_of_kernels(job):
+    job.write(ON_CUDA + COUNTED)
+    plain, watched = (json.loads(ran.stdout) for ran in (job.unwatched(), job.watched()))
+    small, large = ([ours - its for ours, its in zip(*pair, strict=True)] for pair in zip(watched, plain, strict=True))
+    assert small == large and small[0] == 2 and 0 < small[1] <= 12, (plain, watched)

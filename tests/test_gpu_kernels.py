@@ -1,4 +1,4 @@
-"""A sound card is never blamed: real kernels differ from the CPU's in order, rounding and determinism."""
+"""Real kernels differ from the CPU's in order, rounding and determinism. Only a wrong one is blamed."""
 
 import pytest
 from harness import assert_blames
@@ -66,3 +66,46 @@ def test_the_scripts_fault_is_not_laid_on_the_card(job, model, dtype):
 def test_the_audit_clears_a_sound_step(job, model, dtype):
     ran = job.run(MODELS[model] + STEP.format(dtype=dtype).replace("* 0", "* 1"), "--audit")
     assert ran.report["status"] == "healthy" and "agree with the CPU" in ran.report["notes"][0], ran.stderr
+
+
+# Found in PyTorch 2.11 on Hopper: https://github.com/pytorch/pytorch/issues/196678
+SUNKEN_SCORES = """
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv, self.head = nn.Linear(8, 3 * 64), nn.Linear(64, 3)
+            self.qkv.bias.data[0], self.qkv.bias.data[64] = 32, -32
+        def forward(self, x, mask):
+            q, k, v = self.qkv(x)[:, None].chunk(3, -1)
+            h = F.scaled_dot_product_attention(q, k, v, attn_mask=mask)  # guilty
+            return self.head(h[:, 0])
+    model = Attention().cuda()
+    def loss_of(step, x, y):
+        length = 192 if step % 5 == 4 else 128
+        mask = torch.ones(length, length, dtype=torch.bool, device="cuda").tril()
+        with torch.autocast("cuda", torch.bfloat16):
+            return F.cross_entropy(model(X[None, :length].cuda(), mask)[0], Y[:length].cuda())
+    train(model, loss_of)
+"""
+
+
+@pytest.fixture
+def sunken_job(job):
+    plain = job.write(SUNKEN_SCORES).unwatched()
+    assert plain.status == 0, plain.stderr
+    if "nan" not in plain.stdout:
+        pytest.skip("cuDNN's attention is sound here")
+    return job
+
+
+def test_a_real_fault_of_cudnn_attention_is_named(sunken_job):
+    ran = sunken_job.watched()
+    assert_blames(ran, "backend", "scaled_dot_product_attention_backward", step=4, confidence="proven")
+    assert "SDPBackend" in ran.working_fixes[0]
+    assert any("enable_cudnn_sdp" in problem["fix"] for problem in ran.report["problems"])
+
+
+def test_a_real_fault_of_cudnn_attention_is_healed(sunken_job):
+    ran = sunken_job.watched("--heal")
+    assert (ran.status, ran.report["status"], ran.report["heal"]["steps_skipped"]) == (0, "healed", 0), ran.stderr
+    assert "nan" not in ran.stdout

@@ -32,6 +32,8 @@ def install(session: Session) -> None:
     probe.patch(torch.optim.Optimizer, "zero_grad", probe.unrecorded)
     probe.patch(nn.Module, "zero_grad", probe.unrecorded)
     probe.patch(compat.GradScaler, "scale", probe.loss_scaling)
+    probe.patch(torch.cuda.CUDAGraph, "capture_end", probe.capture_ending)
+    probe.patch(torch.cuda.CUDAGraph, "replay", probe.graph_replay)
     probe.patch(torch, "compile", probe.compiler)
     probe.patch(torch, "save", probe.saving)
     probe.patch(torch.utils.data._utils.worker, "_worker_loop", probe.loader_worker)
@@ -125,6 +127,15 @@ class _Probe:
             self._fail(error)
             return None
 
+    @compat.hidden_from_compiler
+    def _while_capturing(self, note: Function, *args: Any) -> None:
+        """`note` must read nothing from the device."""
+        try:
+            if self.session.active:
+                note(*args)
+        except Exception as error:
+            self._fail(error)
+
     def apply_given_remedies(self) -> None:
         """An out-of-tree device exists only once the script has loaded it, so what fails now waits for the model."""
         waiting = self.session.given_remedies
@@ -188,6 +199,8 @@ class _Probe:
             paused = self.tape.pause()
             try:
                 begun = guarded(watch.before_backward, roots, args[0])
+                if begun is None and internals.is_capturing():
+                    self._while_capturing(watch.graphs.backward_captured, roots)
                 try:
                     result = (
                         standing.call(original, "backward", (roots, *args), kwargs)
@@ -275,9 +288,29 @@ class _Probe:
         def scale(scaler: Any, outputs: Any) -> Any:
             if not is_compiling():
                 self.guarded(self.watch.loss_scaled, scaler, outputs)
+                if internals.is_capturing():
+                    self._while_capturing(self.watch.graphs.loss_scaled, outputs)
             return original(scaler, outputs)
 
         return scale
+
+    def capture_ending(self, original: Function) -> Function:
+        def capture_end(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(graph, *args, **kwargs)
+            finally:
+                self.guarded(self.watch.graphs.capture_ended, graph)
+
+        return capture_end
+
+    def graph_replay(self, original: Function) -> Function:
+        def replay_graph(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(graph, *args, **kwargs)
+            if self.watch.graphs.is_step(graph):
+                self.guarded(self.watch.graphs.replayed, graph)
+            return result
+
+        return replay_graph
 
     def saving(self, original: Function) -> Function:
         def save(*args: Any, **kwargs: Any) -> Any:

@@ -71,7 +71,11 @@ def values_are_real() -> bool:
     """Not so while tensors are traced or transformed, or a CUDA graph is captured: then nothing can be read."""
     if _tracing_state() or _transforms_are_active():
         return False
-    return not (_HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    return not (_HAS_CUDA and is_capturing())
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def remove_mode(mode: object) -> int | None:

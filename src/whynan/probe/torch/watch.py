@@ -15,6 +15,7 @@ from ..core.session import STEPS_MARKED, Session
 from . import ambient, devices, internals, measure
 from .buffer_watch import BufferWatch
 from .calls import Link
+from .graphs import GraphWatch
 from .loaders import Loaders
 from .optimizers import Optimizers
 from .patient import TorchPatient
@@ -42,6 +43,7 @@ class Watch:
         self.scrutiny = Scrutiny(self.session, self.tape, self.suspects.make)
         self.updates = UpdateWatch(self.suspects, self.scrutiny)
         self._buffers = BufferWatch(self.suspects)
+        self.graphs = GraphWatch(self.suspects)
         self.loaders = Loaders(self.tape, self._guarded)
         self.loss_sites: set[Any] = set()
         self._scaling: tuple[Any, Tensor] | None = None
