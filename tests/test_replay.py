@@ -173,3 +173,17 @@ def test_a_long_list_of_annotations_is_passed_by_and_one_of_tensors_is_not(job):
         train(nn.ModuleList([model, body]), loss_of)
     """
     assert_blames(job.run(source), "math", "sqrt", step=3)
+
+
+def test_a_step_that_cannot_be_traced_is_not_called_a_race(job):
+    source = """
+        class Net(nn.Linear):
+            def forward(self, x):
+                assert not torch._C._len_torch_dispatch_stack()
+                return super().forward(x).sqrt()
+        model = Net(8, 3)
+        train(model, lambda step, x, y: model(x).mean())
+    """
+    ran = job.run(source)
+    assert (ran.outcomes["trace"], ran.outcomes["replay"]) == ("not_run", "nonfinite"), ran.stderr
+    assert ran.finding["summary"].endswith("could not be followed op by op.")

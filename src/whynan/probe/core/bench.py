@@ -9,7 +9,7 @@ from typing import Callable, TypeVar
 
 from . import landscape
 from .breakage import explain
-from .facts import FINITE, NONFINITE, NOT_RUN, Experiment, Facts
+from .facts import FINITE, NONFINITE, NOT_RUN, TRACE, Experiment, Facts
 from .lab import Change, Lab, NotRun, OnCpu, Outcome, SoundInPart
 from .origin import find_origin
 from .trace import Op
@@ -74,7 +74,7 @@ class Bench:
         try:
             trace = self.do("tracing the step op by op", lambda: self.lab.trace(on_cpu))
         except NotRun as reason:
-            self.record("trace", NOT_RUN, str(reason))
+            self.record(TRACE, NOT_RUN, str(reason))
             return
         self.ops = trace.ops
         self.facts.origin = origin = find_origin(trace.symptom) if trace.symptom else None

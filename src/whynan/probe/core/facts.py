@@ -14,7 +14,7 @@ from .sites import Site
 from .trace import Op
 
 FINITE, NONFINITE, NOT_RUN = "finite", "nonfinite", "not_run"
-REPLAY, WITHOUT_SAMPLES, RESET_STATE = "replay", "without_samples", "reset_state"
+TRACE, REPLAY, WITHOUT_SAMPLES, RESET_STATE = "trace", "replay", "without_samples", "reset_state"
 CPU, OP_ON_DEVICE, OP_ON_CPU, AUDIT, REPEAT, UNCOMPILED = (
     "cpu",
     "op_on_device",

@@ -16,6 +16,7 @@ from .facts import (
     PROVEN,
     REPLAY,
     RESET_STATE,
+    TRACE,
     WITHOUT_SAMPLES,
     Facts,
     Verdict,
@@ -67,6 +68,8 @@ def _without_origin(facts: Facts) -> Verdict:
             f"{seen}, but the same step is finite when replayed. State that whynan does not record "
             "(a global, a private random generator) or a fault that comes and goes would both look like this.",
         )
+    if any(done.name == TRACE and done.outcome == NOT_RUN for done in facts.experiments):
+        return Verdict("unknown", POSSIBLE, f"{seen}. A replay fails too, but it could not be followed op by op.")
     return Verdict(
         "unknown",
         POSSIBLE,
