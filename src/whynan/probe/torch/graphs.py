@@ -13,9 +13,7 @@ from ..core.history import Reading
 from . import internals, measure
 from .suspects import Suspects
 
-_NO_EXPERIMENTS = (
-    "The step ran as a CUDA graph, which allows no experiment. Run it without the graph to learn the cause."
-)
+_NO_EXPERIMENTS = "a CUDA graph allows no experiment; run without it to learn the cause"
 
 
 class GraphWatch:
@@ -54,6 +52,6 @@ class GraphWatch:
         session.end_step()
 
     def _report(self, phase: str, what: str, number: int, loss: float, weights_hit: bool) -> None:
-        self._session.note("graph", _NO_EXPERIMENTS)
         suspect = self._suspects.make(None, phase, what, internals.LOCATOR.here(), number)
+        suspect.lab.why_no_program = _NO_EXPERIMENTS
         self._suspects.report(suspect, loss=loss, weights_hit=weights_hit)

@@ -45,6 +45,7 @@ class TorchLab(Inspecting[Specimen, Result]):
     """With no program, every experiment is `NotRun`."""
 
     auditor, run_again = Auditor, run_again
+    why_no_program = "the calls that led to it were not recorded"
 
     def __init__(self, program: Program | None, ring: Ring, optimizers: Optimizers, step: int, updates: int) -> None:
         super().__init__()
@@ -59,7 +60,7 @@ class TorchLab(Inspecting[Specimen, Result]):
     @property
     def program(self) -> Program:
         if self._program is None or not self._program.calls:
-            raise NotRun("the calls that led to it were not recorded")
+            raise NotRun(self.why_no_program)
         return self._program
 
     @cached_property
