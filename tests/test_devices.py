@@ -269,3 +269,23 @@ def test_an_assertion_in_a_kernel_is_not_the_probes_failure(job, kernel, call, s
     ran = on_faulty_device(job, fault).watched()
     assert (ran.status, ran.report["steps_watched"], ran.report["probe_failure"]) == (1, steps, None), ran.stderr
     assert not ran.report["complete"] and "the last step was not checked" in ran.stderr
+
+
+@pytest.mark.parametrize("scope", ["torch.set_default_device(device)\n    if True:", "with device:"])
+def test_a_replay_has_the_default_device_of_the_step(job, scope):
+    source = f"""
+    from machine import device
+    class Net(nn.Linear):
+        def forward(self, x):
+            gains = torch.full((3,), self.gain)
+            assert gains.device == x.device  # CUDA would raise, and the stand-in does not
+            return (super().forward(x).exp() * gains).sqrt()  # guilty
+    def loss_of(step, x, y):
+        model.gain = -1.0 if step == 4 else 1.0
+        return model(torch.ones(8, 8) * x.to(device)).mean()
+    batch = lambda step: (X[:8], None)
+    {scope}
+        model = Net(8, 3)
+        train(model, loss_of, optimizer=torch.optim.SGD(model.parameters(), 0.01))
+    """
+    assert_blames(run(job, "pass", source=source), "math", "sqrt", step=4, device="npu:0")

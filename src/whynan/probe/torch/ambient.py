@@ -1,4 +1,4 @@
-"""State that a call reads without being handed it: autocast and the random generators."""
+"""State that a call reads without being handed it: autocast, the default device and the random generators."""
 
 from __future__ import annotations
 
@@ -72,6 +72,10 @@ def autocast_as(wanted: Autocast) -> Iterator[None]:
         for _, switch, enabled, dtype in before:
             switch.set_enabled(enabled)
             switch.set_dtype(dtype)
+
+
+def default_device_as(wanted: torch.device | None) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if wanted in (None, internals.default_device()) else wanted
 
 
 def random_state_now() -> RandomState:

@@ -116,9 +116,9 @@ class Call:
     """One outermost call. An opaque one is a module, an autograd Function or compiled code."""
 
     __slots__ = (
-        "__weakref__", "autocast", "backward_passes", "failure", "func", "grad_enabled", "held", "in_graph", "links",
-        "may_hold_strangers", "memories", "modules", "name", "nodes", "opaque", "order", "outputs", "random_state",
-        "results", "size", "template", "where", "writes",
+        "__weakref__", "autocast", "backward_passes", "default_device", "failure", "func", "grad_enabled", "held",
+        "in_graph", "links", "may_hold_strangers", "memories", "modules", "name", "nodes", "opaque", "order", "outputs",
+        "random_state", "results", "size", "template", "where", "writes",
     )  # fmt: skip
     # Set for a call in the ring: the bytes that it alone keeps alive, and those of each memory that it may share.
     size: int
@@ -135,6 +135,7 @@ class Call:
         self.links: list[Link] = []
         self.held: list[Held] = []
         self.autocast: Autocast = ()
+        self.default_device: torch.device | None = None
         self.random_state: RandomState = []
         self.modules: ModuleState | None = None
         self.opaque = False

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..core.sites import Locator
@@ -112,6 +113,14 @@ def insert_mode(mode: object, place: int = 0) -> None:
 
 def function_modes() -> list[object]:
     return [_C._get_function_stack_at(i) for i in range(_count_modes())]
+
+
+def default_device() -> torch.device | None:
+    """It is set by a mode, and a mode steps aside for each call that it has seen, such as `backward`."""
+    for mode in reversed(function_modes()) if _count_modes() else ():
+        if isinstance(mode, DeviceContext):
+            return mode.device
+    return None
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -43,6 +43,8 @@ class Jot(NamedTuple):
         call.template, call.autocast, call.in_graph = (parts, self.kwargs), self.autocast, False
         call.held, call.results = [part for part in parts if type(part) is Held], {0: Held(self.result)}
         call.size, call.memories = self.size, self.memories
+        if not (call.held or self.result.is_cpu):
+            call.default_device = self.result.device
         for held, version in zip((*call.held, call.results[0]), self.versions):
             held.version = version
         return call

@@ -256,7 +256,8 @@ class Run:
         )
         collector = _Collector() if wanted else contextlib.nullcontext()
         first_node = compat.next_node_number()
-        with torch.set_grad_enabled(call.grad_enabled), ambient.autocast_as(call.autocast), self._modes(), collector:
+        autocast, device = ambient.autocast_as(call.autocast), ambient.default_device_as(call.default_device)
+        with torch.set_grad_enabled(call.grad_enabled), autocast, device, self._modes(), collector:
             result = self._invoke_with_replicas(call, args, kwargs)
         results: dict[Any, Tensor] = dict(enumerate(tensors_in(result)))
         if call.writes and isinstance(args[0], Tensor):

@@ -210,10 +210,10 @@ class Tape(TorchFunctionMode):
             self.start_on_this_thread()
         return self.thread.taping
 
-    def _open(self, func: Any, name: str, args: Any, kwargs: Any) -> Call:
+    def _open(self, func: Any, name: str, args: Any, kwargs: Any, opaque: bool = False) -> Call:
         where = internals.LOCATOR.locate(sys._getframe(_OWN_FRAMES))
         call = Call(func, name, self.next_order(), where, torch.is_grad_enabled())
-        parts = []
+        call.opaque, parts = opaque, []
         for part in args:
             kind = type(part)
             if kind is Tensor:
@@ -226,6 +226,8 @@ class Tape(TorchFunctionMode):
             if type(part) not in ATOMS:
                 options[key] = self.capture(part, call)
         call.template = tuple(parts), options
+        if call.opaque or not (call.held or call.links):
+            call.default_device = internals.default_device()
         return call
 
     def _open_plain(self, func: Any, name: str, args: Any, kwargs: Any, writes: bool, draws: bool) -> Call | None:
@@ -248,8 +250,7 @@ class Tape(TorchFunctionMode):
     def _open_opaque(self, func: Any, name: str, args: Any, kwargs: Any, module: nn.Module | None) -> Call | None:
         if not internals.values_are_real():
             return None
-        call = self._open(func, name, args, kwargs)
-        call.opaque = True
+        call = self._open(func, name, args, kwargs, opaque=True)
         if call.grad_enabled:
             bytes_left = _OPAQUE_COPY_BYTES
             for held in call.held:
@@ -268,7 +269,7 @@ class Tape(TorchFunctionMode):
         """One entry for work that was not recorded. `func` makes the results of what it is given."""
         with self._lock:
             call = Call(func, name, self.next_order(), where, grad_enabled=False)
-            call.template = self.capture((tuple(given), {}), call)
+            call.template, call.default_device = self.capture((tuple(given), {}), call), internals.default_device()
             self._keep_outside_graph(call, dict(enumerate(results)), results)
 
     def capture(self, value: Any, call: Call) -> Any:
