@@ -289,3 +289,19 @@ def test_a_replay_has_the_default_device_of_the_step(job, scope):
         train(model, loss_of, optimizer=torch.optim.SGD(model.parameters(), 0.01))
     """
     assert_blames(run(job, "pass", source=source), "math", "sqrt", step=4, device="npu:0")
+
+
+NO_CPU_KERNEL = """
+    from machine import device
+    @torch.library.custom_op("script::fused", mutates_args=(), device_types="npu")
+    def fused(x: torch.Tensor) -> torch.Tensor:
+        return torch.where(x > 1, math.nan, x)
+    fused.register_autograd(lambda context, gradient: gradient)
+    model = nn.Linear(8, 3).to(device)
+    fused(model(X.to(device))).mean().backward()  # guilty
+"""
+
+
+def test_a_step_is_not_said_to_fail_on_the_cpu_if_the_guilty_op_stayed_on_the_device(job):
+    ran = run(job, "pass", source=NO_CPU_KERNEL)
+    assert (ran.finding["op"], ran.outcomes["replay"], ran.outcomes["cpu"]) == ("fused", "nonfinite", "not_run")

@@ -101,7 +101,7 @@ def sunken_job(job):
 def test_a_real_fault_of_cudnn_attention_is_named(sunken_job):
     ran = sunken_job.watched()
     assert_blames(ran, "backend", "scaled_dot_product_attention_backward", step=4, confidence="proven")
-    assert "SDPBackend" in ran.working_fixes[0]
+    assert "SDPBackend" in ran.working_fixes[0] and ran.outcomes["cpu"] == "not_run"
     assert any("enable_cudnn_sdp" in problem["fix"] for problem in ran.report["problems"])
 
 

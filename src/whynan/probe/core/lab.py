@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Callable, Protocol, Union
@@ -46,6 +47,12 @@ class OnCpu:
 
     op: Op | None = None
     every_shape: bool = False
+
+    def check_moved(self, left_on_device: Collection[str], failing_op: Op | None) -> None:
+        """A step that still fails says nothing of the CPU, if the op at which it fails did not run there."""
+        op = self.op or failing_op
+        if op is not None and left_on_device and (self.op or op.name in left_on_device):
+            raise NotRun(f"{op.name} has no kernel for the CPU")
 
 
 @dataclass(frozen=True)

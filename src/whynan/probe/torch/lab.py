@@ -278,11 +278,11 @@ class TorchLab(Inspecting[Specimen, Result]):
     def _on_other_kernel(self, change: OnCpu | OtherKernel) -> tuple[Result, str]:
         pinned = kernels.PinnedToCpu(change, self.deadline) if isinstance(change, OnCpu) else None
         intervention = kernels.Switched(change, self._draws) if isinstance(change, OtherKernel) else pinned
-        result = self._with_other_kernels(intervention)
-        left = ", ".join(pinned.left_on_device) if pinned else ""
-        if left and change.op is not None:
-            raise NotRun(f"{left} has no kernel for the CPU")
-        return result or Result(what="still disagrees with the CPU"), f"; left on the device: {left}" * bool(left)
+        result = self._with_other_kernels(intervention) or Result(what="still disagrees with the CPU")
+        left = pinned.left_on_device if pinned else {}
+        if isinstance(change, OnCpu):
+            change.check_moved(left, self._origin.op if self._origin and not result.finite else None)
+        return result, f"; left on the device: {', '.join(left)}" * bool(left)
 
     def _intervention(self, change: Change) -> Intervention:
         if isinstance(change, (lab.Widen, lab.SwapDtype)):

@@ -169,11 +169,11 @@ class OpListLab(Inspecting[Specimen, _Result]):
         with switch.apply() if switch else contextlib.nullcontext():
             result = self._with_other_kernels(pinned)
         left = pinned.left_on_device if pinned else {}
-        if left and change.op is not None:
-            raise NotRun(f"{change.op.name} has no kernel for the CPU")
-        return (result or _Result(None, None, "still disagrees with the CPU")).outcome(
-            _listing("left on the device", left)
-        )
+        result = result or _Result(None, None, "still disagrees with the CPU")
+        outcome = result.outcome(_listing("left on the device", left))
+        if isinstance(change, OnCpu):
+            change.check_moved(left, self._origin.op if self._origin and not outcome.finite else None)
+        return outcome
 
     def _intervention(self, change: Change) -> Intervention:
         if isinstance(change, lab.GuardOp):
