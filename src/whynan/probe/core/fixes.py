@@ -24,7 +24,7 @@ from .lab import (
     WithoutSamples,
 )
 from .link_verdict import link_fixes
-from .trace import SIXTEEN_BIT, Op
+from .trace import FUNCTION, SIXTEEN_BIT, Op
 
 _ILL_CONDITIONED = 1e7
 _LOGS_OF = {
@@ -117,6 +117,8 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
     advice = []
     if facts.thin_shard:
         advice.append("Drop the last, short batch of each epoch, so that every replica gets several samples.")
+    if op is not None and op.kind == FUNCTION and cause != "divergence":
+        advice.append(f"{op.name} has kernels of its own. Try the framework's ops in its place.")
     if cause == "divergence":
         if not facts.growth.weights_grew:
             advice.append("The weights barely grew. Bound what does: a state carried between steps, or the inputs.")

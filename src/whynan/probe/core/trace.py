@@ -10,6 +10,8 @@ from .sites import Site
 
 SIXTEEN_BIT = ("float16", "bfloat16")
 LARGEST = {"float16": 65504.0, "bfloat16": 3.39e38, "float32": 3.4e38, "float64": 1.79e308}
+# The kind of an op that stands for a function of the script's, whose kernels are hidden.
+FUNCTION = "function"
 
 
 class Role(Enum):
@@ -34,6 +36,8 @@ class Given:
     bad_from_start: bool = False
     # A finite weight that training began with, and whose values look like memory that nothing has written.
     is_garbage: bool = False
+    # Written during the step, by code that is no op of the framework.
+    is_raw: bool = False
 
 
 @dataclass(eq=False)

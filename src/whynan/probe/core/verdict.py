@@ -83,6 +83,9 @@ def _of_given_value(facts: Facts, origin: Origin, given: Given) -> Verdict:
     if given.role is Role.BATCH:
         confidence = PROVEN if facts.outcome(WITHOUT_SAMPLES) == FINITE else LIKELY
         return Verdict("data", confidence, f"The {bad} came in with the batch{_in_samples(facts)}.")
+    if given.is_raw and not _diverged(facts, None):
+        summary = f"The {bad} was written by code that whynan cannot see into, such as Triton's or NumPy's."
+        return Verdict("unknown", POSSIBLE, summary)
     if given.role is Role.UNTRACED:
         if _diverged(facts, None):
             return _divergence(facts, LIKELY, f"an input computed earlier held {bad}")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..core.lab import NotRun
 from . import ambient, compat, internals
 from .traits import writes_in_place
 
@@ -44,6 +46,13 @@ class Casting(TorchFunctionMode):
             return value.to(torch.complex128)
         return value.to(self._target) if value.dtype in self._replaced else value
 
+    def convert_for_function(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """No mode sees an autograd Function being called. Its buffers stay as they are, since it may write them."""
+        if not self._in_scope():
+            return args
+        with internals.no_function_modes():
+            return tuple(self._convert(each) if _is_weight_or_in_graph(each) else each for each in args)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if compat.is_compiling():
@@ -53,6 +62,9 @@ class Casting(TorchFunctionMode):
             # Recurrent layers compare their weights' dtype with their input's before they compute.
             result = func(*args)
             return self._convert(result) if isinstance(result, torch.dtype) and self._in_scope() else result
+        if name == "data_ptr" and args[0].dtype in self._replaced and self._in_scope() and _is_for_a_kernel():
+            # Told the wider dtype above, the kernel would run past the end of the tensor.
+            raise NotRun(f"a kernel that is not PyTorch's takes a {args[0].dtype} tensor that cannot be converted")
         if name in _LEFT_ALONE or (name == "grad" and not self._everywhere):
             return func(*args, **kwargs)
         if not self._in_scope():
@@ -70,6 +82,19 @@ class Casting(TorchFunctionMode):
             result = func(*args, **kwargs)
         # A factory answers in the default dtype.
         return self._convert(result) if isinstance(result, Tensor) and not result.requires_grad else result
+
+
+def _is_weight_or_in_graph(value: Any) -> bool:
+    return isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and value.requires_grad)
+
+
+def _is_for_a_kernel() -> bool:
+    """Whether an address that is being asked for may be. PyTorch only compares them, but for its CUDA graphs."""
+    frame = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "")
+    return bool(module.startswith("torch.cuda.") or not module.startswith(("torch.", __package__)))
 
 
 def _call_narrowing_on_mismatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from torch import nn
 from ..core import process
 from ..core.lab import NotRun
 from ..core.session import Session
-from . import compat, cpu_only, death, devices, internals, parallel_internals, remedies, replay, standing
+from . import compat, cpu_only, death, devices, internals, parallel_internals, raw_kernels, remedies, replay, standing
 from .calls import COMPILED
 from .compat import is_compiling
 from .tape import Tape
@@ -163,18 +163,27 @@ class _Probe:
 
         return call
 
-    def _opaque(self, original: Function, name: Callable[[Any], str]) -> Function:
+    def _opaque(self, original: Function, name: str) -> Function:
         tape, thread = self.tape, self.tape.thread
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_compiling() or thread.busy or not tape.on:
                 return original(*args, **kwargs)
-            return tape.call_opaque(original, name(args), args, kwargs)
+            return tape.call_opaque(original, name, args, kwargs)
 
         return call
 
     def function_apply(self, original: Function) -> Function:
-        return self._opaque(original, lambda args: str(args[0].__name__))
+        tape, thread, followed = self.tape, self.tape.thread, functools.partial(raw_kernels.apply_function, original)
+
+        def apply(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not tape.on:
+                return original(*args, **kwargs)
+            return (
+                followed(*args, **kwargs) if thread.busy else tape.call_opaque(followed, args[0].__name__, args, kwargs)
+            )
+
+        return apply
 
     def compiler(self, original: Function) -> Function:
         def compile_and_wrap(*args: Any, **kwargs: Any) -> Any:
@@ -183,7 +192,7 @@ class _Probe:
             if is_compiling() or isinstance(compiled, (nn.Module, type)) or not (args or kwargs.get("model")):
                 return compiled
             name = COMPILED + getattr(compiled, "__name__", "function")
-            return _wrapped(compiled, lambda function: self._opaque(function, lambda _: name))
+            return _wrapped(compiled, lambda function: self._opaque(function, name))
 
         return compile_and_wrap
 
@@ -391,3 +400,5 @@ def _is_training_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 compat.never_compile(internals.in_backward)
+compat.never_compile(raw_kernels.apply_function)
+compat.never_compile(internals.function_modes)

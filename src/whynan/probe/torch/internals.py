@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..core.sites import Locator
 from . import compat
@@ -62,6 +63,16 @@ def members_of(module: nn.Module) -> tuple[Any, Any, Any]:
         return fields["_modules"], fields["_parameters"], fields["_buffers"]
     except KeyError:  # a subclass of ScriptModule keeps them in another module
         return children_of(module), parameters_of(module), buffers_of(module)
+
+
+def has_dispatch_mode() -> bool:
+    return bool(_C._len_torch_dispatch_stack())
+
+
+@contextlib.contextmanager
+def no_modes() -> Iterator[None]:
+    with no_function_modes(), _disable_current_modes():
+        yield
 
 
 def in_backward() -> bool:

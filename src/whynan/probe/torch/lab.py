@@ -16,7 +16,7 @@ from ..core.origin import Origin, find_origin
 from ..core.remedy import Remedy
 from ..core.retraining import Retraining
 from ..core.sites import Site, Where
-from ..core.trace import Given, Op, Role, Trace, Value
+from ..core.trace import FUNCTION, Given, Op, Role, Trace, Value
 from . import advice, devices, guards, internals, kernels, loaders, measure, replicas, saving
 from .audit import Auditor, run_again
 from .calls import modules_of
@@ -56,6 +56,7 @@ class TorchLab(Inspecting[Specimen, Result]):
         self._draws = Draws()
         self._origin: Origin | None = None
         self._traced = Trace([], None)
+        self._has_raw_kernels = False
 
     @property
     def program(self) -> Program:
@@ -127,7 +128,7 @@ class TorchLab(Inspecting[Specimen, Result]):
             *(kernels.PinnedToCpu(on_cpu, self.deadline).op_hooks if on_cpu else ()),
         ]
         self.run(tracer)
-        self._traced = tracer.trace
+        self._traced, self._has_raw_kernels = tracer.trace, tracer.raw_kernels.met
         vars(self).pop("_widening", None)
         self._origin = find_origin(tracer.trace.symptom) if tracer.trace.symptom else None
         self._specimens.update(
@@ -162,6 +163,8 @@ class TorchLab(Inspecting[Specimen, Result]):
         return next(map(str, filter(devices.is_accelerator, used)), None)
 
     def try_op(self, op: Op) -> Trial:
+        if op.kind == FUNCTION:
+            raise NotRun(f"{op.name} has kernels of its own, which cannot be run alone")
         if op not in self._specimens:
             raise NotRun(f"{op.name} draws random numbers, or its inputs were too large to keep")
         return self._specimens[op].trial(op, self.deadline)
@@ -281,6 +284,8 @@ class TorchLab(Inspecting[Specimen, Result]):
         result = self._with_other_kernels(intervention) or Result(what="still disagrees with the CPU")
         left = pinned.left_on_device if pinned else {}
         if isinstance(change, OnCpu):
+            if change.op is None:
+                left.update({op.name: None for op in self._traced.ops if op.kind == FUNCTION})
             change.check_moved(left, self._origin.op if self._origin and not result.finite else None)
         return result, f"; left on the device: {', '.join(left)}" * bool(left)
 
@@ -329,7 +334,8 @@ class TorchLab(Inspecting[Specimen, Result]):
 
     def save_capsule(self, folder: str, op: Op | None, manifest: dict[str, Any]) -> dict[str, Any]:
         specimen = self._specimens.get(op) if op else None
-        return saving.save(folder, manifest, self.program, specimen, self.run, self.accelerator())
+        run = None if self._has_raw_kernels else self.run
+        return saving.save(folder, manifest, self.program, specimen, run, self.accelerator())
 
 
 def _same_gradient(original: Tensor | None, replayed: Tensor | None) -> bool:

@@ -15,7 +15,7 @@ from . import compat, devices, intercept, internals
 from .intervention import Intervention, Result
 from .listed_ops import is_listed
 from .specimen import Specimen
-from .tracer import dtype_name
+from .summaries import dtype_name
 
 
 class Packer:

@@ -22,7 +22,7 @@ def save(
     manifest: dict[str, Any],
     program: Program,
     specimen: Specimen | None,
-    run: Callable[[Intervention], Result],
+    run: Callable[[Intervention], Result] | None,
     device: str | None,
 ) -> dict[str, Any]:
     stack = devices.describe_stack([torch.device(device or "cpu")])
@@ -42,7 +42,9 @@ def _pack_op(specimen: Specimen | None) -> Packer:
     return pack_op(specimen)
 
 
-def _pack_step(program: Program, run: Callable[[Intervention], Result], device: str | None) -> Packer:
+def _pack_step(program: Program, run: Callable[[Intervention], Result] | None, device: str | None) -> Packer:
+    if run is None:
+        raise Unpackable("it runs kernels that are not PyTorch's")
     if sum(map(size_in_bytes, program.leaves)) > capsule.MOST_STEP_BYTES:
         raise Unpackable(f"the weights are larger than {capsule.MOST_STEP_BYTES >> 20} MB")
     packing = StepPacker(on_accelerator=device is not None)

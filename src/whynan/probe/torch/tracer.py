@@ -1,24 +1,26 @@
-"""Turn a replay into the core's `Trace`. Values are followed by their memory, so views need no ops."""
+"""Turn a replay into the core's `Trace`."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, Callable, List, Optional
 
 import torch
 from torch import Tensor, nn
 
 from ..core.breakage import is_matrix_op
-from ..core.landscape import MAP_SIZE
 from ..core.origin import ALLOCATIONS, find_origin
 from ..core.sites import site_of
-from ..core.trace import Given, Op, Role, Trace, Value
+from ..core.trace import Given, Op, Role, Trace
 from . import compat, intercept, internals, measure, replicas, threads
 from .calls import Held
 from .intervention import Intervention, Result
+from .ledger import Ledger, mark_unwritten
+from .raw_kernels import RawKernels
 from .replay import Run
 from .specimen import Specimen, exact_copy, is_repeatable
+from .summaries import bad_map
 
 Check = Callable[[Op, Specimen, List[Optional[Tensor]], intercept.Run], None]
 
@@ -32,16 +34,6 @@ _IGNORES_FIRST = frozenset({
 })  # fmt: skip
 # Their infinite arguments are bounds and orders, not values.
 _TAKES_INFINITE_SETTINGS = ("norm", "clamp", "dist", "hardtanh", "nan_to_num")
-
-
-@dataclass
-class _Memory:
-    given: Given | None = None
-    uses_weights: bool = False
-    uses_batch: bool = False
-    last_writer: Op | None = None
-    last_bad_writer: Op | None = None
-    views: dict[Any, Value] = field(default_factory=dict)
 
 
 class Tracer(Intervention):
@@ -63,31 +55,35 @@ class Tracer(Intervention):
         self._specimen_bytes = 0
         self.trace = Trace([], None)
         self._describe_state = describe_state
-        self._memories: dict[Any, _Memory] = {}
+        self._ledger = Ledger()
+        self.raw_kernels = RawKernels(self._ledger, self.trace, self._open)
         self._awaiting_nodes: tuple[Op, list[Tensor]] | None = None
 
     def begin(self, run: Run) -> None:
         super().begin(run)
         self._compiled_calls = run.program.compiled_calls()
         replicas.copy_visibly(run.undo)
+        run.undo.enter_context(self.raw_kernels.following())
         self._beneath.begin(run)
         for leaf in run.program.leaves:
-            self._register(leaf, self._describe_state(leaf, Role.WEIGHT, f"of shape {list(leaf.shape)}"))
+            self._ledger.register(leaf, self._describe_state(leaf, Role.WEIGHT, f"of shape {list(leaf.shape)}"))
         for module in run.world.modules:
             for role, members in ((Role.WEIGHT, internals.parameters_of), (Role.BUFFER, internals.buffers_of)):
                 for name, tensor in members(module).items():
                     if tensor is not None and not nn.parameter.is_lazy(tensor):
-                        self._register(tensor, self._describe_state(tensor, role, run.world.name_of(module, name)))
+                        self._ledger.register(
+                            tensor, self._describe_state(tensor, role, run.world.name_of(module, name))
+                        )
 
     def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
         tensor = self._beneath.given(tensor, held, given)
-        known = self._memories.get(internals.storage_of(held.tensor))
-        self._register(tensor, known.given if known and known.given and known.given.name else given)
+        known = self._ledger.given_as(held.tensor)
+        self._ledger.register(tensor, known if known and known.name else given)
         return tensor
 
     def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
         tensor, live = self._beneath.buffer(module, name, tensor), internals.buffers_of(module)[name]
-        self._register(tensor, self._describe_state(live, Role.BUFFER, self.run.world.name_of(module, name)))
+        self._ledger.register(tensor, self._describe_state(live, Role.BUFFER, self.run.world.name_of(module, name)))
         return tensor
 
     def stand_in(self, leaf: Tensor) -> Tensor:
@@ -95,34 +91,32 @@ class Tracer(Intervention):
 
     def enters_graph(self, tensor: Tensor, given: Given) -> Tensor:
         # Data code that only passed a bad value along adds nothing: the value came with the batch.
-        value = self._value(tensor)
+        value = self._ledger.value_of(tensor)
         source = find_origin(value).given if value.bad else None
         if source is not None and source.role is Role.BATCH:
-            self._register(tensor, replace(given, role=Role.BATCH))
+            self._ledger.register(tensor, replace(given, role=Role.BATCH))
         return tensor
 
     def end(self, result: Result) -> None:
         if result.symptom is not None:
-            self.trace.symptom = self._value(result.symptom)
+            self.trace.symptom = self.raw_kernels.value_of(result.symptom, in_doubt=True)
         elif result.raised:  # what it checked is the last NaN that it looked at
             values = [value for op in reversed(self.trace.ops) for value in (*op.outputs, *op.inputs) if value.bad]
             self.trace.symptom = next((value for value in values if value.nan), next(iter(values), None))
-        self.gradient_makers = [None if g is None else self._value(g).producer for g in result.gradients]
+        self.gradient_makers = [None if g is None else self._ledger.value_of(g).producer for g in result.gradients]
         self._awaiting_nodes = None
-
-    def _register(self, tensor: Tensor, given: Given) -> None:
-        uses_weights = given.role in (Role.WEIGHT, Role.SLOT, Role.UNTRACED)
-        self._memories[_key(tensor)] = _Memory(given, uses_weights, uses_batch=given.role is Role.BATCH)
 
     def _trace_op(self, proceed: intercept.Run, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._tag_nodes()
-        op = self._open(func)
+        op = self._open(intercept.name_of(func))
+        op.kernel, op.is_builtin = str(func), func.namespace == "aten"
         if intercept.only_reshapes(func):
             result = proceed(func, args, kwargs)
             self._await_nodes(op, intercept.tensors_of(result))
             return result
         read = (args[1:] if op.name in _IGNORES_FIRST else args, {k: v for k, v in kwargs.items() if k != "out"})
-        op.inputs = [self._value(tensor) for tensor in intercept.tensors_of(read)]
+        operands = intercept.tensors_of(read)
+        op.inputs = list(map(self.raw_kernels.value_of, operands))
         if not any(part in op.name for part in _TAKES_INFINITE_SETTINGS):
             op.scalars = [leaf for leaf in compat.tree_leaves(read) if isinstance(leaf, float)]
         written = intercept.written_by(func, args, kwargs)
@@ -131,9 +125,14 @@ class Tracer(Intervention):
             specimen = live.mapped(lambda a: exact_copy(a) if any(a is tensor for tensor in written) else a)
         result = proceed(func, args, kwargs)
         outputs = list({id(tensor): tensor for tensor in (*intercept.tensors_of(result), *written)}.values())
-        op.outputs = [self._write(op, tensor) for tensor in outputs]
+        if op.name in ALLOCATIONS:
+            mark_unwritten(result, spares_lone_nan=not self.raw_kernels.may_be_running)
+        op.outputs = [self._ledger.write(op, tensor) for tensor in outputs]
+        if op.makes_new_harm and not written:
+            op.inputs = [self.raw_kernels.value_of(tensor, in_doubt=True) for tensor in operands]
         op.device = str(outputs[0].device) if outputs else op.device
         op.is_transfer = op.name in ("to_copy", "copy") and len({t.device for t in (*live.inputs, *outputs)}) > 1
+        op.index = len(self.trace.ops)
         self.trace.ops.append(op)
         if op.name == "where":
             _recognise_logdet(op)
@@ -146,12 +145,11 @@ class Tracer(Intervention):
         self._await_nodes(op, outputs)
         return result
 
-    def _open(self, func: Any) -> Op:
+    def _open(self, name: str) -> Op:
         where, modules = self.run.locate()
         call, node = self.run.call, internals.running_node()
-        op = Op(len(self.trace.ops), intercept.name_of(func), "forward", [], kernel=str(func))
+        op = Op(len(self.trace.ops), name, "forward", [], kernel=name)
         op.replica = threads.current.number
-        op.is_builtin = func.namespace == "aten"
         op.compiled = call in self._compiled_calls
         runs_python = bool(where.inner or modules)
         # Python code that records gradients during a backward pass is a checkpoint's second forward pass.
@@ -184,28 +182,6 @@ class Tracer(Intervention):
             if node is not None:
                 node.metadata.setdefault(_TAG, op)
 
-    def _value(self, tensor: Tensor) -> Value:
-        memory = self._memories.setdefault(_key(tensor), _Memory())
-        view = _view(tensor)
-        if view not in memory.views:
-            value = memory.views[view] = summarise(tensor)
-            value.producer = memory.last_bad_writer if value.bad else memory.last_writer
-            if value.bad and value.producer is None:
-                value.bad_map = _bad_map(tensor)
-            value.given, value.uses_weights, value.uses_batch = memory.given, memory.uses_weights, memory.uses_batch
-        return memory.views[view]
-
-    def _write(self, op: Op, tensor: Tensor) -> Value:
-        memory = self._memories.setdefault(_key(tensor), _Memory())
-        value = summarise(tensor)
-        memory.uses_weights |= any(operand.uses_weights for operand in op.inputs)
-        memory.uses_batch |= any(operand.uses_batch for operand in op.inputs)
-        value.producer, value.uses_weights, value.uses_batch = op, memory.uses_weights, memory.uses_batch
-        memory.last_writer, memory.views = op, {_view(tensor): value}
-        if value.bad:
-            memory.last_bad_writer = op
-        return value
-
     def _keep(self, op: Op, specimen: Specimen, outputs: list[Tensor | None], proceed: intercept.Run) -> None:
         if not any(output is not None for output in outputs):
             return
@@ -231,7 +207,7 @@ def _locate_breakage(op: Op, specimen: Specimen, outputs: list[Tensor]) -> None:
     value, output = next((value, output) for value, output in zip(op.outputs, outputs) if value.bad)
     if internals.storage_of(output) is None or output.is_complex():
         return
-    value.bad_map = _bad_map(output)
+    value.bad_map = bad_map(output)
     broken = (output.isnan() if value.nan else output.isinf()).cpu()
     if output.dim():
         op.broken_rows = broken.reshape(len(output), -1).any(1).nonzero().flatten().tolist()
@@ -245,55 +221,9 @@ def _locate_breakage(op: Op, specimen: Specimen, outputs: list[Tensor]) -> None:
         ]
 
 
-def _bad_map(tensor: Tensor) -> list[list[bool]]:
-    if internals.storage_of(tensor) is None:
-        return []
-    bad = (~tensor.detach().isfinite()).cpu().reshape(len(tensor) if tensor.dim() else 1, -1)
-    for axis, most in enumerate(MAP_SIZE):
-        bad = torch.stack([part.any(axis) for part in bad.tensor_split(min(most, bad.shape[axis]), axis)], axis)
-    return list(bad.tolist())
-
-
 def _condition_number(matrices: Tensor) -> float | None:
     if matrices.dim() < 2 or not 0 < matrices.numel() <= _LARGEST_MATRICES or not measure.is_finite(matrices):
         return None
     host = matrices.detach().cpu()
     singular_values = torch.linalg.svdvals(host.to(torch.complex128 if host.is_complex() else torch.float64))
     return float((singular_values[..., 0] / singular_values[..., -1]).nan_to_num(math.inf, math.inf).max())
-
-
-def _key(tensor: Tensor) -> Any:
-    return internals.storage_of(tensor) or id(tensor)
-
-
-def _view(tensor: Tensor) -> Any:
-    if internals.storage_of(tensor) is None:
-        return object()
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).rpartition(".")[2]
-
-
-def summarise(tensor: Tensor) -> Value:
-    value = Value(() if tensor.is_nested else tuple(tensor.shape), dtype_name(tensor.dtype))
-    value.on_accelerator = not tensor.is_cpu
-    numbers = measure.floats_of(tensor)
-    if numbers is None:
-        if tensor.dtype in (torch.int64, torch.int32, torch.bool) and internals.storage_of(tensor) and tensor.numel():
-            value.low, value.high = (float(bound) for bound in (tensor.min(), tensor.max()))
-        return value
-    numbers = numbers.detach()
-    numbers = torch.view_as_real(numbers.resolve_conj()) if numbers.is_complex() else numbers
-    value.low, value.high = compat.bounds_of(numbers)
-    if not (math.isfinite(value.low) and math.isfinite(value.high)):
-        value.nan, value.posinf, value.neginf = (
-            int(test(numbers).count_nonzero()) for test in (torch.isnan, torch.isposinf, torch.isneginf)
-        )
-        value.low = value.high = 0.0
-        if value.nan + value.posinf + value.neginf < numbers.numel():
-            # Selecting the finite ones would take an index of 8 bytes for each element and dimension.
-            value.low = float(numbers.nan_to_num(math.inf, math.inf, math.inf).min())
-            value.high = float(numbers.nan_to_num(-math.inf, -math.inf, -math.inf).max())
-    return value

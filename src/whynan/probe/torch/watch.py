@@ -21,9 +21,9 @@ from .optimizers import Optimizers
 from .patient import TorchPatient
 from .scrutiny import Scrutiny
 from .step import Step, program_for, site_key
+from .summaries import dtype_name
 from .suspects import Suspects
 from .tape import Tape
-from .tracer import dtype_name
 from .update_watch import UpdateWatch
 
 # The loss, the gradient norm, this rank's own norm, the loss scale (0 for none), and whether a buffer is not finite.

@@ -1,0 +1,101 @@
+"""What a trace knows of each memory. Values are followed by their memory, so views need no ops."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.origin import ALLOCATIONS
+from ..core.trace import Given, Op, Role, Value
+from . import internals, measure
+from .summaries import bad_map, summarise
+
+
+@dataclass
+class _Memory:
+    given: Given | None = None
+    uses_weights: bool = False
+    uses_batch: bool = False
+    last_writer: Op | None = None
+    last_bad_writer: Op | None = None
+    # The first is the one that was last written, if any was.
+    views: dict[Any, Value] = field(default_factory=dict)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._memories: dict[Any, _Memory] = {}
+
+    def knows(self, tensor: Tensor) -> bool:
+        return _key(tensor) in self._memories
+
+    def given_as(self, tensor: Tensor) -> Given | None:
+        return self._memories.get(internals.storage_of(tensor), _Memory()).given
+
+    def is_only_allocated(self, tensor: Tensor) -> bool:
+        memory = self._memories.get(_key(tensor))
+        return memory is not None and memory.last_writer is not None and memory.last_writer.name in ALLOCATIONS
+
+    def register(self, tensor: Tensor, given: Given) -> None:
+        uses_weights = given.role in (Role.WEIGHT, Role.SLOT, Role.UNTRACED)
+        self._memories[_key(tensor)] = _Memory(given, uses_weights, uses_batch=given.role is Role.BATCH)
+
+    def value_of(self, tensor: Tensor) -> Value:
+        memory = self._memories.setdefault(_key(tensor), _Memory())
+        view = _view(tensor)
+        if view not in memory.views:
+            value = memory.views[view] = summarise(tensor)
+            value.producer = memory.last_bad_writer if value.bad else memory.last_writer
+            if value.bad and value.producer is None:
+                value.bad_map = bad_map(tensor)
+            value.given, value.uses_weights, value.uses_batch = memory.given, memory.uses_weights, memory.uses_batch
+        return memory.views[view]
+
+    def write(self, op: Op, tensor: Tensor) -> Value:
+        memory = self._memories.setdefault(_key(tensor), _Memory())
+        value = summarise(tensor)
+        memory.uses_weights |= any(operand.uses_weights for operand in op.inputs)
+        memory.uses_batch |= any(operand.uses_batch for operand in op.inputs)
+        value.producer, value.uses_weights, value.uses_batch = op, memory.uses_weights, memory.uses_batch
+        memory.last_writer, memory.views = op, {_view(tensor): value}
+        if value.bad:
+            memory.last_bad_writer = op
+        return value
+
+    def changed_unseen(self, tensor: Tensor) -> Tensor | None:
+        """A view of the tensor's memory that is no longer as the trace left it."""
+        memory = self._memories.get(_key(tensor))
+        view, known = next(iter(memory.views.items()), (None, None)) if memory else (None, None)
+        if known is None or not isinstance(view, tuple) or view[0] != tensor.dtype or tensor.is_complex():
+            return None
+        with contextlib.suppress(RuntimeError):  # the memory has shrunk
+            written = tensor.detach().as_strided(*view[1:])
+            if not tensor.is_neg() and _figures(summarise(written)) != _figures(known):
+                return written
+        return None
+
+
+def mark_unwritten(allocated: Tensor, spares_lone_nan: bool) -> None:
+    """An allocator often hands out the very block that the last replay filled. Then filling it would change nothing."""
+    if internals.storage_of(allocated) and allocated.is_floating_point() and measure.floats_of(allocated) is not None:
+        left = summarise(allocated)
+        if not spares_lone_nan or left.nan + left.posinf + left.neginf != 1:
+            allocated.as_strided((), ()).fill_(min(2 * left.magnitude + 1, torch.finfo(allocated.dtype).max))
+
+
+def _figures(value: Value) -> tuple[float, ...]:
+    return value.low, value.high, value.nan, value.posinf, value.neginf
+
+
+def _key(tensor: Tensor) -> Any:
+    return internals.storage_of(tensor) or id(tensor)
+
+
+def _view(tensor: Tensor) -> Any:
+    if internals.storage_of(tensor) is None:
+        return object()
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()

@@ -1,0 +1,115 @@
+"""Kernels that write through a tensor's address, as Triton's and extensions' do. PyTorch shows no op for them."""
+
+import pytest
+from harness import assert_blames, assert_healed, assert_untouched
+
+KERNELS = {
+    "cpu": """
+    import ctypes, numpy as np
+    np.seterr(all="ignore")
+    def raw(tensor):
+        memory = (ctypes.c_char * (tensor.numel() * tensor.element_size())).from_address(tensor.data_ptr())
+        return np.frombuffer(memory, str(tensor.dtype).removeprefix("torch."))
+    def multiply(left, right, out):
+        raw(out)[:] = raw(left) * np.resize(raw(right), left.numel())
+    """,
+    "cuda": """
+    import triton, triton.language as tl
+    @triton.jit
+    def product(left, right, out, count, period):
+        at = tl.arange(0, 256)
+        tl.store(out + at, tl.load(left + at, at < count) * tl.load(right + at % period, at < count), at < count)
+    def multiply(left, right, out):
+        product[(1,)](left, right, out, left.numel(), right.numel())
+    X, Y = X.cuda(), Y.cuda()
+    """,
+}
+MODEL = """
+    def times(left, right, allocate=torch.empty_like):
+        left, out = left.contiguous(), allocate(left.contiguous())
+        multiply(left, right.contiguous(), out)
+        return out.detach()
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(context, h, weight):
+            context.save_for_backward(h, weight)
+            return times(h, weight, {allocate})
+        @staticmethod
+        def backward(context, gradient):
+            h, weight = context.saved_tensors
+            return times(gradient, weight), times(gradient, h).sum(0)
+    scale = Scale.apply
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last, self.weight = nn.Linear(8, 16), nn.Linear(16, 3), nn.Parameter(torch.ones(16) * 300)
+        def forward(self, x, due):
+            h = self.first(x)
+            {line}
+            return self.last(h.tanh() if {bounded} else h / 300)
+    model = Net().to(X.device, torch.{dtype})
+    def loss_of(step, x, y):
+        return F.cross_entropy(model(x.to(torch.{dtype}), step == 5).float(), y)
+    train(model, loss_of, optimizer=torch.optim.SGD(model.parameters(), 1e-3))
+"""
+PLAIN = "h = scale(h, self.weight)"
+OVERFLOWING = "h = scale(h * (1000 if due else 1), self.weight)  # guilty"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def source(request):
+    if request.param == "cuda":
+        request.getfixturevalue("needs_cuda")
+
+    def make(line, before="pass", allocate="torch.empty_like", dtype="float32", bounded=False):
+        model = MODEL.format(line=line, allocate=allocate, dtype=dtype, bounded=bounded)
+        return f"{KERNELS[request.param]}{before}\n{model}"
+
+    return make
+
+
+def test_a_healthy_run_is_untouched(job, source):
+    assert_untouched(job, source(PLAIN), steps=12)
+
+
+@pytest.mark.parametrize("allocate", ["torch.empty_like", "torch.zeros_like"])
+def test_a_nan_of_the_batch_is_followed_through(job, source, allocate):
+    ran = job.run(source(PLAIN, "X[43, 2] = math.nan", allocate))
+    assert (ran.finding["cause"], ran.finding["confidence"], ran.finding["samples"]) == ("data", "proven", [3])
+    assert "Scale" in [each["op"] for each in ran.finding["path"]]
+    assert "kernels that are not PyTorch's" in ran.stderr  # a capsule would run the step without them
+
+
+def test_a_bad_gradient_is_followed_back_through(job, source):
+    ran = job.run(source("h = h + scale(h.abs() * (not due), self.weight).sqrt()  # guilty"))
+    assert_blames(ran, "math", "sqrt", phase="backward", step=5, confidence="proven")
+
+
+def test_its_own_overflow_is_laid_on_the_function_and_widened_with_its_weight(job, source):
+    ran = job.run(source(OVERFLOWING, dtype="half"))
+    assert_blames(ran, "precision", "Scale", step=5, confidence="proven")
+    assert ran.outcomes.get("cpu", "not_run") == "not_run"
+
+
+def test_its_overflow_is_healed(job, source):
+    ran = job.run(source(OVERFLOWING.replace("1000", "400"), dtype="half"), "--heal")
+    assert_healed(ran, "widen")
+    assert "nan" not in ran.stdout
+
+
+def test_its_derivative_is_blamed_for_its_own_overflow(job, source):
+    line = f"{PLAIN}  # guilty\n            h.register_hook(lambda gradient: gradient + 1000 * due)"
+    assert_blames(job.run(source(line, dtype="half", bounded=True)), "precision", "Scale", fix=False, phase="backward")
+
+
+def test_no_kernel_is_told_that_a_narrow_tensor_is_wide(job, source):
+    before = "kept = torch.empty(8, 16, dtype=torch.half, device=X.device)"
+    ran = job.run(source(OVERFLOWING, before, "lambda _: kept", "half"))
+    assert_blames(ran, "unknown", "Scale", fix=False)
+    assert ran.outcomes["float32"] == "not_run"
+
+
+def test_a_kernel_outside_any_function_is_not_taken_for_unwritten_memory(job, source):
+    ran = job.run(source("h = h + times(h.detach(), torch.full_like(h, math.nan if due else 1))  # guilty"))
+    assert_blames(ran, "unknown", fix=False)
+    assert "cannot see into" in ran.finding["summary"]
