@@ -113,3 +113,24 @@ def test_a_kernel_outside_any_function_is_not_taken_for_unwritten_memory(job, so
     ran = job.run(source("h = h + times(h.detach(), torch.full_like(h, math.nan if due else 1))  # guilty"))
     assert_blames(ran, "unknown", fix=False)
     assert "cannot see into" in ran.finding["summary"]
+
+
+def test_a_fused_optimizer_is_not_said_to_have_found_the_weight_spoiled(job, source):
+    before = """class Fused(torch.optim.SGD):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                multiply(weight, torch.full_like(weight, math.nan), weight)
+    torch.optim.SGD = Fused"""
+    finding = job.run(source(PLAIN, before)).finding
+    assert (finding["cause"], finding["phase"]) == ("unknown", "update") and "cannot see into" in finding["summary"]
+
+
+def test_a_function_that_computes_in_numpy_is_not_taken_for_a_constant(job):
+    source = """
+        import numpy as np
+        class Log(torch.autograd.Function):
+            forward = staticmethod(lambda context, h: h.new_tensor(np.log(h.detach().numpy())))
+            backward = staticmethod(lambda context, gradient: gradient)
+        Log.apply(mlp()(X)).mean().backward()  # guilty
+    """
+    assert_blames(job.run(source), "math", "Log", fix=False)

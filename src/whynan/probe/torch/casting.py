@@ -46,6 +46,7 @@ class Casting(TorchFunctionMode):
             return value.to(torch.complex128)
         return value.to(self._target) if value.dtype in self._replaced else value
 
+    @compat.hidden_from_compiler
     def convert_for_function(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """No mode sees an autograd Function being called. Its buffers stay as they are, since it may write them."""
         if not self._in_scope():

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..core.trace import FUNCTION, Given, Op, Role, Trace, Value
-from . import intercept, internals
+from . import intercept, internals, measure
 from .casting import Casting
 from .ledger import Ledger
 
@@ -63,6 +63,11 @@ class RawKernels:
             if written is not None:
                 self._credit(written)
         return self._ledger.value_of(tensor)
+
+    def made_from_array(self, tensor: Tensor) -> None:
+        """Without NaN, it may as well be a mask or another constant."""
+        if self._open.functions and measure.has_nan(tensor):
+            self._credit(tensor)
 
     def _credit(self, written: Tensor) -> None:
         self.met = True

@@ -79,6 +79,8 @@ class Tracer(Intervention):
         tensor = self._beneath.given(tensor, held, given)
         known = self._ledger.given_as(held.tensor)
         self._ledger.register(tensor, known if known and known.name else given)
+        if self.run.program.is_update:  # a fused optimizer may write it before any op has read it
+            self._ledger.value_of(tensor)
         return tensor
 
     def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
@@ -112,6 +114,8 @@ class Tracer(Intervention):
         op.kernel, op.is_builtin = str(func), func.namespace == "aten"
         if intercept.only_reshapes(func):
             result = proceed(func, args, kwargs)
+            if op.name == "lift_fresh":
+                self.raw_kernels.made_from_array(result)
             self._await_nodes(op, intercept.tensors_of(result))
             return result
         read = (args[1:] if op.name in _IGNORES_FIRST else args, {k: v for k, v in kwargs.items() if k != "out"})
