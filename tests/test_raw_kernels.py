@@ -1,5 +1,7 @@
 """Kernels that write through a tensor's address, as Triton's and extensions' do. PyTorch shows no op for them."""
 
+from functools import partial
+
 import pytest
 from harness import assert_blames, assert_healed, assert_untouched
 
@@ -56,16 +58,15 @@ PLAIN = "h = scale(h, self.weight)"
 OVERFLOWING = "h = scale(h * (1000 if due else 1), self.weight)  # guilty"
 
 
+def script(device, line, before="pass", allocate="torch.empty_like", dtype="float32", bounded=False):
+    return f"{KERNELS[device]}{before}\n{MODEL.format(line=line, allocate=allocate, dtype=dtype, bounded=bounded)}"
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def source(request):
     if request.param == "cuda":
         request.getfixturevalue("needs_cuda")
-
-    def make(line, before="pass", allocate="torch.empty_like", dtype="float32", bounded=False):
-        model = MODEL.format(line=line, allocate=allocate, dtype=dtype, bounded=bounded)
-        return f"{KERNELS[request.param]}{before}\n{model}"
-
-    return make
+    return partial(script, request.param)
 
 
 def test_a_healthy_run_is_untouched(job, source):

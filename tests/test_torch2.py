@@ -4,6 +4,7 @@ import json
 import math
 import os
 import sysconfig
+from functools import partial
 
 import pytest
 import test_causes
@@ -13,6 +14,7 @@ import test_heal
 import test_loaders
 import test_memory
 import test_ranks
+import test_raw_kernels
 import test_readings
 import test_training_styles
 from harness import TESTS, Job, assert_blames, assert_healed, assert_untouched, environment_python
@@ -76,6 +78,10 @@ def compiling_job(tmp_path, python):
 )
 def test_same_verdict_as_on_the_newest(job, check):
     check(job)
+
+
+def test_a_gradient_is_followed_through_a_kernel_that_is_not_pytorchs(job):
+    test_raw_kernels.test_a_bad_gradient_is_followed_back_through(job, partial(test_raw_kernels.script, "cpu"))
 
 
 @pytest.mark.parametrize("style", ["manual update", "loss left on an attribute"])
