@@ -293,8 +293,9 @@ def test_a_replay_has_the_default_device_of_the_step(job, scope):
 
 NO_CPU_KERNEL = """
     from machine import device
-    @torch.library.custom_op("script::fused", mutates_args=(), device_types="npu")
+    @torch.library.custom_op("script::fused", mutates_args=(), device_types={!r})
     def fused(x: torch.Tensor) -> torch.Tensor:
+        assert not x.is_cpu
         return torch.where(x > 1, math.nan, x)
     fused.register_autograd(lambda context, gradient: gradient)
     model = nn.Linear(8, 3).to(device)
@@ -302,6 +303,8 @@ NO_CPU_KERNEL = """
 """
 
 
-def test_a_step_is_not_said_to_fail_on_the_cpu_if_the_guilty_op_stayed_on_the_device(job):
-    ran = run(job, "pass", source=NO_CPU_KERNEL)
+@pytest.mark.parametrize("registered_for", ["npu", None])
+def test_a_step_is_not_said_to_fail_on_the_cpu_if_the_guilty_op_stayed_on_the_device(job, registered_for):
+    ran = run(job, "pass", source=NO_CPU_KERNEL.format(registered_for))
+    assert ran.outcomes["audit"] == "finite" and "not checked: fused" in ran.stderr
     assert (ran.finding["op"], ran.outcomes["replay"], ran.outcomes["cpu"]) == ("fused", "nonfinite", "not_run")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from .origin import ALLOCATIONS, Origin
-from .trace import LARGEST, Given, Op, Role, Value
+from .trace import LARGEST, LARGEST_IN_8_BITS, Given, Op, Role, Value
 
 
 class Kind(Enum):
@@ -159,7 +159,7 @@ def _derivative_singularity(op: Op, forward: Op) -> Breakage | None:
 
 
 def _overflow(op: Op, value: Value) -> Breakage:
-    largest = LARGEST.get(value.dtype)
+    largest = LARGEST.get(value.dtype) or LARGEST_IN_8_BITS.get(value.dtype)
     operands = tuple(op.inputs)
     # NaN with no Inf beside it is overflow only inside a kernel that sums huge terms.
     huge_operand = largest and any(operand.magnitude**4 > largest for operand in operands if operand.magnitude < 1e70)

@@ -24,7 +24,7 @@ from .lab import (
     WithoutSamples,
 )
 from .link_verdict import link_fixes
-from .trace import FUNCTION, SIXTEEN_BIT, Op
+from .trace import FUNCTION, LARGEST_IN_8_BITS, SIXTEEN_BIT, Op
 
 _ILL_CONDITIONED = 1e7
 _LOGS_OF = {
@@ -62,6 +62,8 @@ def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
         yield from _guards(facts, op)
     elif cause == "precision" and op is not None and facts.origin is not None:
         dtype = facts.origin.value.dtype
+        if dtype in LARGEST_IN_8_BITS and not facts.curing_dtype:
+            return
         if op.phase == "update":
             yield from _guards(facts, op)
             yield [Widen(facts.curing_dtype or "float64")]
@@ -132,6 +134,8 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
             advice.append("Filter such samples out of the data set, or skip the batch when it has one.")
     elif facts.breakage and facts.breakage.kind is Kind.WRITTEN and op is not None and op.phase == "update":
         advice.append("Check the learning rate and its schedule, and the optimizer's other settings.")
+    elif cause == "precision" and facts.origin and facts.origin.value.dtype in LARGEST_IN_8_BITS:
+        advice.append("Scale the operand by its largest value, and clamp it to that range, before the cast.")
     elif cause in ("precision", "math") and op is not None:
         advice += _stable_formula(op.subject)
     elif cause == "backend":

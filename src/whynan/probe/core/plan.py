@@ -11,7 +11,7 @@ from .breakage import Kind
 from .facts import MACHINE_CAUSES, NOT_RUN, REPLAY, RESET_STATE, WITHOUT_SAMPLES, Fix
 from .lab import AsItWas, Batch, Change, NotRun, ResetState, Widen, WithoutSamples
 from .origin import Origin, garbage_behind
-from .trace import SIXTEEN_BIT, Op, Role
+from .trace import LARGEST_IN_8_BITS, SIXTEEN_BIT, Op, Role
 from .verdict import decide
 
 _MOST_SAMPLES_TESTED_ALONE = 64
@@ -81,6 +81,9 @@ def _widen(bench: Bench, origin: Origin) -> None:
         if outcome and outcome.finite:
             bench.facts.wide_loss = outcome.loss
             return
+        if outcome and any(value.dtype in LARGEST_IN_8_BITS for op in bench.ops for value in op.outputs):
+            bench.forget(dtype)
+            bench.record(dtype, NOT_RUN, "the step's float8 values cannot be widened, and with them it stays broken")
 
 
 def _find_samples(bench: Bench, origin: Origin) -> None:

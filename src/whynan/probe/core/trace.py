@@ -10,6 +10,13 @@ from .sites import Site
 
 SIXTEEN_BIT = ("float16", "bfloat16")
 LARGEST = {"float16": 65504.0, "bfloat16": 3.39e38, "float32": 3.4e38, "float64": 1.79e308}
+# No experiment widens these: the kernels that take them take nothing else.
+LARGEST_IN_8_BITS = {
+    "float8_e4m3fn": 448.0,
+    "float8_e4m3fnuz": 240.0,
+    "float8_e5m2": 57344.0,
+    "float8_e5m2fnuz": 57344.0,
+}
 # The kind of an op that stands for a function of the script's, whose kernels are hidden.
 FUNCTION = "function"
 

@@ -24,7 +24,7 @@ from .facts import (
 from .history import Change
 from .link_verdict import blame_link
 from .origin import Origin
-from .trace import SIXTEEN_BIT, Given, Role
+from .trace import LARGEST_IN_8_BITS, SIXTEEN_BIT, Given, Role
 
 
 def decide(facts: Facts) -> Verdict:
@@ -131,6 +131,8 @@ def _of_computed_value(facts: Facts, origin: Origin, breakage: Breakage) -> Verd
         what = "The part of the step that fitted in memory" if facts.is_cured_in_part else "The same step"
         summary = f"{event}. {what} is finite in {facts.curing_dtype}, so {dtype} is too narrow for it."
         return Verdict("precision", PROVEN if clear else LIKELY, summary)
+    if breakage.kind is Kind.OVERFLOW and origin.value.dtype in LARGEST_IN_8_BITS:
+        return Verdict("precision", POSSIBLE, f"{event}. No wider dtype could be tried in its place.")
     if _is_degenerate_data(facts, origin, breakage):
         summary = f"The batch is degenerate{_in_samples(facts)}, whatever the weights are: {event}."
         return Verdict("data", POSSIBLE if facts.outcome(WITHOUT_SAMPLES) == NONFINITE else LIKELY, summary)

@@ -35,9 +35,19 @@ def compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     dtypes = {tensor.dtype for tensor in intercept.tensors_of((args, kwargs))}
     is_product = str(func) in _WIDENED
     if not is_product or len(dtypes) != 1 or (dtype := dtypes.pop()) not in _SIXTEEN_BIT:
-        return func(*args, **kwargs)
+        return call_or_refuse(func, args, kwargs)
     args, kwargs = _cast((args, kwargs), torch.float32)
     return _cast(func(*args, **kwargs), dtype)
+
+
+def call_or_refuse(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An op refuses another device or dtype with any kind of error. Callers expect a RuntimeError."""
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError:
+        raise
+    except Exception as error:
+        raise RuntimeError(f"{type(error).__name__}: {error}") from None
 
 
 def _cast(tree: Any, dtype: torch.dtype) -> Any:

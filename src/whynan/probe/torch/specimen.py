@@ -113,7 +113,7 @@ class Specimen:
         fresh = self.copy() if intercept.written_by(self.func, self.args, self.kwargs) else self
         devices.synchronize(self.device)
         with torch.no_grad(), compat.no_autocast():
-            result = self.func(*fresh.args, **fresh.kwargs)
+            result = host_ops.call_or_refuse(self.func, fresh.args, fresh.kwargs)
         devices.synchronize(self.device)
         return fresh.outputs_in(result)
 

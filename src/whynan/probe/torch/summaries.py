@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.landscape import MAP_SIZE
-from ..core.trace import Value
+from ..core.trace import LARGEST_IN_8_BITS, Value
 from . import compat, internals, measure
 
 
@@ -16,10 +16,16 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).rpartition(".")[2]
 
 
+def readable(tensor: Tensor) -> Tensor:
+    """Few ops take float8. float16 holds each of its values."""
+    is_float8 = dtype_name(tensor.dtype) in LARGEST_IN_8_BITS and internals.storage_of(tensor) is not None
+    return tensor.detach().half() if is_float8 else tensor
+
+
 def summarise(tensor: Tensor) -> Value:
     value = Value(() if tensor.is_nested else tuple(tensor.shape), dtype_name(tensor.dtype))
     value.on_accelerator = not tensor.is_cpu
-    numbers = measure.floats_of(tensor)
+    numbers = measure.floats_of(readable(tensor))
     if numbers is None:
         if tensor.dtype in (torch.int64, torch.int32, torch.bool) and internals.storage_of(tensor) and tensor.numel():
             value.low, value.high = (float(bound) for bound in (tensor.min(), tensor.max()))
@@ -42,7 +48,7 @@ def summarise(tensor: Tensor) -> Value:
 def bad_map(tensor: Tensor) -> list[list[bool]]:
     if internals.storage_of(tensor) is None:
         return []
-    bad = (~tensor.detach().isfinite()).cpu().reshape(len(tensor) if tensor.dim() else 1, -1)
+    bad = (~readable(tensor).detach().isfinite()).cpu().reshape(len(tensor) if tensor.dim() else 1, -1)
     for axis, most in enumerate(MAP_SIZE):
         bad = torch.stack([part.any(axis) for part in bad.tensor_split(min(most, bad.shape[axis]), axis)], axis)
     return list(bad.tolist())

@@ -20,7 +20,7 @@ from .ledger import Ledger, mark_unwritten
 from .raw_kernels import RawKernels
 from .replay import Run
 from .specimen import Specimen, exact_copy, is_repeatable
-from .summaries import bad_map
+from .summaries import bad_map, readable
 
 Check = Callable[[Op, Specimen, List[Optional[Tensor]], intercept.Run], None]
 
@@ -211,7 +211,7 @@ def _locate_breakage(op: Op, specimen: Specimen, outputs: list[Tensor]) -> None:
     value, output = next((value, output) for value, output in zip(op.outputs, outputs) if value.bad)
     if internals.storage_of(output) is None or output.is_complex():
         return
-    value.bad_map = bad_map(output)
+    value.bad_map, output = bad_map(output), readable(output)
     broken = (output.isnan() if value.nan else output.isinf()).cpu()
     if output.dim():
         op.broken_rows = broken.reshape(len(output), -1).any(1).nonzero().flatten().tolist()
