@@ -135,3 +135,17 @@ def test_a_function_that_computes_in_numpy_is_not_taken_for_a_constant(job):
         Log.apply(mlp()(X)).mean().backward()  # guilty
     """
     assert_blames(job.run(source), "math", "Log", fix=False)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_gradient_is_followed_through_flex_attention(job, request, device):
+    if device == "cuda":
+        request.getfixturevalue("needs_cuda")
+    source = f"""
+        from torch.nn.attention import flex_attention as flex
+        flex._validate_device = lambda *tensors: None  # PyTorch refuses the backward pass on a CPU, where it works
+        attend = {"torch.compile" * (device == "cuda")}(flex.flex_attention)
+        h = mlp(16).to("{device}")(X.to("{device}"))[None, None]
+        attend(h, h + 1, (h * 0).sqrt()).mean().backward()  # guilty
+    """
+    assert_blames(job.run(source), "math", "sqrt", phase="backward")

@@ -120,7 +120,7 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
     if facts.thin_shard:
         advice.append("Drop the last, short batch of each epoch, so that every replica gets several samples.")
     if op is not None and op.kind == FUNCTION and cause != "divergence":
-        advice.append(f"{op.name} has kernels of its own. Try the framework's ops in its place.")
+        advice.append(f"{op.name} has kernels of its own. Try plain ops in its place.")
     if cause == "divergence":
         if not facts.growth.weights_grew:
             advice.append("The weights barely grew. Bound what does: a state carried between steps, or the inputs.")

@@ -220,6 +220,15 @@ def _skip_frames(function: Callable[..., Any], callees: Any) -> None:
     _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, callees))
 
 
+_FAKE_MODE = _find("_C._TorchDispatchModeKey.FAKE")
+
+
+def tensors_are_fake(operands: Any) -> bool:
+    """Even uncompiled, FlexAttention works out its derivative on tensors that have no values."""
+    is_faking = _FAKE_MODE is not None and _C._get_dispatch_mode(_FAKE_MODE) is not None
+    return is_faking or any(type(leaf).__name__ == "FakeTensor" for leaf in tree_leaves(operands))
+
+
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
     """Compiled code that meets a dispatch mode outside this stays eager for good."""
     if "torch._dynamo" not in sys.modules:

@@ -84,7 +84,7 @@ class Interceptor(internals.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, internals.Op) or func.namespace == "profiler":
+        if not isinstance(func, internals.Op) or func.namespace == "profiler" or compat.tensors_are_fake(args):
             return func(*args, **kwargs)
         self.ops_begun += 1
         if "c10d" in func.namespace:

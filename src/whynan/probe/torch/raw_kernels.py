@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..core.trace import FUNCTION, Given, Op, Role, Trace, Value
-from . import intercept, internals, measure
+from . import compat, intercept, internals, measure
 from .casting import Casting
 from .ledger import Ledger
 
@@ -28,7 +28,12 @@ def apply_function(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     for mode in internals.function_modes():
         if isinstance(mode, Casting):
             args = mode.convert_for_function(args)
-    if _following and internals.has_dispatch_mode() and internals.values_are_real():
+    if (
+        _following
+        and internals.has_dispatch_mode()
+        and internals.values_are_real()
+        and not compat.tensors_are_fake(args)
+    ):
         return _following[-1].follow(apply, args, kwargs)
     return apply(*args, **kwargs)
 
