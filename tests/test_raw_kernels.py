@@ -3,7 +3,7 @@
 from functools import partial
 
 import pytest
-from harness import assert_blames, assert_healed, assert_untouched
+from harness import assert_blames, assert_healed, assert_untouched, machine
 
 KERNELS = {
     "cpu": """
@@ -124,6 +124,12 @@ def test_a_fused_optimizer_is_not_said_to_have_found_the_weight_spoiled(job, sou
     torch.optim.SGD = Fused"""
     finding = job.run(source(PLAIN, before)).finding
     assert (finding["cause"], finding["phase"]) == ("unknown", "update") and "cannot see into" in finding["summary"]
+
+
+def test_the_audit_says_that_it_did_not_check_them(job):
+    job.write(machine(), "machine.py", prelude="")
+    ran = job.run(script("cpu", PLAIN, "from machine import device; X, Y = X.to(device), Y.to(device)"), "--audit")
+    assert ran.report["status"] == "healthy" and ran.report["notes"][0].endswith("not checked: Scale."), ran.stderr
 
 
 def test_a_function_that_computes_in_numpy_is_not_taken_for_a_constant(job):

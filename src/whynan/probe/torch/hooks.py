@@ -179,9 +179,9 @@ class _Probe:
         def apply(*args: Any, **kwargs: Any) -> Any:
             if is_compiling() or not tape.on:
                 return original(*args, **kwargs)
-            return (
-                followed(*args, **kwargs) if thread.busy else tape.call_opaque(followed, args[0].__name__, args, kwargs)
-            )
+            if thread.busy:
+                return followed(*args, **kwargs)
+            return tape.call_opaque(followed, args[0].__name__, args, kwargs)
 
         return apply
 

@@ -56,7 +56,7 @@ class TorchLab(Inspecting[Specimen, Result]):
         self._draws = Draws()
         self._origin: Origin | None = None
         self._traced = Trace([], None)
-        self._has_raw_kernels = False
+        self._raw_kernels: dict[str, None] = {}
 
     @property
     def program(self) -> Program:
@@ -128,7 +128,7 @@ class TorchLab(Inspecting[Specimen, Result]):
             *(kernels.PinnedToCpu(on_cpu, self.deadline).op_hooks if on_cpu else ()),
         ]
         self.run(tracer)
-        self._traced, self._has_raw_kernels = tracer.trace, tracer.raw_kernels.met
+        self._traced, self._raw_kernels = tracer.trace, tracer.raw_kernels.names
         vars(self).pop("_widening", None)
         self._origin = find_origin(tracer.trace.symptom) if tracer.trace.symptom else None
         self._specimens.update(
@@ -153,7 +153,13 @@ class TorchLab(Inspecting[Specimen, Result]):
         return (is_untrained or id(weight) in self._optimizers.garbage_from_start) and measure.looks_unwritten(weight)
 
     def _replay_with(self, check: Check | None, change: Intervention | None) -> Result:
-        return self.run(change if check is None else Tracer(self._describe_state, check, beneath=change))
+        if check is None:
+            return self.run(change)
+        tracer = Tracer(self._describe_state, check, beneath=change)
+        result = self.run(tracer)
+        if isinstance(check, Auditor):
+            check.unchecked.update(tracer.raw_kernels.names)
+        return result
 
     def accelerator(self) -> str | None:
         program = self.program
@@ -285,7 +291,7 @@ class TorchLab(Inspecting[Specimen, Result]):
         left = pinned.left_on_device if pinned else {}
         if isinstance(change, OnCpu):
             if change.op is None:
-                left.update({op.name: None for op in self._traced.ops if op.kind == FUNCTION})
+                left.update(self._raw_kernels)
             change.check_moved(left, self._origin.op if self._origin and not result.finite else None)
         return result, f"; left on the device: {', '.join(left)}" * bool(left)
 
@@ -334,7 +340,7 @@ class TorchLab(Inspecting[Specimen, Result]):
 
     def save_capsule(self, folder: str, op: Op | None, manifest: dict[str, Any]) -> dict[str, Any]:
         specimen = self._specimens.get(op) if op else None
-        run = None if self._has_raw_kernels else self.run
+        run = None if self._raw_kernels else self.run
         return saving.save(folder, manifest, self.program, specimen, run, self.accelerator())
 
 

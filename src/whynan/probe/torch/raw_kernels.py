@@ -28,12 +28,8 @@ def apply_function(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     for mode in internals.function_modes():
         if isinstance(mode, Casting):
             args = mode.convert_for_function(args)
-    if (
-        _following
-        and internals.has_dispatch_mode()
-        and internals.values_are_real()
-        and not compat.tensors_are_fake(args)
-    ):
+    is_traced = _following and internals.has_dispatch_mode()
+    if is_traced and internals.values_are_real() and not compat.tensors_are_fake(args):
         return _following[-1].follow(apply, args, kwargs)
     return apply(*args, **kwargs)
 
@@ -47,7 +43,8 @@ class RawKernels:
     def __init__(self, ledger: Ledger, trace: Trace, open_op: Callable[[str], Op]) -> None:
         self._ledger, self._trace, self._open_op = ledger, trace, open_op
         self._open = _Open()
-        self.met = False
+        # Of those that wrote anything.
+        self.names: dict[str, None] = {}
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -75,12 +72,13 @@ class RawKernels:
             self._credit(tensor)
 
     def _credit(self, written: Tensor) -> None:
-        self.met = True
         if not self._open.functions:
+            self.names["code outside PyTorch"] = None
             self._ledger.register(written, Given(Role.UNTRACED, is_raw=True))
             return
         op = self._open.functions[-1]
         if not op.outputs:
+            self.names[op.name] = None
             op.index, op.device = len(self._trace.ops), str(written.device)
             self._trace.ops.append(op)
         op.outputs.append(self._ledger.write(op, written))
