@@ -90,7 +90,7 @@ def _is_weight_or_in_graph(value: Any) -> bool:
 
 
 def _is_for_a_kernel() -> bool:
-    """Whether an address that is being asked for may be. PyTorch only compares them, but for its CUDA graphs."""
+    """Whether the caller of `data_ptr` may pass it to a kernel. PyTorch only compares addresses, outside `cuda`."""
     frame = sys._getframe(1)
     while frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
         frame = frame.f_back
