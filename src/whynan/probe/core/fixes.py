@@ -145,6 +145,8 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
     elif cause == "hardware":
         advice.append("Test the card with `whynan burn`, or run `whynan replay` on the capsule with another card.")
         advice.append("Set the card to stock clocks, and check its cooling and power.")
+    elif cause == "unknown" and facts.origin and facts.origin.may_come_from:
+        advice.append(f"Keep the result of {facts.origin.may_come_from} in tensors, and run again to have it traced.")
     elif cause == "unknown":
         advice.append("Run again with the same seeds. The same bad step points to the script, another to the machine.")
     return [Fix(summary) for summary in advice]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from .sites import Site
 from .trace import Given, Op, Role, Value
 
 ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"})
@@ -25,6 +26,12 @@ class Origin:
     @property
     def given(self) -> Given | None:
         return None if self.value.producer else self.value.given or Given(Role.CONSTANT)
+
+    @property
+    def may_come_from(self) -> Site | None:
+        """Where a model made a bad value that may have come here by a way outside the framework."""
+        source = self.value.producer or self.value.given
+        return source.may_come_from if source else None
 
 
 def find_origin(symptom: Value) -> Origin:

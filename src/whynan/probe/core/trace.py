@@ -45,6 +45,8 @@ class Given:
     is_garbage: bool = False
     # Written during the step, by code that is no op of the framework.
     is_raw: bool = False
+    # Where a model made a bad value, shortly before this one came from outside the framework.
+    may_come_from: Site | None = None
 
 
 @dataclass(eq=False)
@@ -115,6 +117,8 @@ class Op:
     # broken element, and the indices along the first axis that are broken.
     broken_element: list[float] = field(default_factory=list)
     broken_rows: list[int] = field(default_factory=list)
+    # Where the script had made a Python number of a model's bad value, before this op was handed one.
+    may_come_from: Site | None = None
     # What the rules know it by, where the framework has a name of its own: "div" for TensorFlow's RealDiv.
     kind: str = ""
 

@@ -37,6 +37,12 @@ def decide(facts: Facts) -> Verdict:
         return Verdict("backend", POSSIBLE, summary)
     if origin is None or (facts.device and facts.outcome(REPLAY) == FINITE and facts.outcome(CPU) == FINITE):
         return _without_origin(facts)
+    if origin.may_come_from is not None and not _diverged(facts, None):
+        summary = (
+            "The bad value came from NumPy or Python, which whynan cannot follow. Shortly before, a model had made "
+            f"one from sound inputs, at {origin.may_come_from}. It may be the same one, so the data is not blamed."
+        )
+        return Verdict("unknown", POSSIBLE, summary)
     if facts.breakage is None:
         verdict = _of_given_value(facts, origin, origin.given or Given(Role.CONSTANT))
     else:

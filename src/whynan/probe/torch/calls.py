@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 WRITTEN, BASE_OF_WRITTEN = -1, -2
 # How the name of a call to a compiled function begins.
 COMPILED = "compiled "
+# The name of an entry for a scalar that was not finite when the script made a Python number of it.
+NUMBER_TAKEN = "item"
 _NO_NODES = range(0)
 
 

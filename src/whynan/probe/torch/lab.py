@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cached_property, partial
 from typing import Any
 
@@ -131,6 +132,9 @@ class TorchLab(Inspecting[Specimen, Result]):
         self._traced, self._raw_kernels = tracer.trace, tracer.raw_kernels.names
         vars(self).pop("_widening", None)
         self._origin = find_origin(tracer.trace.symptom) if tracer.trace.symptom else None
+        taken, maker = self.program.number_taken, self._origin and self._origin.value.producer
+        if taken and maker and not all(map(math.isfinite, maker.scalars)):
+            maker.may_come_from = taken.where.site
         self._specimens.update(
             (op, kept) for op, kept in tracer.specimens.items() if self._origin and op is self._origin.op
         )

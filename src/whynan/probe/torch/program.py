@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from ..core.origin import ALLOCATIONS
 from . import internals, measure
 from .calls import COMPILED, Call, Held, with_ancestors
+from .detours import Detours
 from .ring import Ring
 from .traits import is_random
 
@@ -42,21 +43,27 @@ class Program:
     # Which call outside the graph made a held tensor, and in which slot.
     made_by: dict[Held, tuple[Call, int]] = field(default_factory=dict)
     from_model: set[Held] = field(default_factory=set)
+    # For a bad input that came from outside PyTorch: the call whose bad result it may have been made of.
+    may_come_from: dict[Held, Call] = field(default_factory=dict)
+    # Where the script took a model's bad scalar as a Python number, which it may have handed to an op.
+    number_taken: Call | None = None
     uniform_draws: set[Held] = field(default_factory=set)
     # Finds more of the data code by running it. The first replay that needs it calls this, inside its sandbox.
     extend: Callable[[Program], None] | None = None
 
     def add_preparation(self, ring: Ring) -> Program:
         """Follow the inputs back through the data code, as far as the ring remembers."""
-        return self.follow(self.calls, ring.calls())
+        return self.follow(self.calls, ring.calls(), ring.gradients_read())
 
-    def follow(self, users: list[Call], recorded: list[Call]) -> Program:
+    def follow(self, users: list[Call], recorded: list[Call], gradients: Container[tuple[int, int]] = ()) -> Program:
         """Find among the `recorded` calls, which are in order, those that made the inputs of the `users`."""
         makers: dict[int, list[tuple[Call, int, Held]]] = {}
         for call in recorded:
             for slot, result in call.results.items():
                 makers.setdefault(result.identity, []).append((call, slot, result))
         computed_since = _memories_from_models(recorded)
+        detours = Detours(recorded, computed_since)
+        self.number_taken = self.number_taken or (detours.number_taken(users[-1].order) if users else None)
         unvisited, seen, modules = list(users), {call.order for call in users}, 0
         while unvisited:
             user = unvisited.pop()
@@ -66,9 +73,14 @@ class Program:
                 if computed_since.get(held.memory, user.order) < user.order and not measure.is_finite(held.tensor):
                     self.from_model.add(held)
                 earlier = [made for made in makers.get(held.identity, ()) if made[0].order < user.order]
-                if not earlier or not earlier[-1][2].is_read_as(held):
+                made = earlier[-1] if earlier and earlier[-1][2].is_read_as(held) else None
+                if made is None and (held.identity, held.tensor.numel()) in gradients:
+                    self.from_model.add(held)
+                elif made is None or not (made[0].held or made[0].links or made[0].opaque):
+                    made = self._follow_detour(held, made and made[0], user, detours) or made
+                if made is None:
                     continue
-                maker, slot, result = earlier[-1]
+                maker, slot, result = made
                 if maker.name in ("rand", "rand_like", "uniform_"):
                     self.uniform_draws.add(held)
                 if maker.involves_a_model:
@@ -85,6 +97,18 @@ class Program:
                 seen.update(call.order for call in fresh)
                 unvisited += fresh
         return self
+
+    def _follow_detour(
+        self, held: Held, maker: Call | None, user: Call, detours: Detours
+    ) -> tuple[Call, int, Held] | None:
+        """For an input that no recorded tensor went into."""
+        before = (maker or user).order
+        twin = detours.twin_of(held, before)
+        source = twin.call if twin else detours.source_of(held, maker, before)
+        if source is not None:
+            self.may_come_from[held] = source
+            self.from_model.add(held)
+        return (twin.call, twin.slot, held) if twin else None
 
     def with_makers(self, calls: Iterable[Call]) -> list[Call]:
         found: dict[int, Call] = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -36,6 +36,15 @@ class Ring:
         self._setup_writers: dict[int, tuple[str, Where]] = {}
         # Apart from the entries, since a replay's threads read the ring without the tape's lock.
         self._expanded: dict[int, Call] = {}
+        # For the latest steps, the id and size of each gradient read. A weak reference would bar `swap_tensors`.
+        self._gradients: deque[set[tuple[int, int]]] = deque([set()], maxlen=3)
+
+    def note_gradient(self, gradient: Tensor) -> None:
+        if len(self._gradients[-1]) < _MOST_CALLS:
+            self._gradients[-1].add((id(gradient), gradient.numel()))
+
+    def gradients_read(self) -> set[tuple[int, int]]:
+        return set().union(*self._gradients)
 
     def add(self, call: Call) -> None:
         if self.is_in_setup and len(self._setup_writers) < _MOST_WRITERS:
@@ -113,6 +122,7 @@ class Ring:
         while self._entries and (oldest := next(iter(self._entries))) < self._expired_before:
             self._drop(oldest)
         self._expired_before, self._step_began_at = self._step_began_at, order
+        self._gradients.append(set())
 
     def calls(self) -> list[Call]:
         with internals.no_function_modes():

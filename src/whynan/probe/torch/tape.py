@@ -7,6 +7,7 @@ through a function mode. Entries hang on the autograd nodes that they made, and 
 from __future__ import annotations
 
 import itertools
+import math
 import sys
 import threading
 import weakref
@@ -21,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from ..core.sites import Where
 from . import ambient, compat, internals, standing
 from .arguments import ATOMS, Placeholder, capture, tensors_in
-from .calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link
+from .calls import BASE_OF_WRITTEN, NUMBER_TAKEN, WRITTEN, Call, Escaped, Held, Link
 from .jots import jot_down
 from .module_state import ModuleState
 from .ring import Ring
@@ -147,6 +148,8 @@ class Tape(TorchFunctionMode):
             self._guarded(self._close, call, args, result)
         elif not writes and type(result) not in ATOMS:
             self._after_plain(func, name, args, kwargs, result)
+        elif inspects and type(result) is float and not math.isfinite(result):
+            self._guarded(self._record_bad_number, args[0])
         return result
 
     @compat.hidden_from_compiler
@@ -154,6 +157,8 @@ class Tape(TorchFunctionMode):
         if name == "__get__":
             name = getattr(getattr(func, "__self__", None), "__name__", name)
             if not _is_view_attribute(name, args[0], result):
+                if name == "grad" and type(result) is Tensor:
+                    self.ring.note_gradient(result)
                 return
         if type(result) is not Tensor or result.requires_grad or self._received or self.ring.is_in_setup:
             if _may_hold_tensors(result):
@@ -246,6 +251,9 @@ class Tape(TorchFunctionMode):
         call = self._open_plain(func, name, args, kwargs, False, False)
         if call is not None:
             self._close(call, args, result)
+
+    def _record_bad_number(self, scalar: Tensor) -> None:
+        self._record_finished(Tensor.detach, NUMBER_TAKEN, (scalar,), {}, scalar.detach())
 
     def _open_opaque(self, func: Any, name: str, args: Any, kwargs: Any, module: nn.Module | None) -> Call | None:
         if not internals.values_are_real():
