@@ -1,5 +1,6 @@
 """Kernels that write through a tensor's address, as Triton's and extensions' do. PyTorch shows no op for them."""
 
+import json
 from functools import partial
 
 import pytest
@@ -96,6 +97,15 @@ def test_its_overflow_is_healed(job, source):
     ran = job.run(source(OVERFLOWING.replace("1000", "400"), dtype="half"), "--heal")
     assert_healed(ran, "widen")
     assert "nan" not in ran.stdout
+
+
+def test_a_widening_that_it_cannot_take_is_withdrawn_and_training_goes_on(job, source):
+    remedy = {"action": "widen", "framework": "torch", "summary": "", "edit": "", "dtype": "float32", "modules": "*"}
+    job.write(json.dumps({"format": 1, "remedies": [remedy]}), "remedies.json", prelude="")
+    before = "kept = torch.empty(8, 16, dtype=torch.half, device=X.device)"
+    ran = job.run(source(PLAIN, before, "lambda _: kept", "half"), "--remedies", "remedies.json")
+    assert (ran.status, ran.stdout) == (0, job.unwatched().stdout), ran.stderr
+    assert ran.report["notes"][0].startswith("A widening was withdrawn at step 0")
 
 
 def test_its_derivative_is_blamed_for_its_own_overflow(job, source):

@@ -28,6 +28,12 @@ def narrower_than(dtype: torch.dtype) -> list[torch.dtype]:
     return [each for each in _FLOATS if _bits(each) < _bits(dtype)]
 
 
+class Unconvertible(NotRun):
+    def __init__(self, casting: Casting, dtype: torch.dtype) -> None:
+        super().__init__(f"a kernel that is not PyTorch's takes a {dtype} tensor that cannot be converted")
+        self.casting = casting
+
+
 class Casting(TorchFunctionMode):
     def __init__(self, target: torch.dtype, replaced: Sequence[torch.dtype], everywhere: bool) -> None:
         super().__init__()
@@ -65,7 +71,7 @@ class Casting(TorchFunctionMode):
             return self._convert(result) if isinstance(result, torch.dtype) and self._in_scope() else result
         if name == "data_ptr" and args[0].dtype in self._replaced and self._in_scope() and _is_for_a_kernel():
             # Told the wider dtype above, the kernel would run past the end of the tensor.
-            raise NotRun(f"a kernel that is not PyTorch's takes a {args[0].dtype} tensor that cannot be converted")
+            raise Unconvertible(self, args[0].dtype)
         if name in _LEFT_ALONE or (name == "grad" and not self._everywhere):
             return func(*args, **kwargs)
         if not self._in_scope():

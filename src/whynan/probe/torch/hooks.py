@@ -56,6 +56,7 @@ def install(session: Session) -> None:
         process.seed_generators(session.settings.seed)
     if session.settings.cpu_only:
         cpu_only.install()
+    standing.withdraw = functools.partial(remedies.withdraw, session)
     probe.apply_given_remedies()
     probe.tape.on = True  # last, so that hooks of a half-done installation stay idle
     probe.tape.start_on_this_thread()

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from ..core import remedy as actions
 from ..core.lab import NotRun
 from ..core.remedy import Remedy
+from ..core.session import Session
 from ..core.sites import site_of
 from ..core.trace import Op, Value
 from . import compat, intercept, internals, kernels, standing
-from .casting import Casting, narrower_than
+from .casting import Casting, Unconvertible, narrower_than
 from .sandbox import World
 
 _installed: set[Remedy] = set()
@@ -46,6 +47,16 @@ def install(remedy: Remedy) -> None:
     _installed.add(remedy)
 
 
+def withdraw(session: Session, refusal: Unconvertible) -> None:
+    assert isinstance(refusal.casting, _Widening)
+    remedy = refusal.casting.remedy
+    standing.widenings.remove(refusal.casting)
+    standing.in_force = bool(standing.uncompiled or standing.widenings)
+    _installed.remove(remedy)
+    text = f"A widening was withdrawn at step {session.steps}, and its forward call run again: {refusal}."
+    session.note(remedy.summary, text)
+
+
 class _Pin:
     """Takes the place of a device's kernel, so it serves backward passes and other threads too, with no mode."""
 
@@ -72,12 +83,12 @@ class _Widening(Casting):
     def __init__(self, remedy: Remedy) -> None:
         target = getattr(torch, str(remedy.dtype))
         super().__init__(target, narrower_than(target), everywhere=False)
-        self._remedy = remedy
+        self.remedy = remedy
         self._positions: dict[tuple[int, int], tuple[Any, bool]] = {}
         self._modules: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
     def meet(self, root: nn.Module | None) -> None:
-        pattern = self._remedy.modules
+        pattern = self.remedy.modules
         if pattern and root is not None and root not in self._modules and next(root.parameters(), None) is not None:
             world = World(root.modules(), ())
             # A path begins with the model's own name only in a step that uses several.
@@ -87,12 +98,12 @@ class _Widening(Casting):
 
     def _in_scope(self) -> bool:
         frame = sys._getframe()
-        if self._remedy.modules:
+        if self.remedy.modules:
             return any(self._modules.get(module) for module in internals.modules_running(frame, frozenset()))
         position = internals.LOCATOR.locate_inner(frame)
         if position is None:
             return False
         key = id(position[0]), position[1]
         if key not in self._positions:  # the code is kept so that its id stays its own
-            self._positions[key] = position[0], self._remedy.covers(site_of(position))
+            self._positions[key] = position[0], self.remedy.covers(site_of(position))
         return self._positions[key][1]

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, Callable
 
 from torch import nn
 
 from . import compat
 from .calls import COMPILED
+from .casting import Unconvertible
 
 in_force = False
 widenings: list[Any] = []
 uncompiled: set[str] = set()
+# Takes a widening out of force.
+withdraw: Callable[[Unconvertible], None] | None = None
 
 
 @compat.hidden_from_compiler
@@ -28,8 +31,15 @@ def around(name: str, module: nn.Module | None = None) -> contextlib.ExitStack:
 
 
 def call(func: Any, name: str, args: Any, kwargs: dict[str, Any], module: nn.Module | None = None) -> Any:
-    with around(name, module):
-        return func(*args, **kwargs)
+    try:
+        with around(name, module):
+            return func(*args, **kwargs)
+    except Unconvertible as refusal:
+        # Half a backward pass has freed its graph and added its gradients, so it cannot run again.
+        if name == "backward" or withdraw is None or refusal.casting not in widenings:
+            raise
+        withdraw(refusal)
+    return call(func, name, args, kwargs, module)
 
 
 compat.never_compile(call)
