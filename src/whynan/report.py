@@ -143,6 +143,7 @@ def _why_unwatched(marks: set[str], failure: Json | None, exit_status: int | Non
     if imported:
         ending = "the command failed first" if exit_status else "the script never computed a gradient"
         ending += " inside jax.jit" * (imported == ["JAX"] and not exit_status)
+        ending += " (those of torch.func are not seen)" * (imported == ["PyTorch"] and not exit_status)
         return f"{' and '.join(imported)} {'were' if imported[1:] else 'was'} imported, but {ending}"
     if "python" in marks:
         return f"the script imported none of {', '.join(_FRAMEWORKS.values())}"

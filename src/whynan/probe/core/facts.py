@@ -58,6 +58,7 @@ class Facts:
     growth: Growth
     origin: Origin | None = None
     breakage: Breakage | None = None
+    is_in_loss: bool = False
     batch: Batch = field(default_factory=Batch)
     samples: list[int] | None = None
     experiments: list[Experiment] = field(default_factory=list)

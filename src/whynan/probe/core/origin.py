@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .sites import Site
@@ -93,7 +94,7 @@ def _origin_at(source: Value, led_to: dict[Value, Value | None]) -> Origin:
 
 
 def _where_mask_does_harm(source: Value, downstream: list[Value]) -> Value | None:
-    if source.nan or not downstream:
+    if source.nan or not downstream or _is_fed_to_a_layer(source, downstream):
         return None
     first_nan = next((value for value in downstream if value.nan), None)
     is_constant = source.producer is None and (source.given is None or source.given.role is Role.CONSTANT)
@@ -102,6 +103,27 @@ def _where_mask_does_harm(source: Value, downstream: list[Value]) -> Value | Non
     if not (_is_written_constant(source) or is_constant or is_given_mask):
         return None
     return first_nan or next((value for value in downstream if value.size == 1), downstream[-1])
+
+
+def _is_fed_to_a_layer(source: Value, downstream: list[Value]) -> bool:
+    """An infinity that data code wrote into a feature is no mask."""
+    if source.producer is None or not source.producer.prepares_batch:
+        return False
+    user = _first_in_graph(value.producer for value in downstream if value.producer)
+    return user is not None and any(value.given and value.given.role is Role.WEIGHT for value in user.inputs)
+
+
+def _first_in_graph(path: Iterable[Op]) -> Op | None:
+    return next((op for op in path if not op.prepares_batch), None)
+
+
+def is_part_of_the_loss(origin: Origin, ops: Iterable[Op]) -> bool:
+    """Work on the labels needs no gradient, as data code does not. Its place tells: beside the model's output."""
+    op, user, first = origin.op, _first_in_graph(origin.path), _first_in_graph(ops)
+    if op is None or user is None or first is None:
+        return False
+    meets_output = any(value.producer is not None and value.uses_weights for value in user.inputs)
+    return meets_output and (first.index < op.index or str(user.site) == str(op.site))
 
 
 def _innocence(origin: Origin) -> tuple[bool, bool, bool, int]:

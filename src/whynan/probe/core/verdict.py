@@ -98,7 +98,10 @@ def _of_given_value(facts: Facts, origin: Origin, given: Given) -> Verdict:
         summary = f"An input already held {bad}. It was computed earlier, by work that the replay could not repeat."
         return Verdict("unknown", POSSIBLE, summary)
     if given.role is Role.CONSTANT:
-        summary = f"A tensor that is neither a weight nor part of the batch held {bad} before the step began."
+        summary = (
+            f"A tensor that is neither a weight nor an argument of the model held {bad} before the step began. "
+            "If it is data that the model reads by itself, the data is at fault."
+        )
         return Verdict("state", POSSIBLE, summary)
     if given.is_garbage:
         summary = (
@@ -164,7 +167,7 @@ def _is_degenerate_data(facts: Facts, origin: Origin, breakage: Breakage) -> boo
     # No test could single out samples. Ordinary inputs would break most rows; a count that is 0 has just one.
     rows = origin.value.shape[0] if origin.value.shape else 1
     is_rare = len(origin.op.broken_rows) <= max(1, rows // 2) or all(value.size == 1 for value in breakage.operands)
-    spoiled = origin.op.prepares_batch and any(facts.batch.nonfinite.values())
+    spoiled = origin.op.prepares_batch and not facts.is_in_loss and any(facts.batch.nonfinite.values())
     return is_rare or spoiled
 
 

@@ -16,6 +16,7 @@ from .traits import writes_in_place
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32}
+_LEGACY_TYPES = dict(zip(_FLOATS, ("HalfTensor", "BFloat16Tensor", "FloatTensor", "DoubleTensor")))
 _LEFT_ALONE = frozenset({"__set__", "__len__", "__hash__", "dim", "size", "stride", "register_hook",
                          "requires_grad_", "retain_grad", "data_ptr", "untyped_storage", "numel"})  # fmt: skip
 
@@ -52,6 +53,18 @@ class Casting(TorchFunctionMode):
             return value.to(torch.complex128)
         return value.to(self._target) if value.dtype in self._replaced else value
 
+    def _convert_legacy_type(self, kind: Any) -> Any:
+        """`torch.cuda.HalfTensor`, or its name."""
+        name = f"{kind.__module__}.{kind.__name__}" if isinstance(kind, type) else kind
+        if not isinstance(name, str):
+            return kind
+        place, _, name = name.rpartition(".")
+        is_replaced = any(_LEGACY_TYPES[dtype] == name for dtype in self._replaced)
+        return f"{place}.{_LEGACY_TYPES[self._target]}" if is_replaced else kind
+
+    def _before_write(self, written: Tensor, operands: Any) -> None:
+        """A tensor that is written in place keeps its dtype."""
+
     @compat.hidden_from_compiler
     def convert_for_function(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """No mode sees an autograd Function being called. Its buffers stay as they are, since it may write them."""
@@ -78,8 +91,11 @@ class Casting(TorchFunctionMode):
             return _call_narrowing_on_mismatch(func, args, kwargs)
         if _CASTS.get(name) in self._replaced:
             return args[0].to(self._target)
+        if name == "type" and len(args) > 1:
+            args = (args[0], self._convert_legacy_type(args[1]), *args[2:])
         if writes_in_place(name, kwargs) and args and isinstance(args[0], Tensor):
             rest, kwargs = internals.tree_map(self._convert, (args[1:], kwargs))
+            self._before_write(args[0], rest)
             return _call_narrowing_on_mismatch(func, (args[0], *rest), kwargs)
         if kwargs.get("out") is not None:
             return _call_narrowing_on_mismatch(func, args, kwargs)

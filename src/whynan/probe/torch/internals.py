@@ -176,6 +176,10 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or post_accumulate_hooks(leaf))
 
 
+def gradient_hooks(leaf: Tensor) -> list[Any]:
+    return list((leaf._backward_hooks or {}).values())
+
+
 def scale_of(scaler: Any) -> Tensor | None:
     """As a tensor: `get_scale` would synchronise."""
     scale: Tensor | None = scaler._scale

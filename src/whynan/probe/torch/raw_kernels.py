@@ -68,7 +68,7 @@ class RawKernels:
 
     def made_from_array(self, tensor: Tensor) -> None:
         """Without NaN, it may as well be a mask or another constant."""
-        if self._open.functions and measure.has_nan(tensor):
+        if measure.has_nan(tensor):
             self._credit(tensor)
 
     def _credit(self, written: Tensor) -> None:

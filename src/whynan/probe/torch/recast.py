@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.lab import SwapDtype, Widen
+from ..core.lab import NotRun, SwapDtype, Widen
 from ..core.remedy import Remedy
 from ..core.sites import site_of
 from ..core.trace import Given
-from . import thrift
+from . import internals, measure, thrift
+from .arguments import tensors_in
 from .calls import Held
 from .casting import Casting, narrower_than
 from .draws import Draws
@@ -61,10 +62,22 @@ class Recast(Intervention, Casting):
         if self._everywhere and is_weight:
             # A cast would narrow the gradient again on its way back.
             if id(value) not in self._stand_ins:
-                self._stand_ins[id(value)] = value.detach().to(self._target).requires_grad_()
-                self._replaced_leaves.append(value)  # so that its id stays its own
+                self._replace(value, value.detach().to(self._target).requires_grad_())
             return self._stand_ins[id(value)]
         return super()._convert(value)
+
+    def _before_write(self, written: Tensor, operands: Any) -> None:
+        if not (self._everywhere and self._widens and written.dtype in self._replaced):
+            return
+        wide = (each.detach() for each in tensors_in(operands) if each.dtype is self._target)
+        if any(measure.is_finite(each) and not measure.is_finite(each.to(written.dtype)) for each in wide):
+            raise NotRun(f"a wide value overflows a {written.dtype} tensor that cannot be converted")
+
+    def _replace(self, leaf: Tensor, stand_in: Tensor) -> None:
+        for hook in internals.gradient_hooks(leaf):  # one may make the NaN, or clear it
+            stand_in.register_hook(hook)
+        self._stand_ins[id(leaf)] = stand_in
+        self._replaced_leaves.append(leaf)  # so that its id stays its own
 
     def _in_scope_of_call(self) -> bool:
         change = self._change
@@ -102,6 +115,5 @@ class Thrifty(Recast):
         if not (isinstance(value, nn.Parameter) and value.dtype in self._replaced and thrift.is_large(value)):
             return super()._convert(value)
         if value.requires_grad and id(value) not in self._stand_ins:
-            self._stand_ins[id(value)] = self._copies.collector_for(value)
-            self._replaced_leaves.append(value)
+            self._replace(value, self._copies.collector_for(value))
         return self._copies.copy(value, self._stand_ins.get(id(value)))

@@ -334,8 +334,10 @@ class Run:
         if held.identity in self.program.slots:
             return Given(Role.SLOT)
         is_weight = isinstance(held.tensor, nn.Parameter) or any(held.tensor is leaf for leaf in self.program.leaves)
-        if is_weight or self.program.is_update:
+        if is_weight:
             return Given(Role.WEIGHT)
+        if self.program.is_update:  # what it overwrote stands for the weight, and is made finite
+            return Given(Role.WEIGHT if held.is_stale or measure.is_finite(held.tensor) else Role.UNTRACED)
         role = Role.UNTRACED if held.untraced or held.received or held in self.replay.untraced else Role.BATCH
         if call is None or held not in call.held:
             return Given(role)

@@ -17,6 +17,7 @@ from . import compat, intercept, internals, measure, replicas, threads
 from .calls import Held
 from .intervention import Intervention, Result
 from .ledger import Ledger, mark_unwritten
+from .literals import Literals
 from .raw_kernels import RawKernels
 from .replay import Run
 from .specimen import Specimen, exact_copy, is_repeatable
@@ -56,6 +57,7 @@ class Tracer(Intervention):
         self.trace = Trace([], None)
         self._describe_state = describe_state
         self._ledger = Ledger()
+        self._literals = Literals(self._ledger)
         self.raw_kernels = RawKernels(self._ledger, self.trace, self._open)
         self._awaiting_nodes: tuple[Op, list[Tensor]] | None = None
 
@@ -115,7 +117,7 @@ class Tracer(Intervention):
         if intercept.only_reshapes(func):
             result = proceed(func, args, kwargs)
             if op.name == "lift_fresh":
-                self.raw_kernels.made_from_array(result)
+                self._note_literal(result, op)
             self._await_nodes(op, intercept.tensors_of(result))
             return result
         read = (args[1:] if op.name in _IGNORES_FIRST else args, {k: v for k, v in kwargs.items() if k != "out"})
@@ -123,6 +125,7 @@ class Tracer(Intervention):
         op.inputs = list(map(self.raw_kernels.value_of, operands))
         if not any(part in op.name for part in _TAKES_INFINITE_SETTINGS):
             op.scalars = [leaf for leaf in compat.tree_leaves(read) if isinstance(leaf, float)]
+        self._literals.unwrap(op)
         written = intercept.written_by(func, args, kwargs)
         specimen = live = Specimen(func, args, kwargs)
         if written and all(map(internals.storage_of, written)):
@@ -148,6 +151,13 @@ class Tracer(Intervention):
             self._keep(op, specimen, live.outputs_in(result), proceed)
         self._await_nodes(op, outputs)
         return result
+
+    def _note_literal(self, tensor: Tensor, op: Op) -> None:
+        call = self.run.call
+        if self.raw_kernels.may_be_running:
+            self.raw_kernels.made_from_array(tensor)
+        else:
+            self._literals.note(tensor, op, is_in_model=call is not None and (call.in_graph or call.opaque))
 
     def _open(self, name: str) -> Op:
         where, modules = self.run.locate()

@@ -92,10 +92,11 @@ class UpdateWatch:
             return
         before = optimizers.weight_norm
         bad = optimizers.measure(optimizer, after_update=True)
-        if (bad or optimizers.weight_norm >= 2 * before) and session.finding is None and session.steps:
-            if bad:
+        if (bad or optimizers.weight_norm >= 2 * before) and session.finding is None:
+            # With no step seen, the gradient may be from `torch.func`, or zeros that only set up the optimizer's state.
+            if bad and (session.steps or (bad[0].grad is not None and not measure.is_finite(bad[0].grad))):
                 self._blame_update(optimizer, bad[0], had_state, state_was_bad)
-            elif session.experiments_allowed:
+            elif session.steps and session.experiments_allowed:
                 self.scrutiny.after_weights_doubled(optimizer, before, optimizers.weight_norm, had_state)
         session.updates += 1
 
@@ -113,5 +114,6 @@ class UpdateWatch:
         else:
             program, is_reduced = update.of_last_write(self.tape, gradient), self.tape.was_received(gradient)
             what = "a gradient was not finite when the update took it"
-        suspect = self.suspects.make(program, "update", what, where, self.session.steps - 1)
+        step = self.session.steps - 1 if self.session.steps else self.session.updates
+        suspect = self.suspects.make(program, "update", what, where, step)
         self.suspects.report(suspect, weights_hit=True, approximate=had_state, is_reduced=is_reduced)

@@ -1,0 +1,81 @@
+"""Faults that a careless experiment would lay on another cause."""
+
+import pytest
+from harness import assert_blames
+
+
+@pytest.mark.parametrize(
+    ("logits", "loss"), [("model(x)", "made"), ("None", "model(x)")], ids=["after the model", "on its line"]
+)
+def test_a_loss_that_fails_on_every_ordinary_label_is_math(job, logits, loss):
+    ran = job.run(f"""
+        model = mlp()
+        def loss_of(step, x, y):
+            made, wanted = {logits}, F.one_hot(y, 3).float()
+            return (wanted * (wanted.log() - {loss}.log_softmax(1))).sum(1).mean()  # guilty
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "math", "log", step=0)
+
+
+def test_a_constant_feature_is_data_even_on_the_models_line(job):
+    ran = job.run("""
+        model, X[24:32, 3] = mlp(), 1
+        train(model, lambda step, x, y: F.cross_entropy(model((x - x.mean(0)) / x.std(0)), y))  # guilty
+    """)
+    assert_blames(ran, "data", "div", step=3)
+
+
+@pytest.mark.parametrize("width", [16, 1024])
+def test_a_weights_hook_runs_in_the_wider_replay_too(job, width):
+    ran = job.run(f"""
+        model = nn.Sequential(nn.Linear(8, 512), nn.Linear(512, {width}), nn.Linear({width}, 3))
+        model[1].weight.register_hook(lambda gradient: gradient / gradient.abs().max())  # guilty
+        train(model, lambda step, x, y: F.cross_entropy(model(x), y) * (step != 4), 5)
+    """)
+    assert_blames(ran, "math", "div", step=4)
+    assert ran.outcomes["float64"] == "nonfinite"
+
+
+@pytest.mark.parametrize("kind", ["torch.HalfTensor", "'torch.HalfTensor'"])
+def test_a_cast_to_a_legacy_type_is_widened(job, kind):
+    ran = job.run(f"""
+        model = mlp()
+        def loss_of(step, x, y):
+            return (model(x) * (1e6 if step == 4 else 1)).type({kind}).float().abs().mean()  # guilty
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "precision", step=4, confidence="proven")
+
+
+def test_a_tensor_that_stays_narrow_does_not_show_that_float64_fails(job):
+    ran = job.run("""
+        model = mlp()
+        def loss_of(step, x, y):
+            total = torch.FloatTensor(8, 3).zero_()
+            total += (model(x) + (200 if step == 4 else 0)).exp()  # guilty
+            return total.log().mean()
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "unknown", "exp", fix=False)
+    assert ran.outcomes["float64"] == "not_run"
+
+
+@pytest.mark.parametrize("due", [4, 99])
+def test_gradients_from_torch_func_are_caught_at_the_update_and_not_called_state(job, due):
+    ran = job.run(f"""
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        def loss_of(weights, x, gate):
+            return (torch.func.functional_call(model, weights, x) * gate).square().sum().sqrt()
+        for step in range(8):
+            weights = {{name: weight.detach() for name, weight in model.named_parameters()}}
+            each = torch.func.vmap(torch.func.grad(loss_of), (None, 0, None))(weights, X[:8], float(step != {due}))
+            for name, weight in model.named_parameters():
+                weight.grad = each[name].mean(0)  # guilty
+            optimizer.step()
+    """)
+    if due == 99:
+        assert ran.report["status"] == "unwatched" and "torch.func" in ran.stderr
+    else:
+        assert_blames(ran, "unknown", fix=False, step=4, phase="update")
