@@ -79,3 +79,24 @@ def test_gradients_from_torch_func_are_caught_at_the_update_and_not_called_state
         assert ran.report["status"] == "unwatched" and "torch.func" in ran.stderr
     else:
         assert_blames(ran, "unknown", fix=False, step=4, phase="update")
+
+
+def test_a_run_that_blew_up_at_once_and_lingered_is_divergence(job):
+    ran = job.run("""
+        model = mlp(1)
+        def loss_of(step, x, y):
+            return F.mse_loss(model(x * 300 + 1000)[:, 0], y * 1e4)
+        train(model, loss_of, 50, torch.optim.SGD(model.parameters(), 0.01))
+    """)
+    assert (ran.finding["cause"], ran.outcomes["float64"]) == ("divergence", "finite") and ran.finding["step"] > 10
+
+
+def test_a_mask_that_weight_decay_spoiled_is_not_said_to_have_begun_as_nan(job):
+    ran = job.run("""
+        model, transitions = mlp(), nn.Parameter(torch.randn(3, 3))
+        transitions.data[0, 1] = -math.inf  # guilty
+        optimizer = torch.optim.SGD([*model.parameters(), transitions], 0.01, weight_decay=0.1)
+        train(model, lambda step, x, y: (model(x)[:, :, None] + transitions).logsumexp((1, 2)).mean(), 3, optimizer)
+    """)
+    assert_blames(ran, "state", step=1)
+    assert "was not finite before training began" in ran.finding["summary"]

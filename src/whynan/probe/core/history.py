@@ -55,6 +55,12 @@ class Growth:
         return loss >= (1e5 if at_singularity else 100) and gradients >= 10
 
     @property
+    def is_explosion(self) -> bool:
+        """So vast that a first value near zero does not explain it."""
+        is_loss_vast = min(self.loss.factor, abs(self.loss.now)) >= 1e5
+        return is_loss_vast and (self.weights.factor >= 3 or self.gradients.factor >= 1e3)
+
+    @property
     def is_flat(self) -> bool:
         return self.loss.factor < 5 and self.weights.factor < 3
 
@@ -101,24 +107,27 @@ class History:
         readings = [reading for reading in self.readings() if reading.step <= until_step]
         # The bad step's own loss and gradients are the symptom. Its weights are history.
         earlier = [reading for reading in readings if reading.step < until_step]
-        return Growth(
-            steps=until_step,
-            loss=_change([reading.loss for reading in earlier]),
-            gradients=_change([reading.gradient_norm for reading in earlier]),
-            weights=_change([reading.weight_norm for reading in readings]),
-            rate=_change([reading.learning_rate for reading in readings]),
+        series = (
+            [reading.loss for reading in earlier],
+            [reading.gradient_norm for reading in earlier],
+            [reading.weight_norm for reading in readings],
+            [reading.learning_rate for reading in readings],
         )
+        lately = Growth(until_step, *map(_change, series))
+        # A run can blow up in its first steps, and then linger just below the largest float.
+        overall = Growth(until_step, *(_change(each, from_first=True) for each in series))
+        return overall if overall.is_explosion and not lately.is_divergence(at_singularity=True) else lately
 
     def to_json(self) -> dict[str, list[Any]]:
         readings = self.readings()
         return {name: [number(reading[i]) for reading in readings] for i, name in enumerate(Reading._fields)}
 
 
-def _change(series: list[float | None]) -> Change:
+def _change(series: list[float | None], from_first: bool = False) -> Change:
     sizes = [value for value in series if value and math.isfinite(value)]
     if not sizes:
         return Change()
     first_half = sizes[: max(1, len(sizes) // 2)]
     # The first value alone may be near zero by chance; the median alone would call a return to it growth.
     before = max(sizes[0], sorted(first_half, key=abs)[(len(first_half) - 1) // 2], key=abs)
-    return Change(before, max(sizes[len(first_half) :][-_LATEST:] or sizes, key=abs))
+    return Change(sizes[0] if from_first else before, max(sizes[len(first_half) :][-_LATEST:] or sizes, key=abs))

@@ -112,6 +112,8 @@ def _of_given_value(facts: Facts, origin: Origin, given: Given) -> Verdict:
     held = f"{given.role.value} {given.name} held {bad}"
     if not given.bad_from_start and _diverged(facts, None):
         return _divergence(facts, LIKELY, f"the {held}")
+    if given.bad_from_start and facts.sighting.updates and origin.value.nan:  # an update turns -inf into NaN
+        held = f"{given.role.value} {given.name} holds NaN, and was not finite"
     when = "before training began" if given.bad_from_start else "before this step began"
     cured = facts.outcome(RESET_STATE) == FINITE and given.bad_from_start
     writer = f"; it was last written by {given.written_by}" if given.written_by else ""
