@@ -100,3 +100,23 @@ def test_a_mask_that_weight_decay_spoiled_is_not_said_to_have_begun_as_nan(job):
     """)
     assert_blames(ran, "state", step=1)
     assert "was not finite before training began" in ran.finding["summary"]
+
+
+def test_a_mask_multiplied_by_infinity_is_math(job):
+    ran = job.run("""
+        model = mlp(8)
+        def loss_of(step, x, y):
+            bias = (x < -1) * -math.inf  # guilty
+            return (model(x) + bias).softmax(1)[:, 0].mean()
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "math", "mul", fix=False)
+    assert "masked fill" in ran.finding["fixes"][0]["summary"]
+
+
+def test_data_is_only_possible_if_no_sample_was_ever_sound(job):
+    ran = job.run("""
+        model = mlp()
+        train(model, lambda step, x, y: F.cross_entropy(model(x.log()), y))  # guilty
+    """)
+    assert_blames(ran, "data", "log", step=0, confidence="possible")

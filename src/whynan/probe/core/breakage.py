@@ -82,9 +82,15 @@ def explain(origin: Origin) -> Breakage | None:
         return Breakage(Kind.UNINITIALISED, "allocated memory that was read before anything was written to it", ())
     constant = next((scalar for scalar in op.scalars if not math.isfinite(scalar)), None)
     if constant is not None:
-        return Breakage(Kind.WRITTEN, f"was handed the Python number {constant}", ())
+        effect = ", and made NaN of it, as in 0 * inf" * turns_infinity_into_nan(op, origin.value)
+        return Breakage(Kind.WRITTEN, f"was handed the Python number {constant}{effect}", ())
     singular = _derivative_singularity(op, op.forward) if op.forward else _singularity(op)
     return singular or _overflow(op, origin.value)
+
+
+def turns_infinity_into_nan(op: Op, result: Value) -> bool:
+    """For an op that was handed a Python number which is not finite."""
+    return bool(result.nan) and not any(map(math.isnan, op.scalars)) and not any(value.nan for value in op.inputs)
 
 
 def _masked(op: Op, mask: Value) -> Breakage:

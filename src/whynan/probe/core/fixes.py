@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -127,6 +128,8 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
         if not facts.fixes:
             advice.append("Lower the learning rate, or warm it up, and resume from before the loss began to grow.")
         advice.append("Clip the gradient norm, and standardise inputs and targets.")
+    elif cause == "data" and facts.origin and facts.origin.given and facts.origin.given.computed_at:
+        advice.append(f"Check what is computed from {facts.origin.given.computed_at} for NaN and Inf, as it is made.")
     elif cause == "data" and facts.outcome(WITHOUT_SAMPLES) != FINITE:
         if facts.batch.size > 1 and len(facts.samples or ()) == facts.batch.size:
             advice.append("Every sample is affected, so look for a bad feature or a fault in the preparation.")
@@ -153,6 +156,10 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
 
 
 def _stable_formula(op: Op) -> list[str]:
+    if op.kind == "mul" and any(map(math.isinf, op.scalars)):
+        return [
+            "Put the infinity in place with a masked fill or a `where`. A product gives NaN wherever the mask is 0."
+        ]
     if op.kind == "exp":
         return ["Subtract the maximum before exp, or use the library's softmax, logsumexp or softplus."]
     if op.kind == "linalg_logdet":

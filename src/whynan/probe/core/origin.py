@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from .sites import Site
@@ -53,17 +53,27 @@ def find_origin(symptom: Value) -> Origin:
 
 def garbage_behind(origin: Origin) -> Origin | None:
     """The earliest use of a weight that looks uninitialised, among the ops that the origin depends on."""
-    found, seen = [], {origin.value.producer}
+    found = [(op, value) for op, value, given in _givens_behind(origin) if given.is_garbage]
+    op, value = min(found, key=lambda use: use[0].index, default=(None, None))
+    return Origin(value, op) if value else None
+
+
+def rests_on_earlier_work(origin: Origin) -> bool:
+    """No replay repeats that work, so a wider dtype cannot undo its rounding."""
+    return any(given.role is Role.UNTRACED for _, _, given in _givens_behind(origin))
+
+
+def _givens_behind(origin: Origin) -> Iterator[tuple[Op, Value, Given]]:
+    seen = {origin.value.producer}
     unvisited = list(filter(None, seen))
     while unvisited:
         op = unvisited.pop()
         for value in op.inputs:
-            if value.producer is None and value.given is not None and value.given.is_garbage:
-                found.append((op.index, Origin(value, op)))
+            if value.producer is None and value.given is not None:
+                yield op, value, value.given
             elif value.producer is not None and value.producer not in seen:
                 seen.add(value.producer)
                 unvisited.append(value.producer)
-    return min(found, key=lambda use: use[0])[1] if found else None
 
 
 def _carriers(value: Value) -> list[Value]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .breakage import Breakage, Kind
+from .breakage import Breakage, Kind, turns_infinity_into_nan
 from .device_verdict import blame_device
 from .facts import (
     CPU,
@@ -23,7 +23,7 @@ from .facts import (
 )
 from .history import Change
 from .link_verdict import blame_link
-from .origin import Origin
+from .origin import Origin, rests_on_earlier_work
 from .trace import LARGEST_IN_8_BITS, SIXTEEN_BIT, Given, Role
 
 
@@ -86,6 +86,14 @@ def _without_origin(facts: Facts) -> Verdict:
 
 def _of_given_value(facts: Facts, origin: Origin, given: Given) -> Verdict:
     bad = "NaN" if origin.value.nan else "Inf"
+    if given.role is Role.BATCH and given.computed_at is not None:
+        if _diverged(facts, None):
+            return _divergence(facts, POSSIBLE, f"an input computed earlier held {bad}")
+        summary = (
+            f"The {bad} came in with the batch{_in_samples(facts)}. But that input was computed from the output of a "
+            f"model, at {given.computed_at}, too long ago to repeat. The fault may lie in that work, not in the data."
+        )
+        return Verdict("data", POSSIBLE, summary)
     if given.role is Role.BATCH:
         confidence = PROVEN if facts.outcome(WITHOUT_SAMPLES) == FINITE else LIKELY
         return Verdict("data", confidence, f"The {bad} came in with the batch{_in_samples(facts)}.")
@@ -146,11 +154,17 @@ def _of_computed_value(facts: Facts, origin: Origin, breakage: Breakage) -> Verd
         return Verdict("precision", POSSIBLE, f"{event}. No wider dtype could be tried in its place.")
     if _is_degenerate_data(facts, origin, breakage):
         summary = f"The batch is degenerate{_in_samples(facts)}, whatever the weights are: {event}."
-        return Verdict("data", POSSIBLE if facts.outcome(WITHOUT_SAMPLES) == NONFINITE else LIKELY, summary)
+        # With every sample hit and no sound step before, the formula is as much a suspect as the batch.
+        is_untested = facts.batch.size > 1 and len(facts.samples or ()) == facts.batch.size and not facts.sighting.step
+        is_doubtful = is_untested or facts.outcome(WITHOUT_SAMPLES) == NONFINITE
+        return Verdict("data", POSSIBLE if is_doubtful else LIKELY, summary)
     no_dtype_cures = facts.outcome("float64") == NONFINITE
     if breakage.kind in (Kind.SINGULAR, Kind.MASKED, Kind.WRITTEN):
         if not no_dtype_cures:
             return Verdict("math", POSSIBLE, f"{event}. Whether a wider dtype cures it was not checked.")
+        if origin.op.prepares_batch and rests_on_earlier_work(origin):
+            summary = f"{event}. Its operand comes of earlier work, which could not be tried in a wider dtype."
+            return Verdict("math", POSSIBLE, summary)
         clear = breakage.kind is Kind.SINGULAR and breakage.uses_weights and facts.growth.is_flat
         return Verdict("math", PROVEN if clear else LIKELY, f"{event}. A wider dtype does not help.")
     if no_dtype_cures:
@@ -161,7 +175,7 @@ def _of_computed_value(facts: Facts, origin: Origin, breakage: Breakage) -> Verd
 def _is_degenerate_data(facts: Facts, origin: Origin, breakage: Breakage) -> bool:
     assert origin.op is not None
     if breakage.kind is Kind.WRITTEN:
-        return origin.op.prepares_batch
+        return origin.op.prepares_batch and not turns_infinity_into_nan(origin.op, origin.value)
     if breakage.uses_weights or not breakage.uses_batch or origin.op.phase != "forward":
         return False
     if facts.outcome(WITHOUT_SAMPLES) == FINITE:

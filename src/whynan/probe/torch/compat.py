@@ -38,6 +38,7 @@ def _find(path: str) -> Any:
 is_compiling: Callable[[], bool] = _find("compiler.is_compiling") or _find("_utils.is_compiling")
 GradScaler = _find("amp.GradScaler") or _find("cuda.amp.GradScaler")
 tree_leaves: Callable[[Any], list[Any]] = getattr(_pytree, "tree_leaves", lambda tree: _pytree.tree_flatten(tree)[0])
+swaps_tensors: Callable[[], bool] = _find("__future__.get_swap_module_params_on_conversion") or bool
 # Until it learnt to sink to the bottom of the stack of modes, the default device left by popping whatever was on top.
 DEFAULT_DEVICE_IS_LOWEST = hasattr(_device, "_pop_mode")
 

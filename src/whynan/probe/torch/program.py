@@ -9,9 +9,11 @@ from typing import Any, Callable
 from torch import Tensor
 
 from ..core.origin import ALLOCATIONS
+from ..core.sites import Where
 from . import internals, measure
 from .calls import COMPILED, Call, Held, with_ancestors
 from .detours import Detours
+from .lineage import Lineage
 from .ring import Ring
 from .traits import is_random
 
@@ -47,12 +49,16 @@ class Program:
     may_come_from: dict[Held, Call] = field(default_factory=dict)
     # Where the script took a model's bad scalar as a Python number, which it may have handed to an op.
     number_taken: Call | None = None
+    # For a bad input that a model's work went into, too long ago to repeat: where that model was called.
+    computed_at: dict[Held, Where] = field(default_factory=dict)
+    lineage: Lineage = field(default_factory=Lineage)
     uniform_draws: set[Held] = field(default_factory=set)
     # Finds more of the data code by running it. The first replay that needs it calls this, inside its sandbox.
     extend: Callable[[Program], None] | None = None
 
     def add_preparation(self, ring: Ring) -> Program:
         """Follow the inputs back through the data code, as far as the ring remembers."""
+        self.lineage = ring.lineage
         return self.follow(self.calls, ring.calls(), ring.gradients_read())
 
     def follow(self, users: list[Call], recorded: list[Call], gradients: Container[tuple[int, int]] = ()) -> Program:
@@ -72,6 +78,7 @@ class Program:
                     continue
                 if computed_since.get(held.memory, user.order) < user.order and not measure.is_finite(held.tensor):
                     self.from_model.add(held)
+                self._note_lineage(held)
                 earlier = [made for made in makers.get(held.identity, ()) if made[0].order < user.order]
                 made = earlier[-1] if earlier and earlier[-1][2].is_read_as(held) else None
                 if made is None and (held.identity, held.tensor.numel()) in gradients:
@@ -97,6 +104,13 @@ class Program:
                 seen.update(call.order for call in fresh)
                 unvisited += fresh
         return self
+
+    def _note_lineage(self, held: Held) -> None:
+        where = self.lineage.model_behind(held)
+        if where is not None and measure.is_finite(held.tensor):
+            self.from_model.add(held)
+        elif where is not None:
+            self.computed_at[held] = where
 
     def _follow_detour(
         self, held: Held, maker: Call | None, user: Call, detours: Detours

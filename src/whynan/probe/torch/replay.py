@@ -341,8 +341,14 @@ class Run:
         role = Role.UNTRACED if held.untraced or held.received or held in self.replay.untraced else Role.BATCH
         if call is None or held not in call.held:
             return Given(role)
-        source = self.program.may_come_from.get(held)
-        return Given(role, input_name(call, held), call.where.site, may_come_from=source.where.site if source else None)
+        source, model = self.program.may_come_from.get(held), self.program.computed_at.get(held)
+        return Given(
+            role,
+            input_name(call, held),
+            call.where.site,
+            may_come_from=source.where.site if source else None,
+            computed_at=model.site if model else None,
+        )
 
     def _fill_attribute(self, placeholder: Link | Held) -> Tensor:
         if isinstance(placeholder, Held) and not placeholder.is_gone:

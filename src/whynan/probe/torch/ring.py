@@ -12,6 +12,7 @@ from ..core.sites import Where
 from . import burden, internals, measure
 from .calls import Call
 from .jots import Jot
+from .lineage import Lineage
 
 MOST_BYTES = 32 << 20
 _LARGE_BYTES = 1 << 20
@@ -38,6 +39,7 @@ class Ring:
         self._expanded: dict[int, Call] = {}
         # For the latest steps, the id and size of each gradient read. A weak reference would bar `swap_tensors`.
         self._gradients: deque[set[tuple[int, int]]] = deque([set()], maxlen=3)
+        self.lineage = Lineage()
 
     def note_gradient(self, gradient: Tensor) -> None:
         if len(self._gradients[-1]) < _MOST_CALLS:
@@ -50,6 +52,8 @@ class Ring:
         if self.is_in_setup and len(self._setup_writers) < _MOST_WRITERS:
             for address in _addresses_written(call):
                 self._setup_writers[address] = (call.name, call.where)
+        if call.opaque or self.lineage.marks:
+            self.lineage.note_call(call)
         burden.weigh(call)
         self.append(call)
 

@@ -171,6 +171,8 @@ class Tape(TorchFunctionMode):
                 jot = jot_down(self.next_order, func, name, args, kwargs, result, sys._getframe(2))
                 if jot is not None:
                     self.ring.append(jot)
+                    if self.ring.lineage.marks:
+                        self.ring.lineage.note_jot(args, result)
                     if self._last_graph_order and jot.order - self._last_graph_order > _LINGER:
                         self._release()
                     return

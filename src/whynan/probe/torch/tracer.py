@@ -98,7 +98,7 @@ class Tracer(Intervention):
         value = self._ledger.value_of(tensor)
         source = find_origin(value).given if value.bad else None
         if source is not None and source.role is Role.BATCH:
-            self._ledger.register(tensor, replace(given, role=Role.BATCH))
+            self._ledger.register(tensor, replace(given, role=Role.BATCH, computed_at=source.computed_at))
         return tensor
 
     def end(self, result: Result) -> None:

@@ -1,0 +1,60 @@
+"""What a model computed many steps ago is not proven to be the data's fault."""
+
+import pytest
+from harness import assert_blames
+
+ROLLOUT = """
+    policy, scores = mlp(2), {empty}
+    train(policy, lambda step, x, y: policy(x).square().mean(), 1)
+    {before}
+    for row in range(128):
+        with torch.no_grad():
+            action = torch.tanh(policy(X[row].nan_to_num()) + (20 if row == {saturated} else 0))
+            {keep}
+    scores = {joined}
+    def loss_of(step, x, y):
+        return (policy(x).sum(1) * scores[torch.arange(8) + 8 * step]).mean()
+    train(policy, loss_of, 16)
+"""
+SCORE = "-torch.log(1 - action * action).sum()"
+LISTED = {"empty": "[]", "keep": f"scores.append({SCORE})", "joined": "torch.stack(scores)"}
+WRITTEN = {"empty": "torch.zeros(64, 2)", "keep": f"scores[row // 2][row % 2] = {SCORE}", "joined": "scores.flatten()"}
+
+
+@pytest.mark.parametrize("store", [LISTED, WRITTEN], ids=["listed", "written"])
+def test_an_old_rollouts_infinity_names_the_model(job, store):
+    finding = job.run(ROLLOUT.format(before="", saturated=70, **store)).finding
+    assert (finding["cause"], finding["confidence"], finding["samples"]) == ("data", "possible", [6])
+    named = int(finding["summary"].partition("train.py:")[2].partition(",")[0])
+    assert "policy(X" in (job.folder / "train.py").read_text().splitlines()[named - 1]
+
+
+def test_bad_data_beside_a_rollout_is_still_proven(job):
+    finding = job.run(ROLLOUT.format(before="X[70, 2] = math.nan", saturated=-1, **LISTED)).finding
+    assert (finding["cause"], finding["confidence"], finding["samples"]) == ("data", "proven", [6])
+
+
+def test_a_singularity_on_a_models_old_output_is_no_degenerate_sample(job):
+    ran = job.run("""
+        teacher, model = mlp(), mlp()
+        with torch.no_grad():
+            labels = teacher(X) * (torch.arange(256) != 70)[:, None]
+        def loss_of(step, x, y):
+            wanted = labels[step * 8 :][:8]
+            return F.mse_loss(model(x), wanted / wanted.norm(dim=1, keepdim=True))  # guilty
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "math", "div", step=8, confidence="possible")
+
+
+def test_a_buffer_that_a_model_filled_can_still_be_swapped(job):
+    ran = job.run("""
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        model = mlp()
+        model.register_buffer("centre", torch.zeros(3))
+        with torch.no_grad():
+            model.centre.copy_(model(X).mean(0))
+        train(model, lambda step, x, y: F.cross_entropy(model(x) - model.centre, y), 4)
+        model.load_state_dict({name: value.clone() for name, value in model.state_dict().items()})
+    """)
+    assert (ran.status, ran.report["status"]) == (0, "healthy"), ran.stderr
