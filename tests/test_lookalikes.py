@@ -120,3 +120,14 @@ def test_data_is_only_possible_if_no_sample_was_ever_sound(job):
         train(model, lambda step, x, y: F.cross_entropy(model(x.log()), y))  # guilty
     """)
     assert_blames(ran, "data", "log", step=0, confidence="possible")
+
+
+def test_a_causal_mask_that_hides_the_diagonal_is_no_fault_of_a_sample(job):
+    ran = job.run("""
+        model, hidden = mlp(8), torch.ones(5, 5).triu().bool()
+        def loss_of(step, x, y):
+            h = model(X[:40].view(8, 5, 8))
+            return ((h @ h.mT).masked_fill(hidden, -math.inf).softmax(-1) @ h).square().mean()  # guilty
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "math", "softmax", step=0)

@@ -47,6 +47,8 @@ class Given:
     is_raw: bool = False
     # Where a model made a bad value, shortly before this one came from outside the framework.
     may_come_from: Site | None = None
+    # An input that was made of no data, such as the ones that a causal mask is cut from.
+    is_pattern: bool = False
     # Where a model was called whose work went into this input, too long ago to repeat.
     computed_at: Site | None = None
 

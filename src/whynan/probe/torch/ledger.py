@@ -42,7 +42,8 @@ class Ledger:
 
     def register(self, tensor: Tensor, given: Given) -> None:
         uses_weights = given.role in (Role.WEIGHT, Role.SLOT, Role.UNTRACED)
-        self._memories[_key(tensor)] = _Memory(given, uses_weights, uses_batch=given.role is Role.BATCH)
+        uses_batch = given.role is Role.BATCH and not given.is_pattern
+        self._memories[_key(tensor)] = _Memory(given, uses_weights, uses_batch)
 
     def value_of(self, tensor: Tensor) -> Value:
         memory = self._memories.setdefault(_key(tensor), _Memory())

@@ -19,6 +19,7 @@ from .traits import is_random
 
 # More module calls than this behind one batch are a generation loop, too slow to repeat for each experiment.
 _MOST_PREPARING_MODULES = 8
+_PATTERNS = frozenset({"ones", "eye", "arange", "linspace", "full", "tril_indices", "triu_indices"})
 
 
 @dataclass
@@ -52,13 +53,16 @@ class Program:
     # For a bad input that a model's work went into, too long ago to repeat: where that model was called.
     computed_at: dict[Held, Where] = field(default_factory=dict)
     lineage: Lineage = field(default_factory=Lineage)
+    # What masks and tables are built of. After a sound step, their numbers may vary with the batch.
+    patterns: set[Held] = field(default_factory=set)
+    is_first_step: bool = False
     uniform_draws: set[Held] = field(default_factory=set)
     # Finds more of the data code by running it. The first replay that needs it calls this, inside its sandbox.
     extend: Callable[[Program], None] | None = None
 
     def add_preparation(self, ring: Ring) -> Program:
         """Follow the inputs back through the data code, as far as the ring remembers."""
-        self.lineage = ring.lineage
+        self.lineage, self.is_first_step = ring.lineage, ring.is_in_setup
         return self.follow(self.calls, ring.calls(), ring.gradients_read())
 
     def follow(self, users: list[Call], recorded: list[Call], gradients: Container[tuple[int, int]] = ()) -> Program:
@@ -90,6 +94,8 @@ class Program:
                 maker, slot, result = made
                 if maker.name in ("rand", "rand_like", "uniform_"):
                     self.uniform_draws.add(held)
+                if maker.name in _PATTERNS and self.is_first_step and not user.writes:
+                    self.patterns.add(held)
                 if maker.involves_a_model:
                     self.from_model.add(held)
                 modules += maker.opaque and maker.order not in seen

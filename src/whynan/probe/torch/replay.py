@@ -347,6 +347,7 @@ class Run:
             input_name(call, held),
             call.where.site,
             may_come_from=source.where.site if source else None,
+            is_pattern=held in self.program.patterns,
             computed_at=model.site if model else None,
         )
 
