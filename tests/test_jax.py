@@ -57,6 +57,24 @@ def job(tmp_path, warm_python):
     return Job(tmp_path, lambda: warm_python(python, ("jax",)) if warm_python else [python], PRELUDE)
 
 
+def test_an_index_out_of_range_is_the_samples(job):
+    ran = job.run("""
+        Y = np.zeros(128, "int32")
+        Y[43] = 8
+        train(lambda p, x, y: jnp.mean((mlp(p, x) - jnp.take(p["w2"], y, axis=0)) ** 2))  # guilty
+    """)
+    assert_blames(ran, "data", "gather", step=5, samples=[3])
+    assert "out of range" in ran.finding["summary"]
+
+
+def test_a_nan_in_the_code_is_not_state(job):
+    ran = job.run("""
+        X[43, 2] = -999
+        train(lambda p, x, y: mse(p, jnp.where(x == -999, jnp.nan, x), y))  # guilty
+    """)
+    assert_blames(ran, "unknown", fix=False, step=5)
+
+
 def test_healthy_run_with_masks_evaluation_and_initialisation(job):
     source = """
         def loss_of(p, x, y):

@@ -127,6 +127,8 @@ def _singularity(op: Op) -> Breakage | None:
         return singular("averaged over no labels: every one is ignored or has weight 0", inputs[1:])
     elif "batch_norm" in op.kind and (variances := [v for v in inputs if _is_negative_variance(v)]):
         return singular("got a negative running variance", variances)
+    elif op.kind == "gather_or_fill":
+        return singular("got an index that is out of range, and filled in its place", inputs[1:])
     elif "weight_norm" in op.kind:
         return singular("normalised a weight whose norm is 0", inputs[:1])
     elif "ctc_loss" in op.kind:

@@ -105,6 +105,9 @@ def _of_given_value(facts: Facts, origin: Origin, given: Given) -> Verdict:
             return _divergence(facts, LIKELY, f"an input computed earlier held {bad}")
         summary = f"An input already held {bad}. It was computed earlier, by work that the replay could not repeat."
         return Verdict("unknown", POSSIBLE, summary)
+    if given.role is Role.CONSTANT and origin.value.size == 1:
+        summary = f"The {bad} is a single constant of the step, written in its code or computed before it."
+        return Verdict("unknown", POSSIBLE, summary)
     if given.role is Role.CONSTANT:
         summary = (
             f"A tensor that is neither a weight nor an argument of the model held {bad} before the step began. "

@@ -72,6 +72,8 @@ def node_for(key: Hashable, primitive: Any, params: dict[str, Any], place: Place
     with contextlib.suppress(TypeError):
         settings = {key: _encoded(value) for key, value in params.items()} if name in LISTED else None
     kind = "reciprocal" if name == "integer_pow" and params["y"] < 0 else _KINDS.get(name, name)
+    if name == "gather" and params["mode"] is jax.lax.GatherScatterMode.FILL_OR_DROP:
+        kind = "gather_or_fill"
     return Node(key, name, kind, partial(_compute, primitive, params), place, device, settings=settings)
 
 
