@@ -93,7 +93,7 @@ def test_a_loop_that_reads_the_same_tensor_does_not_pile_up_copies(cold_job, wor
     before = peak_mb()
     train(cell, lambda *given: (loss_of(*given), print("grew", peak_mb() - before))[0], 3, optimizer)
     """
-    ran = cold_job.run(PEAK + source, "--budget", "15", environment=RETURNING)
+    ran = cold_job.run(PEAK + source, environment=RETURNING)
     assert_blames(ran, "math", "sqrt", fix=False, step=2)
     assert int(ran.stdout.split()[-1]) < 100
 
