@@ -131,3 +131,33 @@ def test_a_causal_mask_that_hides_the_diagonal_is_no_fault_of_a_sample(job):
         train(model, loss_of)
     """)
     assert_blames(ran, "math", "softmax", step=0)
+
+
+@pytest.mark.parametrize("temperature", ["torch.tensor(1 - step / 4)", "table[step]", "(2 * table[step]).sqrt()"])
+def test_a_schedule_that_reaches_zero_is_not_data(job, temperature):
+    ran = job.run(f"""
+        model, table = mlp(), torch.linspace(1, 0, 5).square()
+        train(model, lambda step, x, y: F.cross_entropy(model(x) / {temperature}, y))  # guilty
+    """)
+    assert_blames(ran, "math", "div", step=4, confidence="possible")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "sum(losses[i] / areas[step, i] for i in range(8))",
+        "losses.sum() / areas[step].min()",
+        "losses.sum() / torch.tensor(int(areas[step].min()))",
+    ],
+    ids=["a sample's own", "made of many", "an integer"],
+)
+def test_a_single_number_of_the_batch_is_data(job, loss):
+    ran = job.run(f"""
+        model, areas = mlp(), torch.ones(12, 8)
+        areas[4, 3] = 0
+        def loss_of(step, x, y):
+            losses = F.cross_entropy(model(x), y, reduction="none")
+            return {loss}  # guilty
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "data", "div", step=4)

@@ -11,7 +11,7 @@ from . import landscape
 from .breakage import explain
 from .facts import FINITE, NONFINITE, NOT_RUN, TRACE, Experiment, Facts
 from .lab import Change, Lab, NotRun, OnCpu, Outcome, SoundInPart
-from .origin import find_origin, is_part_of_the_loss
+from .origin import find_origin, is_in_a_loop, is_part_of_the_loss
 from .trace import Op
 
 T = TypeVar("T")
@@ -80,6 +80,7 @@ class Bench:
         self.facts.origin = origin = find_origin(trace.symptom) if trace.symptom else None
         self.facts.breakage = explain(origin) if origin else None
         self.facts.is_in_loss = origin is not None and is_part_of_the_loss(origin, trace.ops)
+        self.facts.is_in_loop = origin is not None and is_in_a_loop(origin, trace.ops)
         self.facts.magnitudes = landscape.magnitudes(trace.ops, origin)
         conditioned = [op for op in trace.ops if op.condition is not None]
         self.facts.worst_conditioned = max(conditioned, key=lambda op: op.condition or 0, default=None)

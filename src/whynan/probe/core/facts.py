@@ -59,6 +59,7 @@ class Facts:
     origin: Origin | None = None
     breakage: Breakage | None = None
     is_in_loss: bool = False
+    is_in_loop: bool = False
     batch: Batch = field(default_factory=Batch)
     samples: list[int] | None = None
     experiments: list[Experiment] = field(default_factory=list)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from .sites import Site
-from .trace import Given, Op, Role, Value
+from .trace import LARGEST, Given, Op, Role, Value
 
 ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"})
 _TAKES_MASKS = ("softmax", "logsumexp", "attention")
@@ -61,6 +61,21 @@ def garbage_behind(origin: Origin) -> Origin | None:
 def rests_on_earlier_work(origin: Origin) -> bool:
     """No replay repeats that work, so a wider dtype cannot undo its rounding."""
     return any(given.role is Role.UNTRACED for _, _, given in _givens_behind(origin))
+
+
+def is_a_lone_number(operands: Iterable[Value]) -> bool:
+    """Floats that came one at a time, as from a schedule. A count or a mean is made of many, or is an integer."""
+    unvisited, seen = list(operands), set()
+    while unvisited:
+        value = unvisited.pop()
+        op = value.producer
+        if value.size != 1 or (value.uses_batch and value.dtype not in LARGEST):
+            return False
+        # An op with a larger result made a table, of which this is one entry.
+        if op is not None and op not in seen and any(output.size == 1 for output in op.outputs):
+            seen.add(op)
+            unvisited += op.inputs
+    return True
 
 
 def _givens_behind(origin: Origin) -> Iterator[tuple[Op, Value, Given]]:
@@ -134,6 +149,12 @@ def is_part_of_the_loss(origin: Origin, ops: Iterable[Op]) -> bool:
         return False
     meets_output = any(value.producer is not None and value.uses_weights for value in user.inputs)
     return meets_output and (first.index < op.index or str(user.site) == str(op.site))
+
+
+def is_in_a_loop(origin: Origin, ops: Iterable[Op]) -> bool:
+    """Twice is no loop: a symmetric loss does that on one line."""
+    op = origin.op
+    return op is not None and sum(other.name == op.name and other.site == op.site for other in ops) > 2
 
 
 def _innocence(origin: Origin) -> tuple[bool, bool, bool, int]:

@@ -23,7 +23,7 @@ from .facts import (
 )
 from .history import Change
 from .link_verdict import blame_link
-from .origin import Origin, rests_on_earlier_work
+from .origin import Origin, is_a_lone_number, rests_on_earlier_work
 from .trace import LARGEST_IN_8_BITS, SIXTEEN_BIT, Given, Role
 
 
@@ -156,6 +156,12 @@ def _of_computed_value(facts: Facts, origin: Origin, breakage: Breakage) -> Verd
     if breakage.kind is Kind.OVERFLOW and origin.value.dtype in LARGEST_IN_8_BITS:
         return Verdict("precision", POSSIBLE, f"{event}. No wider dtype could be tried in its place.")
     if _is_degenerate_data(facts, origin, breakage):
+        if _looks_like_a_setting(facts, breakage):
+            summary = (
+                f"{event}. That operand is one number for the whole batch, as a temperature or a schedule's entry is. "
+                "If it was computed from the data, the data may be at fault."
+            )
+            return Verdict("math", POSSIBLE, summary)
         summary = f"The batch is degenerate{_in_samples(facts)}, whatever the weights are: {event}."
         # With every sample hit and no sound step before, the formula is as much a suspect as the batch.
         is_untested = facts.batch.size > 1 and len(facts.samples or ()) == facts.batch.size and not facts.sighting.step
@@ -188,6 +194,11 @@ def _is_degenerate_data(facts: Facts, origin: Origin, breakage: Breakage) -> boo
     is_rare = len(origin.op.broken_rows) <= max(1, rows // 2) or all(value.size == 1 for value in breakage.operands)
     spoiled = origin.op.prepares_batch and not facts.is_in_loss and any(facts.batch.nonfinite.values())
     return is_rare or spoiled
+
+
+def _looks_like_a_setting(facts: Facts, breakage: Breakage) -> bool:
+    may_be_a_samples = facts.batch.size == 1 or facts.is_in_loop or facts.outcome(WITHOUT_SAMPLES) == FINITE
+    return breakage.kind is Kind.SINGULAR and not may_be_a_samples and is_a_lone_number(breakage.operands)
 
 
 def _diverged(facts: Facts, breakage: Breakage | None) -> bool:
