@@ -13,7 +13,18 @@ from torch import nn
 from ..core import process
 from ..core.lab import NotRun
 from ..core.session import Session
-from . import compat, cpu_only, death, devices, internals, parallel_internals, raw_kernels, remedies, replay, standing
+from . import (
+    compat,
+    cpu_only,
+    death,
+    devices,
+    execution,
+    internals,
+    parallel_internals,
+    raw_kernels,
+    remedies,
+    standing,
+)
 from .calls import COMPILED
 from .compat import is_compiling
 from .tape import Tape
@@ -120,7 +131,7 @@ class _Probe:
 
     @compat.hidden_from_compiler
     def _guarded_in_pause(self, check: Function, *args: Any) -> Any:
-        if not self.session.active or replay.active.run is not None:
+        if not self.session.active or execution.active.run is not None:
             return None
         try:
             return check(*args) if internals.values_are_real() else None
@@ -203,9 +214,9 @@ class _Probe:
         def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
             if internals.in_backward() or not _is_training_step(args, kwargs):
                 return original(roots, *args, **kwargs)
-            run = replay.active.run
+            run = execution.active.run
             if run is not None and run.program.goal_is_inside:
-                raise replay.ReachedBackward(list(roots), args[0])
+                raise execution.ReachedBackward(list(roots), args[0])
             paused = self.tape.pause()
             try:
                 begun = guarded(watch.before_backward, roots, args[0])
@@ -244,7 +255,7 @@ class _Probe:
             record = None if is_compiling() else watch.optimizers.record_of(optimizer)
             if record is None or record.is_updating:
                 return original(optimizer, *args, **kwargs)
-            if replay.active.run is not None:
+            if execution.active.run is not None:
                 raise NotRun("the step updates weights before its backward pass")
             paused = tape.pause()
             record.is_updating = True

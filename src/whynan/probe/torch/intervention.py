@@ -14,7 +14,7 @@ from .calls import Held
 from .intercept import OpHook
 
 if TYPE_CHECKING:
-    from .replay import Run
+    from .execution import Run
 
 
 class Intervention:

@@ -16,8 +16,8 @@ from ..core.lab import NotRun, OnCpu, OtherKernel, Switch
 from ..core.trace import Op
 from . import compat, devices, host_ops, intercept, internals
 from .draws import Draws
+from .execution import Run
 from .intervention import Intervention
-from .replay import Run
 from .specimen import on_cpu
 
 

@@ -17,8 +17,8 @@ from .arguments import tensors_in
 from .calls import Held
 from .casting import Casting, narrower_than
 from .draws import Draws
+from .execution import Run
 from .intervention import Intervention
-from .replay import Run
 
 
 class Recast(Intervention, Casting):

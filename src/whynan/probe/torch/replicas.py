@@ -17,8 +17,8 @@ from ..core.lab import NotRun, Trial
 from ..core.trace import Op
 from . import devices, internals
 from .burn_memory import mismatch_of
+from .execution import Run
 from .intervention import Intervention
-from .replay import Run
 from .traits import writes_in_place
 
 _TRIES = 10

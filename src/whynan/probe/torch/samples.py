@@ -13,9 +13,9 @@ from ..core.lab import OUTLIER_FACTOR, Batch
 from ..core.trace import Given
 from . import internals, measure
 from .calls import modules_of
+from .execution import input_name
 from .intervention import Intervention
 from .program import Program
-from .replay import input_name
 
 
 class Layout:

@@ -11,8 +11,8 @@ from ..core.origin import ALLOCATIONS
 from ..core.trace import Given, Role
 from . import intercept, internals, measure, parallel_internals
 from .calls import Held
+from .execution import Run
 from .intervention import Intervention
-from .replay import Run
 from .sandbox import preserve_values
 
 # Neither 0 nor large, so that it serves as a bias, a scale or a variance.

@@ -15,11 +15,11 @@ from ..core.sites import site_of
 from ..core.trace import Given, Op, Role, Trace
 from . import compat, intercept, internals, measure, replicas, threads
 from .calls import Held
+from .execution import Run
 from .intervention import Intervention, Result
 from .ledger import Ledger, mark_unwritten
 from .literals import Literals
 from .raw_kernels import RawKernels
-from .replay import Run
 from .specimen import Specimen, exact_copy, is_repeatable
 from .summaries import bad_map, readable
 
