@@ -19,7 +19,7 @@ def reference(cause: str) -> str:
 
 def link(cause: str) -> Text:
     anchor = reference(cause).partition("#")[2]
-    return Text(reference(cause), f"link {_PAGE.as_uri()}#{anchor}" if _PAGE else "")
+    return Text(f"{_PAGE}#{anchor}", f"link {_PAGE.as_uri()}#{anchor}") if _PAGE else Text(reference(cause))
 
 
 def section(cause: str) -> str:
