@@ -110,8 +110,21 @@ def test_a_mask_multiplied_by_infinity_is_math(job):
             return (model(x) + bias).softmax(1)[:, 0].mean()
         train(model, loss_of)
     """)
-    assert_blames(ran, "math", "mul", fix=False)
-    assert "masked fill" in ran.finding["fixes"][0]["summary"]
+    assert_blames(ran, "math", "mul")
+    assert ran.working_fixes[0].endswith("mask * -1e9") and "masked fill" in ran.finding["fixes"][1]["summary"]
+
+
+@pytest.mark.parametrize(("kind", "least"), [("int", "1"), ("float", "1e-8")])
+def test_a_python_number_that_is_zero_is_guarded_and_may_be_the_batchs(job, kind, least):
+    ran = job.run(f"""
+        model = mlp()
+        def loss_of(step, x, y):
+            count = {kind}((y == 2).sum())
+            return (F.cross_entropy(model(x), y, reduction="none") * (y == 2)).sum() / count  # guilty
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "math", "div", confidence="possible")
+    assert f"/ max(count, {least})" in ran.working_fixes[0]
 
 
 def test_data_is_only_possible_if_no_sample_was_ever_sound(job):
@@ -161,3 +174,11 @@ def test_a_single_number_of_the_batch_is_data(job, loss):
         train(model, loss_of)
     """)
     assert_blames(ran, "data", "div", step=4)
+
+
+def test_a_divisor_from_the_data_does_not_prove_math_by_its_numerator(job):
+    ran = job.run("""
+        X[45, 0], model = 0, mlp()
+        train(model, lambda step, x, y: (model(x) / x[:, :1]).tanh().mean())  # guilty
+    """)
+    assert_blames(ran, "math", "div", phase="backward", confidence="likely", samples=[5])

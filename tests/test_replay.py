@@ -49,7 +49,7 @@ def test_a_models_own_draws_are_repeated(job, draw):
     assert_blames(job.run(source), "math", "sqrt", step=5)
 
 
-def test_labels_drawn_at_random_are_replayed_as_drawn(job):
+def test_whole_numbers_drawn_at_random_are_replayed_as_drawn(job):
     source = """
         model = mlp(1)
         def loss_of(step, x, y):
@@ -57,7 +57,7 @@ def test_labels_drawn_at_random_are_replayed_as_drawn(job):
             return (model(x)[:, 0] - counts.log()).square().mean()  # guilty
         train(model, loss_of)
     """
-    assert_blames(job.run(source), "data", "log", step=4, samples=[2])
+    assert_blames(job.run(source), "math", "log", step=4, samples=[2])
 
 
 @pytest.mark.parametrize(

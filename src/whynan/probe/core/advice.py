@@ -29,6 +29,8 @@ class Spelling:
 
     def of_bound(self, bound: Bound) -> str:
         """With `{0}` for the operand."""
+        if bound.is_number:
+            return f"max({{0}}, {bound.low})"
         if bound.shift:
             return f"({{0}} + {bound.shift})"
         one_sided = self.at_least if bound.low else self.at_most

@@ -9,6 +9,7 @@ from typing import Callable, TypeVar
 
 from . import landscape
 from .breakage import explain
+from .chance import draw_behind
 from .facts import FINITE, NONFINITE, NOT_RUN, TRACE, Experiment, Facts
 from .lab import Change, Lab, NotRun, OnCpu, Outcome, SoundInPart
 from .origin import find_origin, is_in_a_loop, is_part_of_the_loss
@@ -81,6 +82,7 @@ class Bench:
         self.facts.breakage = explain(origin) if origin else None
         self.facts.is_in_loss = origin is not None and is_part_of_the_loss(origin, trace.ops)
         self.facts.is_in_loop = origin is not None and is_in_a_loop(origin, trace.ops)
+        self.facts.draw = draw_behind(self.facts.breakage, trace.ops, self.facts.sighting.site)
         self.facts.magnitudes = landscape.magnitudes(trace.ops, origin)
         conditioned = [op for op in trace.ops if op.condition is not None]
         self.facts.worst_conditioned = max(conditioned, key=lambda op: op.condition or 0, default=None)

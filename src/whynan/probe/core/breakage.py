@@ -37,6 +37,11 @@ class Breakage:
         if self.kind is not Kind.SINGULAR or len(self.operands) != 1:
             return None
         (operand,) = self.operands
+        before = operand
+        while before.producer is not None and before.producer.inputs:  # an update decays a slot, then adds to it
+            before = before.producer.inputs[0]
+        if before.given is not None and before.given.role is Role.SLOT and before.given.bad_from_start:
+            return before.given
         is_state = operand.given is not None and operand.given.role in (Role.BUFFER, Role.SLOT)
         return operand.given if is_state and operand.producer is None and operand.low < 0 else None
 
@@ -163,7 +168,8 @@ def _derivative_singularity(op: Op, forward: Op) -> Breakage | None:
     if inner is None and forward.kind not in (*_NO_DERIVATIVE_AT_A_POINT, *_DOMAINS) and not is_matrix_op(forward.kind):
         return None
     detail = f" (its derivative {inner.phrase})" if inner and op.kind in (*_DIVISOR, "pow") else ""
-    return Breakage(Kind.SINGULAR, f"has no finite derivative at its operand{detail}", tuple(forward.inputs))
+    operands = forward.inputs[1:] if forward.kind == "div" and len(forward.inputs) == 2 else forward.inputs
+    return Breakage(Kind.SINGULAR, f"has no finite derivative at its operand{detail}", tuple(operands))
 
 
 def _overflow(op: Op, value: Value) -> Breakage:

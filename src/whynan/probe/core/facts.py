@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .breakage import Breakage
+from .chance import Draw
 from .history import Growth
 from .lab import Batch, OtherKernel, Sighting, Trial
 from .origin import Origin
@@ -60,6 +61,7 @@ class Facts:
     breakage: Breakage | None = None
     is_in_loss: bool = False
     is_in_loop: bool = False
+    draw: Draw | None = None
     batch: Batch = field(default_factory=Batch)
     samples: list[int] | None = None
     experiments: list[Experiment] = field(default_factory=list)

@@ -148,11 +148,11 @@ def in_one_line(finding: dict[str, Any]) -> str:
     )
 
 
-def traced_to(spoiled: dict[str, Facts]) -> Amendment:
-    """If the finding blames one of these tensors, point it at the earlier step that spoiled it."""
+def traced_to(spoiler_of: Callable[[str], Facts | None]) -> Amendment:
+    """If the finding blames a tensor that an earlier step is known to have spoiled, point it at that step."""
 
     def amend(finding: dict[str, Any]) -> None:
-        earlier = spoiled.get(finding["tensor"])
+        earlier = spoiler_of(finding["tensor"]) if finding["tensor"] else None
         if earlier is None or earlier.origin is None:
             return
         root = to_json(earlier)

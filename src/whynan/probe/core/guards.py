@@ -25,6 +25,8 @@ class Bound:
     high: str | None = None
     shift: str | None = None
     ridge: bool = False
+    # The operand is a Python number.
+    is_number: bool = False
 
 
 def number_in(text: str) -> float:
@@ -43,6 +45,9 @@ def bound_for(op: Op) -> Bound | None:
         return Bound(("pow", "ipow", "power"), "Keep the base of the power above 0", low=tiny)
     if name in ("div", "reciprocal") and len(op.inputs) == (2 if name == "div" else 1):
         return _division(op, tiny)
+    if name == "div" and len(op.inputs) == 1 and op.broken_element[1:2] == [0]:
+        low = tiny if op.scalars else "1"
+        return Bound(_DIVISIONS, "Keep the number that is divided by above 0", 1, low=low, is_number=True)
     if name in ("acos", "asin", "atanh", "erfinv"):
         return Bound(calls, f"Keep the operand of {name} inside (-1, 1)", low=f"-1 + {margin}", high=below_one)
     if name in ("acosh", "log1p", "logit"):

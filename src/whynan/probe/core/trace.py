@@ -51,6 +51,9 @@ class Given:
     is_pattern: bool = False
     # Where a model was called whose work went into this input, too long ago to repeat.
     computed_at: Site | None = None
+    # False for an input that comes of random numbers and fixed tables alone, and then where those were drawn.
+    holds_data: bool = True
+    drawn_at: Site | None = None
 
 
 @dataclass(eq=False)
@@ -68,6 +71,9 @@ class Value:
     on_accelerator: bool = False
     uses_weights: bool = False
     uses_batch: bool = False
+    # Of the inputs behind it: whether any holds data, and where one was drawn at random.
+    uses_data: bool = False
+    drawn_at: Site | None = None
     # Where a fault may begin: which blocks hold NaN or Inf, with the first axis down and the others across.
     bad_map: list[list[bool]] = field(default_factory=list)
 

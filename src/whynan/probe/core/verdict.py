@@ -155,6 +155,10 @@ def _of_computed_value(facts: Facts, origin: Origin, breakage: Breakage) -> Verd
         return Verdict("precision", PROVEN if clear else LIKELY, summary)
     if breakage.kind is Kind.OVERFLOW and origin.value.dtype in LARGEST_IN_8_BITS:
         return Verdict("precision", POSSIBLE, f"{event}. No wider dtype could be tried in its place.")
+    no_dtype_cures = facts.outcome("float64") == NONFINITE
+    if facts.draw is not None and facts.draw.is_noise:
+        summary = f"{event}. That comes of random numbers drawn at {facts.draw.site}, whatever the samples are."
+        return Verdict("math", LIKELY if no_dtype_cures else POSSIBLE, summary)
     if _is_degenerate_data(facts, origin, breakage):
         if _looks_like_a_setting(facts, breakage):
             summary = (
@@ -163,16 +167,23 @@ def _of_computed_value(facts: Facts, origin: Origin, breakage: Breakage) -> Verd
             )
             return Verdict("math", POSSIBLE, summary)
         summary = f"The batch is degenerate{_in_samples(facts)}, whatever the weights are: {event}."
+        if facts.draw is not None:
+            source = f"That comes of random numbers drawn at {facts.draw.site}."
+            return Verdict("data", POSSIBLE, f"{summary} {source} Unless they are your data, the formula is at fault.")
         # With every sample hit and no sound step before, the formula is as much a suspect as the batch.
         is_untested = facts.batch.size > 1 and len(facts.samples or ()) == facts.batch.size and not facts.sighting.step
         is_doubtful = is_untested or facts.outcome(WITHOUT_SAMPLES) == NONFINITE
         return Verdict("data", POSSIBLE if is_doubtful else LIKELY, summary)
-    no_dtype_cures = facts.outcome("float64") == NONFINITE
     if breakage.kind in (Kind.SINGULAR, Kind.MASKED, Kind.WRITTEN):
         if not no_dtype_cures:
             return Verdict("math", POSSIBLE, f"{event}. Whether a wider dtype cures it was not checked.")
         if origin.op.prepares_batch and rests_on_earlier_work(origin):
             summary = f"{event}. Its operand comes of earlier work, which could not be tried in a wider dtype."
+            return Verdict("math", POSSIBLE, summary)
+        if breakage.kind is Kind.SINGULAR and origin.op.kind == "div" and not breakage.operands:
+            summary = (
+                f"{event}. The divisor is a Python number. If it counts something in the batch, this batch has none."
+            )
             return Verdict("math", POSSIBLE, summary)
         clear = breakage.kind is Kind.SINGULAR and breakage.uses_weights and facts.growth.is_flat
         return Verdict("math", PROVEN if clear else LIKELY, f"{event}. A wider dtype does not help.")

@@ -252,7 +252,7 @@ class Run:
     def _describe(self, held: Held) -> Given:
         call = self.call
         if held.identity in self.program.slots:
-            return Given(Role.SLOT)
+            return self.program.slots[held.identity]
         is_weight = isinstance(held.tensor, nn.Parameter) or any(held.tensor is leaf for leaf in self.program.leaves)
         if is_weight:
             return Given(Role.WEIGHT)
@@ -262,6 +262,7 @@ class Run:
         if call is None or held not in call.held:
             return Given(role)
         source, model = self.program.may_come_from.get(held), self.program.computed_at.get(held)
+        made = self.program.without_data.get(held)
         return Given(
             role,
             input_name(call, held),
@@ -269,6 +270,8 @@ class Run:
             may_come_from=source.where.site if source else None,
             is_pattern=held in self.program.patterns,
             computed_at=model.site if model else None,
+            holds_data=made is None,
+            drawn_at=made.drawn_at.site if made and made.drawn_at else None,
         )
 
     def _fill_attribute(self, placeholder: Link | Held) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, Callable
@@ -18,6 +19,7 @@ from ..core.trace import Op
 from . import compat, internals
 from .advice import spelling
 from .intervention import Intervention
+from .summaries import dtype_name
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,29 @@ class Guard:
     expression: str | None = None
     replacement: Callable[..., Any] | None = None
     example: str | None = None
+    takes: Callable[[Any], bool] = torch.is_tensor
 
 
 def guard_for(op: Op) -> Guard | None:
     bound = bound_for(op)
     if bound is not None:
-        return Guard(bound.calls, bound.advice, bound.operand, spelling().of_bound(bound))
+        takes = _is_zero if bound.is_number else torch.is_tensor
+        return Guard(bound.calls, bound.advice, bound.operand, spelling().of_bound(bound), takes=takes)
+    if op.name == "mul" and any(map(math.isinf, op.scalars)) and op.outputs[0].nan:
+        large = f"{math.copysign(_mask_value(op.outputs[0].dtype), op.scalars[0]):.0e}".replace("e+0", "e")
+        advice = "Multiply the mask by a large finite number"
+        return Guard(("mul", "rmul", "imul"), advice, 1, large, example=f"mask * {large}", takes=_is_infinity)
     if op.name in ("mean", *_MEAN_LOSSES) and op.inputs[0].size:
         return None
     return _REPLACEMENTS.get("nll_loss" if op.name.startswith("nll_loss") else op.name)
+
+
+def _is_zero(operand: Any) -> bool:
+    return isinstance(operand, numbers.Real) and operand == 0
+
+
+def _is_infinity(operand: Any) -> bool:
+    return isinstance(operand, float) and math.isinf(operand)
 
 
 def _biased(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -120,7 +136,7 @@ class Guarded(_Rewriting):
         if guard.replacement is not None:
             self.was_applied = True
             return guard.replacement(func, *args, **kwargs)
-        if guard.expression and len(args) > guard.operand and isinstance(args[guard.operand], Tensor):
+        if guard.expression and len(args) > guard.operand and guard.takes(args[guard.operand]):
             self.was_applied = True
             guarded = eval(guard.expression.format("x"), {"torch": torch, "x": args[guard.operand]})
             if guard.operand == 0 and func.__name__.endswith("_") and not func.__name__.endswith("__"):
@@ -141,14 +157,18 @@ class FinitelyMasked(_Rewriting):
         name = getattr(func, "__name__", "")
         if name == "__setitem__" or (name.endswith("_") and not name.endswith("__") and isinstance(result, Tensor)):
             if _holds_minus_infinity(args[0]):
-                args[0].clamp_(min=_mask_value(args[0]))
+                args[0].clamp_(min=_mask_value(dtype_name(args[0].dtype)))
             return result
-        return internals.tree_map(lambda r: r.clamp(min=_mask_value(r)) if _holds_minus_infinity(r) else r, result)
+        return internals.tree_map(_finitely_masked, result)
+
+
+def _finitely_masked(value: Any) -> Any:
+    return value.clamp(min=_mask_value(dtype_name(value.dtype))) if _holds_minus_infinity(value) else value
 
 
 def _holds_minus_infinity(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and bool((value == -math.inf).any())
 
 
-def _mask_value(tensor: Tensor) -> float:
-    return -1e4 if tensor.dtype is torch.float16 else -1e9
+def _mask_value(dtype: str) -> float:
+    return -1e4 if dtype == "float16" else -1e9

@@ -58,6 +58,8 @@ class TorchLab(Inspecting[Specimen, Result]):
         self._origin: Origin | None = None
         self._traced = Trace([], None)
         self._raw_kernels: dict[str, None] = {}
+        # By name, those that a trace found bad, and that were sound when training began.
+        self.spoiled_weights: dict[str, Tensor] = {}
 
     @property
     def program(self) -> Program:
@@ -150,6 +152,8 @@ class TorchLab(Inspecting[Specimen, Result]):
             return Given(role, name)
         written_by, where = self._ring.writer_of(tensor) or (None, Where())
         from_start = self._step == 0 or id(tensor) in self._optimizers.bad_from_start
+        if role is Role.WEIGHT and not (from_start or self.program.is_update):
+            self.spoiled_weights[name] = tensor
         return Given(role, name, where.site, written_by, from_start)
 
     def _is_garbage(self, weight: Tensor) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core.origin import ALLOCATIONS
+from ..core.sites import Site
 from ..core.trace import Given, Op, Role, Value
 from . import internals, measure
 from .summaries import bad_map, summarise
@@ -20,10 +21,16 @@ class _Memory:
     given: Given | None = None
     uses_weights: bool = False
     uses_batch: bool = False
+    uses_data: bool = False
+    drawn_at: Site | None = None
     last_writer: Op | None = None
     last_bad_writer: Op | None = None
     # The first is the one that was last written, if any was.
     views: dict[Any, Value] = field(default_factory=dict)
+
+    def mark(self, value: Value) -> None:
+        value.uses_weights, value.uses_batch = self.uses_weights, self.uses_batch
+        value.uses_data, value.drawn_at = self.uses_data, self.drawn_at
 
 
 class Ledger:
@@ -43,7 +50,8 @@ class Ledger:
     def register(self, tensor: Tensor, given: Given) -> None:
         uses_weights = given.role in (Role.WEIGHT, Role.SLOT, Role.UNTRACED)
         uses_batch = given.role is Role.BATCH and not given.is_pattern
-        self._memories[_key(tensor)] = _Memory(given, uses_weights, uses_batch)
+        uses_data = uses_batch and given.holds_data
+        self._memories[_key(tensor)] = _Memory(given, uses_weights, uses_batch, uses_data, given.drawn_at)
 
     def value_of(self, tensor: Tensor) -> Value:
         memory = self._memories.setdefault(_key(tensor), _Memory())
@@ -53,15 +61,20 @@ class Ledger:
             value.producer = memory.last_bad_writer if value.bad else memory.last_writer
             if value.bad and value.producer is None:
                 value.bad_map = bad_map(tensor)
-            value.given, value.uses_weights, value.uses_batch = memory.given, memory.uses_weights, memory.uses_batch
+            value.given = memory.given
+            memory.mark(value)
         return memory.views[view]
 
     def write(self, op: Op, tensor: Tensor) -> Value:
         memory = self._memories.setdefault(_key(tensor), _Memory())
         value = summarise(tensor)
-        memory.uses_weights |= any(operand.uses_weights for operand in op.inputs)
-        memory.uses_batch |= any(operand.uses_batch for operand in op.inputs)
-        value.producer, value.uses_weights, value.uses_batch = op, memory.uses_weights, memory.uses_batch
+        for operand in op.inputs:
+            memory.uses_weights |= operand.uses_weights
+            memory.uses_batch |= operand.uses_batch
+            memory.uses_data |= operand.uses_data
+            memory.drawn_at = memory.drawn_at or operand.drawn_at
+        value.producer = op
+        memory.mark(value)
         memory.last_writer, memory.views = op, {_view(tensor): value}
         if value.bad:
             memory.last_bad_writer = op

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from ..core.origin import ALLOCATIONS
 from ..core.sites import Where
+from ..core.trace import Given
 from . import internals, measure
 from .calls import COMPILED, Call, Held, with_ancestors
+from .chance import Made
 from .detours import Detours
 from .lineage import Lineage
 from .ring import Ring
@@ -37,7 +39,8 @@ class Program:
     read_goal: Callable[[], list[Tensor]] | None = None
     # The calls write weights. What they overwrote is gone, so present values stand in for it.
     is_update: bool = False
-    slots: frozenset[int] = frozenset()
+    # By id.
+    slots: dict[int, Given] = field(default_factory=dict)
     losses: list[Tensor] = field(default_factory=list)
     # For a step whose gradients were finite and absurd: the norm above which a replay counts as bad too.
     gradient_ceiling: float | None = None
@@ -56,6 +59,7 @@ class Program:
     # What masks and tables are built of. After a sound step, their numbers may vary with the batch.
     patterns: set[Held] = field(default_factory=set)
     is_first_step: bool = False
+    without_data: dict[Held, Made] = field(default_factory=dict)
     uniform_draws: set[Held] = field(default_factory=set)
     # Finds more of the data code by running it. The first replay that needs it calls this, inside its sandbox.
     extend: Callable[[Program], None] | None = None
@@ -63,7 +67,10 @@ class Program:
     def add_preparation(self, ring: Ring) -> Program:
         """Follow the inputs back through the data code, as far as the ring remembers."""
         self.lineage, self.is_first_step = ring.lineage, ring.is_in_setup
-        return self.follow(self.calls, ring.calls(), ring.gradients_read())
+        recorded = ring.calls()
+        self.follow(self.calls, recorded, ring.gradients_read())
+        self.without_data = ring.chance.among_inputs(self.with_makers(self.calls), recorded)
+        return self
 
     def follow(self, users: list[Call], recorded: list[Call], gradients: Container[tuple[int, int]] = ()) -> Program:
         """Find among the `recorded` calls, which are in order, those that made the inputs of the `users`."""

@@ -11,6 +11,7 @@ from ..core.origin import ALLOCATIONS
 from ..core.sites import Where
 from . import burden, internals, measure
 from .calls import Call
+from .chance import Chance
 from .jots import Jot
 from .lineage import Lineage
 
@@ -40,6 +41,7 @@ class Ring:
         # For the latest steps, the id and size of each gradient read. A weak reference would bar `swap_tensors`.
         self._gradients: deque[set[tuple[int, int]]] = deque([set()], maxlen=3)
         self.lineage = Lineage()
+        self.chance = Chance()
 
     def note_gradient(self, gradient: Tensor) -> None:
         if len(self._gradients[-1]) < _MOST_CALLS:
@@ -52,6 +54,7 @@ class Ring:
         if self.is_in_setup and len(self._setup_writers) < _MOST_WRITERS:
             for address in _addresses_written(call):
                 self._setup_writers[address] = (call.name, call.where)
+            self.chance.note_setup(call)
         if call.opaque or self.lineage.marks:
             self.lineage.note_call(call)
         burden.weigh(call)
@@ -119,7 +122,7 @@ class Ring:
     def end_step(self, order: int) -> None:
         """Keep this step's calls for one more, since loaders fetch a batch ahead."""
         if self.is_in_setup:
-            self.is_in_setup, self._setup_writers = False, {}
+            self.is_in_setup, self._setup_writers, self.chance.setup_ended_at = False, {}, order
             self._spoiled_in_setup = list(filter(_made_nonfinite, self.calls()))
             for call in self._spoiled_in_setup:
                 self._drop(call.order)
@@ -127,6 +130,9 @@ class Ring:
             self._drop(oldest)
         self._expired_before, self._step_began_at = self._step_began_at, order
         self._gradients.append(set())
+
+    def is_since_last_step(self, call: Call) -> bool:
+        return call.order > self._step_began_at
 
     def calls(self) -> list[Call]:
         with internals.no_function_modes():

@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
-from ..core import finding
+from ..core import finding, plan
+from ..core.breakage import Kind
 from ..core.facts import Facts
 from ..core.lab import Sighting
 from ..core.overflows import Overflows
 from ..core.session import Session
 from ..core.sites import Where
-from . import parallel_internals
+from . import parallel_internals, update
 from .lab import TorchLab
 from .optimizers import Optimizers
 from .program import Program
@@ -70,9 +72,22 @@ class Suspects:
         self.pending = None
         if self.session.ends_at_a_finding:
             suspect.lab.may_fetch_again()
-        self.session.diagnose(
-            suspect.lab, replace(suspect.sighting, **changes), finding.traced_to(self.spoiled_buffers)
-        )
+        spoiler_of = lru_cache(maxsize=None)(partial(self._spoiler_of, suspect))
+        self.session.diagnose(suspect.lab, replace(suspect.sighting, **changes), finding.traced_to(spoiler_of))
+
+    def _spoiler_of(self, suspect: Suspect, name: str) -> Facts | None:
+        """The script may have written a weight since the last step, as a moving average or a renormalisation does."""
+        weight = suspect.lab.spoiled_weights.get(name)
+        program = None if weight is None else update.of_last_write(self.tape, weight)
+        if program is None or not self.tape.ring.is_since_last_step(program.calls[0]):
+            return self.spoiled_buffers.get(name)
+        where, step = program.calls[0].where, suspect.sighting.step - 1
+        write = self.make(program, "update", "an update left a weight that is not finite", where, step)
+        bench = self.session.examine(write.lab, replace(write.sighting, approximate=True))
+        if bench.facts.breakage is None or bench.facts.breakage.kind not in (Kind.SINGULAR, Kind.OVERFLOW):
+            return None
+        plan.try_fixes(bench)
+        return bench.facts
 
     def is_summoned(self, wait: bool) -> bool:
         """Going on could leave this rank stuck in a collective, such as that of a gradient clip."""

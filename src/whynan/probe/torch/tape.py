@@ -138,7 +138,10 @@ class Tape(TorchFunctionMode):
         name = getattr(func, "__name__", "function")
         is_recorded, inspects, writes, draws = self._traits.get(name) or self._traits.setdefault(name, traits_of(name))
         if not is_recorded:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if draws and type(result) is Tensor:
+                self.ring.chance.note_indices(result, self.next_order(), internals.LOCATOR.locate(sys._getframe(1)))
+            return result
         if inspects and args and self.on_inspection is not None:
             self._guarded(self.on_inspection, args[0])
         writes = writes or ("inplace" in kwargs and bool(kwargs["inplace"]))

@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 
 from ..core.sites import Where
-from . import internals
+from ..core.trace import Given, Role
+from . import compat, internals, measure
 from .calls import WRITTEN, Call, Link
 from .program import Program
 from .tape import Tape
+
+# The slots of PyTorch's optimizers that a square root is taken of.
+_SUMS_OF_SQUARES = frozenset({"exp_avg_sq", "max_exp_avg_sq", "square_avg", "acc_delta", "sum"})
 
 
 class Update:
@@ -43,8 +47,27 @@ def of_optimizer(
     call = Call(Update(optimizer, group), f"{type(optimizer).__name__}.step", 0, where, grad_enabled=False)
     call.template = tape.capture(((_finite(weight), weight.grad, state), {}), call)
     call.in_graph = False
-    slots = frozenset(id(value) for value in state.values())
+    slots = {
+        id(value): Given(Role.SLOT, name, bad_from_start=True)
+        if state_was_bad and _is_negative_square(name, value)
+        else Given(Role.SLOT)
+        for name, value in state.items()
+    }
     return Program([call], goal=Link(call, 0), is_update=True, slots=slots)
+
+
+def has_negative_squares(optimizer: torch.optim.Optimizer) -> bool:
+    return any(
+        _is_negative_square(*slot)
+        for state in optimizer.state.values()
+        if isinstance(state, dict)
+        for slot in state.items()
+    )
+
+
+def _is_negative_square(name: Any, slot: Any) -> bool:
+    values = measure.floats_of(slot) if name in _SUMS_OF_SQUARES and isinstance(slot, Tensor) else None
+    return values is not None and not values.is_complex() and compat.bounds_of(values)[0] < 0
 
 
 def of_last_write(tape: Tape, tensor: Tensor) -> Program | None:

@@ -84,7 +84,8 @@ class UpdateWatch:
             return SOUND_STATE
         record.stepped_at = internals.LOCATOR.here()
         slots = [slot for state in optimizer.state.values() for slot in tensors_in(state)]
-        return bool(slots), not all(map(math.isfinite, measure.read([], slots)[1]))
+        is_finite = all(map(math.isfinite, measure.read([], slots)[1]))
+        return bool(slots), not is_finite or update.has_negative_squares(optimizer)
 
     def after_update(self, optimizer: Optimizer, had_state: bool, state_was_bad: bool) -> None:
         session, optimizers = self.session, self.optimizers
