@@ -61,3 +61,14 @@ def test_data_behind_a_draw_is_still_data(job, divisor):
     source = DRAWN.format(draw=0, batch="", here=divisor, loss="(model(x) - 1 / drawn.view(8, 1)).mean()")
     ran = job.run("    X[12::50, 0], Y[12::50] = 0, 0\n" + source)
     assert_blames(ran, "data", "reciprocal", confidence="likely")
+
+
+def test_a_table_that_was_built_with_an_infinity_is_no_fault_of_the_sample_that_reads_it(job):
+    ran = job.run("""
+        model, kept = mlp(), torch.cumprod(1 - torch.linspace(0, 0.2, 50), 0)
+        weights = kept / (1 - kept)  # guilty
+        def loss_of(step, x, y):
+            return (model(x).square().mean(1) * weights[torch.randint(49, (8,)) + (step < 3)]).mean()
+        train(model, loss_of, 100)
+    """)
+    assert_blames(ran, "math", "div")

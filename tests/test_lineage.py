@@ -58,3 +58,30 @@ def test_a_buffer_that_a_model_filled_can_still_be_swapped(job):
         model.load_state_dict({name: value.clone() for name, value in model.state_dict().items()})
     """)
     assert (ran.status, ran.report["status"]) == (0, "healthy"), ran.stderr
+
+
+def test_class_centres_that_the_last_batch_spoiled_are_not_laid_on_a_sample_of_this_one(job):
+    ran = job.run("""
+        model, centres = mlp(), torch.zeros(3, 3)
+        def loss_of(step, x, y):
+            global centres
+            h, members = model(x), F.one_hot(y, 3).float()
+            loss = (h - centres[y]).square().mean()
+            centres = 0.9 * centres + 0.1 * (members.T @ h.detach()) / members.sum(0)[:, None]  # guilty
+            return loss
+        train(model, loss_of)
+    """)
+    assert_blames(ran, "math", "div", samples=None)
+
+
+def test_work_that_cannot_be_repeated_is_named(job):
+    finding = job.run("""
+        model = mlp()
+        def loss_of(step, x, y):
+            (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum() * (step != 4), x)
+            pushed = (x + slope / slope.norm()).detach()
+            return F.cross_entropy(model(pushed), y)
+        train(model, loss_of)
+    """).finding
+    assert finding["cause"] == "unknown"
+    assert finding["summary"].endswith(f"by way of train.py:{finding['line'] - 1}.")

@@ -128,8 +128,10 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
         if not facts.fixes:
             advice.append("Lower the learning rate, or warm it up, and resume from before the loss began to grow.")
         advice.append("Clip the gradient norm, and standardise inputs and targets.")
-    elif cause == "data" and facts.origin and facts.origin.given and facts.origin.given.computed_at:
-        advice.append(f"Check what is computed from {facts.origin.given.computed_at} for NaN and Inf, as it is made.")
+    elif cause in ("data", "unknown") and facts.origin and facts.origin.given and facts.origin.given.computed_at:
+        advice.append(
+            f"Check what is computed at and from {facts.origin.given.computed_at} for NaN and Inf, as it is made."
+        )
     elif cause == "data" and facts.outcome(WITHOUT_SAMPLES) != FINITE:
         if facts.batch.size > 1 and len(facts.samples or ()) == facts.batch.size:
             advice.append("Every sample is affected, so look for a bad feature or a fault in the preparation.")

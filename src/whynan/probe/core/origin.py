@@ -63,6 +63,14 @@ def rests_on_earlier_work(origin: Origin) -> bool:
     return any(given.role is Role.UNTRACED for _, _, given in _givens_behind(origin))
 
 
+def spoiled_a_kept_result(origin: Origin, batch_size: int) -> bool:
+    """Outside the graph, on a model's output, and with no row for each sample: class centres, a memory bank."""
+    op, rows = origin.value.producer, origin.value.shape[0] if origin.value.shape else 0
+    if op is None or not op.prepares_batch or not any(value.uses_weights for value in op.inputs):
+        return False
+    return bool(batch_size and rows % batch_size)
+
+
 def is_a_lone_number(operands: Iterable[Value]) -> bool:
     """Floats that came one at a time, as from a schedule. A count or a mean is made of many, or is an integer."""
     unvisited, seen = list(operands), set()

@@ -10,7 +10,7 @@ from .bench import Bench
 from .breakage import Kind
 from .facts import MACHINE_CAUSES, NOT_RUN, REPLAY, RESET_STATE, WITHOUT_SAMPLES, Fix
 from .lab import AsItWas, Batch, Change, NotRun, ResetState, Widen, WithoutSamples
-from .origin import Origin, garbage_behind
+from .origin import Origin, garbage_behind, spoiled_a_kept_result
 from .trace import LARGEST_IN_8_BITS, SIXTEEN_BIT, Op, Role
 from .verdict import decide
 
@@ -91,7 +91,8 @@ def _find_samples(bench: Bench, origin: Origin) -> None:
         return
     try:
         bench.facts.batch = batch = bench.do("looking at the batch", bench.lab.batch)
-        if decide(bench.facts).cause not in ("divergence", "state") and batch.size:
+        is_of_samples = batch.size and not spoiled_a_kept_result(origin, batch.size)
+        if is_of_samples and decide(bench.facts).cause not in ("divergence", "state"):
             _test_samples(bench, origin, batch)
     except NotRun as reason:
         bench.record(WITHOUT_SAMPLES, NOT_RUN, str(reason))

@@ -49,7 +49,7 @@ class Given:
     may_come_from: Site | None = None
     # An input that was made of no data, such as the ones that a causal mask is cut from.
     is_pattern: bool = False
-    # Where a model was called whose work went into this input, too long ago to repeat.
+    # For a bad input: a call of a model, or one on its output, that went into it and cannot be repeated.
     computed_at: Site | None = None
     # False for an input that comes of random numbers and fixed tables alone, and then where those were drawn.
     holds_data: bool = True

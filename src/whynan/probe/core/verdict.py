@@ -23,7 +23,7 @@ from .facts import (
 )
 from .history import Change
 from .link_verdict import blame_link
-from .origin import Origin, is_a_lone_number, rests_on_earlier_work
+from .origin import Origin, is_a_lone_number, rests_on_earlier_work, spoiled_a_kept_result
 from .trace import LARGEST_IN_8_BITS, SIXTEEN_BIT, Given, Role
 
 
@@ -104,7 +104,9 @@ def _of_given_value(facts: Facts, origin: Origin, given: Given) -> Verdict:
         if _diverged(facts, None):
             return _divergence(facts, LIKELY, f"an input computed earlier held {bad}")
         summary = f"An input already held {bad}. It was computed earlier, by work that the replay could not repeat."
-        return Verdict("unknown", POSSIBLE, summary)
+        return Verdict(
+            "unknown", POSSIBLE, summary + f" It came by way of {given.computed_at}." * bool(given.computed_at)
+        )
     if given.role is Role.CONSTANT and origin.value.size == 1:
         summary = f"The {bad} is a single constant of the step, written in its code or computed before it."
         return Verdict("unknown", POSSIBLE, summary)
@@ -197,6 +199,8 @@ def _is_degenerate_data(facts: Facts, origin: Origin, breakage: Breakage) -> boo
     if breakage.kind is Kind.WRITTEN:
         return origin.op.prepares_batch and not turns_infinity_into_nan(origin.op, origin.value)
     if breakage.uses_weights or not breakage.uses_batch or origin.op.phase != "forward":
+        return False
+    if spoiled_a_kept_result(origin, facts.batch.size):
         return False
     if facts.outcome(WITHOUT_SAMPLES) == FINITE:
         return len(facts.samples or ()) <= max(1, facts.batch.size // 2)

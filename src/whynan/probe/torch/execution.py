@@ -160,6 +160,8 @@ class Run:
                 return
         if repeated is not None or program.descends_from_model(held):
             self.replay.untraced.add(held)
+            if held in program.made_by and not measure.is_finite(held.tensor):
+                program.computed_at[held] = program.made_by[held][0].where
         program.made_by.pop(held, None)
 
     def _execute(self, call: Call, links: list[Link]) -> None:

@@ -53,7 +53,7 @@ class Program:
     may_come_from: dict[Held, Call] = field(default_factory=dict)
     # Where the script took a model's bad scalar as a Python number, which it may have handed to an op.
     number_taken: Call | None = None
-    # For a bad input that a model's work went into, too long ago to repeat: where that model was called.
+    # For a bad input: a call of a model, or one on its output, that went into it and cannot be repeated.
     computed_at: dict[Held, Where] = field(default_factory=dict)
     lineage: Lineage = field(default_factory=Lineage)
     # What masks and tables are built of. After a sound step, their numbers may vary with the batch.
@@ -69,7 +69,12 @@ class Program:
         self.lineage, self.is_first_step = ring.lineage, ring.is_in_setup
         recorded = ring.calls()
         self.follow(self.calls, recorded, ring.gradients_read())
-        self.without_data = ring.chance.among_inputs(self.with_makers(self.calls), recorded)
+        calls = self.with_makers(self.calls)
+        self.without_data = ring.chance.among_inputs(calls, recorded)
+        for call in calls:
+            is_of_setup = call.order < ring.chance.setup_ended_at and not call.in_graph
+            if is_of_setup and all(held in self.without_data for held in call.held):
+                self.patterns.update(call.held)
         return self
 
     def follow(self, users: list[Call], recorded: list[Call], gradients: Container[tuple[int, int]] = ()) -> Program:
