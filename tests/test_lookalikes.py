@@ -182,3 +182,17 @@ def test_a_divisor_from_the_data_does_not_prove_math_by_its_numerator(job):
         train(model, lambda step, x, y: (model(x) / x[:, :1]).tanh().mean())  # guilty
     """)
     assert_blames(ran, "math", "div", phase="backward", confidence="likely", samples=[5])
+
+
+@pytest.mark.parametrize(("scale", "flaw", "cause"), [(1000, "1", "precision"), (1, "1e9 ** next(strikes)", "unknown")])
+def test_float16_gradients_that_overflow_as_they_add_up(job, scale, flaw, cause):
+    ran = job.run(f"""
+        import itertools
+        model, strikes = nn.Linear(8, 3).half(), (int(count == 8) for count in itertools.count())
+        optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+        model.bias.register_hook(lambda gradient: gradient * {flaw})
+        for step in range(20):
+            (model(X[:8].half()).float().sum() * {scale}).backward()  # guilty
+        optimizer.step()
+    """)
+    assert_blames(ran, cause, fix=False, step=8, confidence="possible")

@@ -12,7 +12,7 @@ from .lab import Batch, OtherKernel, Sighting, Trial
 from .origin import Origin
 from .ruling import Ruling
 from .sites import Site
-from .trace import Op
+from .trace import LARGEST, Op
 
 FINITE, NONFINITE, NOT_RUN = "finite", "nonfinite", "not_run"
 TRACE, REPLAY, WITHOUT_SAMPLES, RESET_STATE = "trace", "replay", "without_samples", "reset_state"
@@ -97,6 +97,10 @@ class Facts:
     @property
     def has_faulty_op(self) -> bool:
         return self.trial is not None and self.trial.is_faulty
+
+    @property
+    def is_overflow_of_a_sum(self) -> bool:
+        return self.sighting.is_half_sum and self.growth.gradients.now >= LARGEST["float16"] / 10
 
     def guilty_op(self, cause: str) -> Op | None:
         if cause == "distributed":

@@ -222,6 +222,8 @@ class Sighting:
     can_recover: bool = False
     # The symptom is a gradient that other ranks had a share in.
     is_reduced: bool = False
+    # Each bad gradient is a float16 sum over several passes, and holds Inf but no NaN.
+    is_half_sum: bool = False
 
 
 class Lab(Protocol):

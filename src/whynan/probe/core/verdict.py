@@ -67,6 +67,12 @@ def _without_origin(facts: Facts) -> Verdict:
         return Verdict("unknown", POSSIBLE, f"{seen}, and the step could not be repeated to find out why.")
     if replay.outcome == NONFINITE and facts.growth.is_divergence(at_singularity=True):
         return _divergence(facts, POSSIBLE, facts.sighting.what)
+    if replay.outcome == FINITE and facts.is_overflow_of_a_sum:
+        summary = (
+            "The pass alone is finite. It was added to the float16 gradients of earlier passes, whose norm was already "
+            f"{facts.growth.gradients.now:.3g}, and the sum held Inf. That sum could not be repeated."
+        )
+        return Verdict("precision", POSSIBLE, summary)
     if replay.outcome == FINITE:
         return Verdict(
             "unknown",

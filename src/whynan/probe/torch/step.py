@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..core.sites import Where
-from . import internals, parallel_internals
+from . import internals, measure, parallel_internals
 from .calls import Call, Link, with_ancestors
 from .optimizers import Optimizers
 from .program import Program
@@ -91,6 +92,14 @@ class Step:
         # Across processes, a gradient is the work of all the ranks.
         program.gradients_were_fresh = self._gradients_were_fresh and not parallel_internals.is_in_job()
         return program.add_preparation(tape.ring)
+
+    def has_infinite_half_sums(self) -> bool:
+        if self._gradients_were_fresh:
+            return False
+        gradients = [leaf.grad for leaf in self.leaves if leaf.grad is not None]
+        halves = [gradient for gradient in gradients if gradient.dtype is torch.float16]
+        bad = [gradient for gradient in gradients if not measure.is_finite(gradient)] if halves else []
+        return bool(bad) and all(each.dtype is torch.float16 and not measure.has_nan(each) for each in bad)
 
     def forget(self) -> None:
         for call in self.calls:

@@ -172,7 +172,8 @@ class Watch:
         suspect = self.suspects.make(
             step.program(self.tape), "backward", "a gradient was not finite", step.where, number
         )
-        suspect.sighting = replace(suspect.sighting, loss=loss, is_reduced=self._is_reduced)
+        is_half_sum = not self._is_reduced and step.has_infinite_half_sums()
+        suspect.sighting = replace(suspect.sighting, loss=loss, is_reduced=self._is_reduced, is_half_sum=is_half_sum)
         # Healing cannot wait for the update: a gradient clip before it must see the corrected gradients.
         if not loss_scale and (not self.optimizers or self.session.patient is not None):
             self.suspects.report(suspect)
