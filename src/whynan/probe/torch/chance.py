@@ -50,7 +50,7 @@ class Chance:
                 self._reserved.append(internals.storage_of(result.tensor))
 
     def note_indices(self, drawn: Tensor, order: int, where: Where) -> None:
-        if drawn.shape.numel() <= _MOST_INDICES:
+        if drawn.numel() <= _MOST_INDICES:
             self._indices.append((drawn, order, where))
 
     def among_inputs(self, users: Iterable[Call], recorded: Iterable[Call]) -> dict[Held, Made]:

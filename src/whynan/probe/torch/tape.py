@@ -139,7 +139,7 @@ class Tape(TorchFunctionMode):
         is_recorded, inspects, writes, draws = self._traits.get(name) or self._traits.setdefault(name, traits_of(name))
         if not is_recorded:
             result = func(*args, **kwargs)
-            if draws and type(result) is Tensor:
+            if draws and type(result) is Tensor and internals.values_are_real():
                 self.ring.chance.note_indices(result, self.next_order(), internals.LOCATOR.locate(sys._getframe(1)))
             return result
         if inspects and args and self.on_inspection is not None:
