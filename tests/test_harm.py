@@ -291,3 +291,26 @@ def test_bad_gradients_at_the_end_of_a_run_are_mentioned(job):
     ran = job.run(source)
     assert (ran.status, ran.report["status"]) == (0, "healthy")
     assert "Gradients were not finite from step 2 on, and no update took them." in " ".join(ran.stderr.split())
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "with FakeTensorMode(): fake = mlp(); o = torch.optim.Adam(fake.parameters()); gradients(fake, torch.ones(8))",
+        "print(make_fx(lambda x: gradients(model, x))(X).code)",
+        "print(make_fx(lambda x: x[torch.randperm(x.shape[0])].sin(), tracing_mode='symbolic')(X).code)",
+    ],
+    ids=["fake", "traced", "symbolic"],
+)
+def test_a_dry_run_is_no_step_and_its_graph_gains_nothing(job, work):
+    source = f"""
+        from torch._subclasses import FakeTensorMode
+        from torch.fx.experimental.proxy_tensor import make_fx
+        model = mlp()
+        def gradients(model, x):
+            return torch.autograd.grad(model(x).sum(), list(model.parameters()))
+        for _ in range(2):
+            {work}
+            train(model, lambda step, x, y: F.cross_entropy(model(x), y), 3)
+    """
+    assert_untouched(job, source, steps=6)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 from ..core.sites import Locator
 from . import compat
@@ -36,6 +36,7 @@ running_node: Callable[[], Any] = _C._current_autograd_node
 # It knows of the CPU's autocast, and not of every accelerator's.
 any_autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
 _count_modes: Callable[[], int] = _C._len_torch_function_stack
+_count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 _pop_mode, _push_mode = _C._pop_torch_function_stack, _C._push_on_torch_function_stack
 _modes_are_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled
 _tracing_state, _transforms_are_active = _C._get_tracing_state, _C._are_functorch_transforms_active
@@ -81,9 +82,15 @@ def in_backward() -> bool:
 
 def values_are_real() -> bool:
     """Not so while tensors are traced or transformed, or a CUDA graph is captured: then nothing can be read."""
-    if _tracing_state() or _transforms_are_active():
+    if _tracing_state() or _transforms_are_active() or (_count_dispatch_modes() and _has_tracing_mode()):
         return False
     return not (_HAS_CUDA and is_capturing())
+
+
+def _has_tracing_mode() -> bool:
+    """By name, so that neither is imported for a script that does not use it."""
+    kinds = {kind.__name__ for mode in _get_current_dispatch_mode_stack() for kind in type(mode).__mro__}
+    return not kinds.isdisjoint({"FakeTensorMode", "ProxyTorchDispatchMode"})
 
 
 def is_capturing() -> bool:
@@ -189,7 +196,7 @@ def scale_of(scaler: Any) -> Tensor | None:
 def dense_part(tensor: Tensor) -> Tensor | None:
     """The values that this process holds, as a plain tensor."""
     tensor = getattr(tensor, "_local_tensor", tensor)
-    if tensor.is_meta:
+    if tensor.is_meta or type(tensor).__name__ == "FakeTensor":
         return None
     if tensor.layout is torch.sparse_coo:
         return tensor._values()

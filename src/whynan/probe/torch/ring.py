@@ -153,7 +153,10 @@ class Ring:
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if internals.storage_of(tensor) else 0
+    try:
+        return tensor.untyped_storage().data_ptr() if internals.storage_of(tensor) else 0
+    except RuntimeError:  # it is about to become a fake tensor
+        return 0
 
 
 def _addresses_written(call: Call) -> Iterator[int]:

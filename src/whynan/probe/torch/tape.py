@@ -139,8 +139,8 @@ class Tape(TorchFunctionMode):
         is_recorded, inspects, writes, draws = self._traits.get(name) or self._traits.setdefault(name, traits_of(name))
         if not is_recorded:
             result = func(*args, **kwargs)
-            if draws and type(result) is Tensor and internals.values_are_real():
-                self.ring.chance.note_indices(result, self.next_order(), internals.LOCATOR.locate(sys._getframe(1)))
+            if draws and type(result) is Tensor:
+                self._after_index_draw(result)
             return result
         if inspects and args and self.on_inspection is not None:
             self._guarded(self.on_inspection, args[0])
@@ -154,6 +154,11 @@ class Tape(TorchFunctionMode):
         elif inspects and type(result) is float and not math.isfinite(result):
             self._guarded(self._record_bad_number, args[0])
         return result
+
+    @compat.hidden_from_compiler
+    def _after_index_draw(self, drawn: Tensor) -> None:
+        if internals.values_are_real():
+            self.ring.chance.note_indices(drawn, self.next_order(), internals.LOCATOR.locate(sys._getframe(2)))
 
     @compat.hidden_from_compiler
     def _after_plain(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
