@@ -299,8 +299,9 @@ def test_bad_gradients_at_the_end_of_a_run_are_mentioned(job):
         "with FakeTensorMode(): fake = mlp(); o = torch.optim.Adam(fake.parameters()); gradients(fake, torch.ones(8))",
         "print(make_fx(lambda x: gradients(model, x))(X).code)",
         "print(make_fx(lambda x: x[torch.randperm(x.shape[0])].sin(), tracing_mode='symbolic')(X).code)",
+        "print(torch.autograd.grad(model(X[0]), model[0].bias, torch.eye(3), is_grads_batched=True))",
     ],
-    ids=["fake", "traced", "symbolic"],
+    ids=["fake", "traced", "symbolic", "a Jacobian"],
 )
 def test_a_dry_run_is_no_step_and_its_graph_gains_nothing(job, work):
     source = f"""

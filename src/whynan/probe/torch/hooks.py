@@ -407,8 +407,9 @@ def _is_training_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """`backward` is one. `autograd.grad` is one if it ends the graph and asks for the gradients of weights."""
     if kwargs.get("accumulate_grad"):
         return True
-    _, _, creates_graph, inputs, *_ = args
-    return not creates_graph and any(isinstance(leaf, nn.Parameter) for leaf in inputs)
+    seeds, _, creates_graph, inputs, *_ = args
+    asks_for_weights = not creates_graph and any(isinstance(leaf, nn.Parameter) for leaf in inputs)
+    return asks_for_weights and not any(map(internals.is_batch_of_seeds, seeds))
 
 
 compat.never_compile(internals.in_backward)

@@ -187,6 +187,12 @@ def gradient_hooks(leaf: Tensor) -> list[Any]:
     return list((leaf._backward_hooks or {}).values())
 
 
+def is_batch_of_seeds(seed: Any) -> bool:
+    """With `is_grads_batched`, the pass runs under an older vmap, whose tensors look plain and cannot be read."""
+    with no_function_modes():
+        return type(seed) is Tensor and seed.layout is torch.strided and not _C._has_storage(seed)
+
+
 def scale_of(scaler: Any) -> Tensor | None:
     """As a tensor: `get_scale` would synchronise."""
     scale: Tensor | None = scaler._scale
