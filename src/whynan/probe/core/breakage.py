@@ -40,7 +40,7 @@ class Breakage:
         before = operand
         while before.producer is not None and before.producer.inputs:  # an update decays a slot, then adds to it
             before = before.producer.inputs[0]
-        if before.given is not None and before.given.role is Role.SLOT and before.given.bad_from_start:
+        if before.given is not None and before.given.is_negative_square and operand.low < 0:
             return before.given
         is_state = operand.given is not None and operand.given.role in (Role.BUFFER, Role.SLOT)
         return operand.given if is_state and operand.producer is None and operand.low < 0 else None

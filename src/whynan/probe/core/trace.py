@@ -43,6 +43,8 @@ class Given:
     bad_from_start: bool = False
     # A finite weight that training began with, and whose values look like memory that nothing has written.
     is_garbage: bool = False
+    # An optimizer's sum of squares that was loaded with a negative entry.
+    is_negative_square: bool = False
     # Written during the step, by code that is no op of the framework.
     is_raw: bool = False
     # Where a model made a bad value, shortly before this one came from outside the framework.

@@ -40,9 +40,9 @@ class StateReset(Intervention):
                 tensor.data.masked_fill_(tensor.data.abs() > 1, _FILL)
 
     def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
-        if given.role is not Role.SLOT:
-            return tensor
-        return torch.zeros_like(tensor) if given.bad_from_start else _filled(tensor) if _is_spoiled(tensor) else tensor
+        if given.is_negative_square:
+            return torch.zeros_like(tensor)
+        return _filled(tensor) if given.role is Role.SLOT and _is_spoiled(tensor) else tensor
 
     def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
         tensor = _filled(tensor) if _is_spoiled(tensor) else tensor

@@ -48,7 +48,7 @@ def of_optimizer(
     call.template = tape.capture(((_finite(weight), weight.grad, state), {}), call)
     call.in_graph = False
     slots = {
-        id(value): Given(Role.SLOT, name, bad_from_start=True)
+        id(value): Given(Role.SLOT, name, is_negative_square=True)
         if state_was_bad and _is_negative_square(name, value)
         else Given(Role.SLOT)
         for name, value in state.items()
