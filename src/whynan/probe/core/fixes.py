@@ -142,7 +142,7 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
     elif cause == "precision" and facts.origin and facts.origin.value.dtype in LARGEST_IN_8_BITS:
         advice.append("Scale the operand by its largest value, and clamp it to that range, before the cast.")
     elif cause == "precision" and op is None and facts.is_overflow_of_a_sum:
-        advice.append("Clear the gradients after each update, and divide the loss by the count of passes between two.")
+        advice.append("Clear the gradients after each update. If you accumulate N passes, divide the loss by N.")
         advice.append("Keep the weights in float32, and narrow only the forward pass.")
     elif cause in ("precision", "math") and op is not None:
         advice += _stable_formula(op.subject)
