@@ -12,6 +12,7 @@ import test_chance
 import test_devices
 import test_harm
 import test_heal
+import test_leeway
 import test_loaders
 import test_memory
 import test_ranks
@@ -80,6 +81,12 @@ def compiling_job(tmp_path, python):
 )
 def test_same_verdict_as_on_the_newest(job, check):
     check(job)
+
+
+def test_safe_updates_go_unread_unless_a_hook_may_change_them(job):
+    test_leeway.test_small_steps_are_read_only_now_and_then(job, "")
+    hook = "optimizer.register_step_post_hook(lambda *_: None)"
+    assert test_leeway.steps_read(job, hook) == list(range(20))
 
 
 def test_a_gradient_is_followed_through_a_kernel_that_is_not_pytorchs(job):

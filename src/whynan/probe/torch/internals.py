@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, Callable
@@ -259,6 +260,12 @@ def optimizer_shell(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any
     for name in ("step", "found_inf", "grad_scale"):
         vars(shell).pop(name, None)
     return shell
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    shared = sys.modules[torch.optim.Optimizer.__module__]
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or shared._global_optimizer_pre_hooks or shared._global_optimizer_post_hooks)
 
 
 def parts_of_fetcher(fetcher: Any) -> tuple[Any, Any, Any]:

@@ -15,6 +15,7 @@ from ..core.lab import NotRun
 from ..core.sites import Where
 from . import measure
 from .calls import size_in_bytes
+from .leeway import Leeway, may_earn_leeway
 from .ring import Ring
 from .touched import Touched, follows_gradients
 
@@ -36,6 +37,8 @@ class Record:
     first_weights: dict[int, Tensor] = field(default_factory=dict)
     # While its updates leave some weights or rows alone.
     touched: Touched | None = None
+    may_earn_leeway: bool = False
+    leeway: Leeway | None = None
 
 
 class Optimizers:
@@ -47,6 +50,7 @@ class Optimizers:
         # Finite weights that seemed uninitialised when first seen, each with the call that had last written it.
         self.garbage_from_start: dict[int, tuple[str, Where] | None] = {}
         self.any_was_made = False
+        self.any_may_earn_leeway = False
         self._has_unmeasured = False
         # Of all the optimizers' weights, as last measured.
         self.weight_norm = 0.0
@@ -82,7 +86,7 @@ class Optimizers:
         return [weight for each, _ in self._ready() for weight in weights_of(each)]
 
     def partly_read(self) -> list[Tensor]:
-        optimizers = (each for each, known in self._ready() if known.touched is not None)
+        optimizers = (each for each, known in self._ready() if known.touched or known.leeway)
         return [weight for each in optimizers for weight in weights_of(each) if weight.requires_grad]
 
     def meet_new(self, ring: Ring) -> None:
@@ -93,6 +97,8 @@ class Optimizers:
         for optimizer, known in ready:
             if known.weight_norm is None:
                 weights = weights_of(optimizer)
+                known.may_earn_leeway = all(map(_is_plain, weights)) and may_earn_leeway(optimizer, weights)
+                self.any_may_earn_leeway |= known.may_earn_leeway
                 self.bad_from_start.update(map(id, self.measure(optimizer)))
                 if self.weight_norm >= measure.GARBAGE_FROM:
                     garbage = filter(measure.looks_unwritten, weights)
@@ -102,12 +108,17 @@ class Optimizers:
 
     def measure(self, optimizer: Optimizer, after_update: bool = False) -> list[Tensor]:
         """Returns the weights that have gone bad."""
+        known = self._known[id(optimizer)]
+        if after_update and known.leeway is not None and known.leeway.covers_update:
+            known.leeway.after_update(optimizer)
+            return []
         trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
         trained.reverse()  # the last to be updated are still in the processor's cache, and the first are needed next
-        known = self._known[id(optimizer)]
         is_partial = after_update and [w for w in trained if (gradient := w.grad) is None or gradient.is_sparse]
         known.touched = (known.touched or Touched(optimizer)) if is_partial and follows_gradients(optimizer) else None
         known.weight_norm, bad = self.check(trained, known.touched)
+        is_vouched_for = known.may_earn_leeway and after_update and not (bad or is_partial or self.bad_from_start)
+        known.leeway = Leeway(optimizer, known.weight_norm) if is_vouched_for else None
         self._sum_norms()
         bad.reverse()
         return bad

@@ -23,6 +23,7 @@ from ..core.sites import Where
 from . import ambient, compat, internals, standing
 from .arguments import ATOMS, Placeholder, capture, tensors_in
 from .calls import BASE_OF_WRITTEN, NUMBER_TAKEN, WRITTEN, Call, Escaped, Held, Link
+from .custody import Custody
 from .jots import jot_down
 from .module_state import ModuleState
 from .ring import Ring
@@ -54,6 +55,7 @@ class Tape(TorchFunctionMode):
         self.on = False
         self.thread = _ThreadState()
         self.ring = Ring()
+        self.custody = Custody()
         # The watch listens for a scalar of the graph being looked at, and for a module run without gradients.
         self.on_inspection: Callable[[Tensor], None] | None = None
         self.on_inference: Callable[[Call, Any], None] | None = None
@@ -131,12 +133,19 @@ class Tape(TorchFunctionMode):
         if place is not None and self.on:
             internals.insert_mode(self, place)
 
+    @property
+    def recorded_until_this_pause(self) -> bool:
+        return self.thread.taping and self._busy_threads == 1
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if compat.is_compiling() or not self.on or self.thread.busy:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "function")
         is_recorded, inspects, writes, draws = self._traits.get(name) or self._traits.setdefault(name, traits_of(name))
+        writes = writes or ("inplace" in kwargs and bool(kwargs["inplace"]))
+        if self.custody.versions:
+            self._guarded(self.custody.note_call, name, args, kwargs, writes)
         if not is_recorded:
             result = func(*args, **kwargs)
             if draws and type(result) is Tensor:
@@ -144,7 +153,6 @@ class Tape(TorchFunctionMode):
             return result
         if inspects and args and self.on_inspection is not None:
             self._guarded(self.on_inspection, args[0])
-        writes = writes or ("inplace" in kwargs and bool(kwargs["inplace"]))
         call = self._guarded(self._open_plain, func, name, args, kwargs, writes, draws) if writes or draws else None
         result = standing.call(func, name, args, kwargs) if standing.in_force else func(*args, **kwargs)
         if call is not None:
@@ -266,6 +274,8 @@ class Tape(TorchFunctionMode):
         self._record_finished(Tensor.detach, NUMBER_TAKEN, (scalar,), {}, scalar.detach())
 
     def _open_opaque(self, func: Any, name: str, args: Any, kwargs: Any, module: nn.Module | None) -> Call | None:
+        if self.custody.versions:
+            self.custody.give_up()
         if not internals.values_are_real():
             return None
         call = self._open(func, name, args, kwargs, opaque=True)

@@ -105,6 +105,8 @@ class Watch:
             self._describe_run(step)
         session.add_step(Reading(number, loss, gradient_norm, weight_norm, self.optimizers.learning_rate()), own_norm)
 
+        if self.optimizers.any_may_earn_leeway:
+            self.updates.gradients_checked(step, math.inf if returned or loss_scale else gradient_norm)
         if spoiled_weights:
             self.updates.weights_spoiled_by_hand(spoiled_weights[0], step.where, number - 1)
         if self._patient is not None:
