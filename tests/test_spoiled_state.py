@@ -55,3 +55,20 @@ def test_a_negative_second_moment_from_a_checkpoint_is_state(job, rule, slot):
     """)
     assert_blames(ran, "state", "sqrt", step=3)
     assert slot in ran.finding["summary"]
+
+
+@pytest.mark.parametrize(("slot", "value"), [("exp_avg_sq", "-1"), ("exp_avg", "math.nan")])
+def test_a_bad_checkpoint_that_a_run_rolls_back_to_is_state(job, slot, value):
+    ran = job.run(f"""
+        import copy
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+        train(model, lambda step, x, y: F.cross_entropy(model(x), y), 3, optimizer)
+        saved = copy.deepcopy(optimizer.state_dict())
+        saved["state"][0]["{slot}"].numpy()[2] = {value}
+        optimizer.load_state_dict(saved)
+        F.cross_entropy(model(X), Y).backward()
+        optimizer.step()  # guilty
+    """)
+    assert_blames(ran, "state", step=3)
+    assert slot in ran.finding["summary"]

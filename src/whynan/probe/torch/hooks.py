@@ -40,6 +40,7 @@ def install(session: Session) -> None:
     probe.patch(*compat.backward_patch_point(guest), probe.backward)
     probe.patch(torch.Tensor, "backward", probe.unrecorded)  # only spares it the detour through the tape's mode
     probe.patch(torch.optim.Optimizer, "_patch_step_function", probe.optimizer_made)
+    probe.patch(torch.optim.Optimizer, "load_state_dict", probe.state_loading)
     probe.patch(torch.optim.Optimizer, "zero_grad", probe.unrecorded)
     probe.patch(nn.Module, "zero_grad", probe.unrecorded)
     probe.patch(compat.GradScaler, "scale", probe.loss_scaling)
@@ -248,6 +249,14 @@ class _Probe:
 
         return patch_step
 
+    def state_loading(self, original: Function) -> Function:
+        def load_state_dict(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if not is_compiling() and (record := self.watch.optimizers.record_of(optimizer)) is not None:
+                record.has_unread_state = True
+            return original(optimizer, *args, **kwargs)
+
+        return load_state_dict
+
     def optimizer_step(self, original: Function) -> Function:
         watch, tape, guarded = self.watch, self.tape, self._guarded_in_pause
 
@@ -260,7 +269,7 @@ class _Probe:
             paused = tape.pause()
             record.is_updating = True
             try:
-                if args or kwargs or record.stepped_at is None or not watch.updates.is_idle:
+                if args or kwargs or record.has_unread_state or not watch.updates.is_idle:
                     closure = args[0] if args else kwargs.get("closure")
                     if callable(closure):
                         watched = self._watched_closure(closure, optimizer, paused)

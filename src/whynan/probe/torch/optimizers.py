@@ -32,6 +32,7 @@ class Record:
     reference: weakref.ref[Optimizer]
     weight_norm: float | None = None
     stepped_at: Where | None = None
+    has_unread_state: bool = True
     # A subclass's `step` may call its parent's, which is watched too.
     is_updating: bool = False
     first_weights: dict[int, Tensor] = field(default_factory=dict)

@@ -48,9 +48,7 @@ def of_optimizer(
     call.template = tape.capture(((_finite(weight), weight.grad, state), {}), call)
     call.in_graph = False
     slots = {
-        id(value): Given(Role.SLOT, name, is_negative_square=True)
-        if state_was_bad and _is_negative_square(name, value)
-        else Given(Role.SLOT)
+        id(value): Given(Role.SLOT, str(name), is_negative_square=state_was_bad and _is_negative_square(name, value))
         for name, value in state.items()
     }
     return Program([call], goal=Link(call, 0), is_update=True, slots=slots)

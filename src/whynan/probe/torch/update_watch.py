@@ -16,7 +16,7 @@ from .scrutiny import Scrutiny
 from .step import Step
 from .suspects import Suspects
 
-# What `begin_update` says of every update but an optimizer's first.
+# What `begin_update` says of every update but an optimizer's first, and the first after it has loaded a checkpoint.
 SOUND_STATE = True, False
 
 
@@ -98,9 +98,9 @@ class UpdateWatch:
         """Whether the optimizer has state from before, and whether that is bad: a checkpoint may have brought it."""
         if not has_closure:
             self.before_update(optimizer)
-        if record.stepped_at is not None:
+        if not record.has_unread_state:
             return SOUND_STATE
-        record.stepped_at = internals.LOCATOR.here()
+        record.stepped_at, record.has_unread_state = internals.LOCATOR.here(), False
         slots = [slot for state in optimizer.state.values() for slot in tensors_in(state)]
         is_finite = all(map(math.isfinite, measure.read([], slots)[1]))
         return bool(slots), not is_finite or update.has_negative_squares(optimizer)
