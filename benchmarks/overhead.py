@@ -37,7 +37,8 @@ WORKLOADS = {
 }
 PREFIXES = {"whynan": ["run", "--"], "healed": ["run", "--heal", "--"]}
 # By the luck of its heap's layout, glibc may hand memory back at every step. That costs more than any probe.
-STEADY = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+# A threshold for mmap would not do: it cannot exceed 32 MB, and a language model's tensors do.
+STEADY = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
 _WARM_UP_TURNS = 4
 
 
