@@ -135,3 +135,18 @@ def test_the_probes_work_does_not_grow_with_the_batch_and_the_data_set_is_freed(
     """
     small, large = job.run(LOADER + source).stdout.splitlines()
     assert small == large and large.endswith(" None") and 0 < int(large.split()[0]) < 100
+
+
+def test_the_spread_of_a_short_last_batch_is_no_fault_of_its_sample(job):
+    ran = job.run("""
+        model = mlp(1)
+        optimizer = torch.optim.Adam(model.parameters())
+        for x, reward in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X[:33], X[:33, :1]), 8):
+            advantage = reward / (reward.std() + 1e-8)  # guilty
+            optimizer.zero_grad()
+            (model(x) * advantage).mean().backward()
+            optimizer.step()
+    """)
+    assert_blames(ran, "data", "std", step=4)
+    assert ran.finding["summary"].startswith("The batch has only one sample")
+    assert ran.finding["fixes"][-1]["summary"] == "If this is the last, short batch of an epoch, drop it."

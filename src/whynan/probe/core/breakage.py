@@ -60,7 +60,7 @@ _DOMAINS = {
     "acosh": "of 1 or more",
     "logit": "strictly between 0 and 1",
 }
-_SPREADS = ("std", "var", "std_mean", "var_mean")
+SPREADS = ("std", "var", "std_mean", "var_mean")
 _NO_DERIVATIVE_AT_A_POINT = ("atan2", "angle", "hypot", "linalg_vector_norm", "norm", "cdist_forward", "xlogy")
 MATRIX_OPS = (
     "inv", "solve", "cholesky", "eig", "svd", "det", "lstsq", "linalg_lu", "linalg_qr", "linalg_ldl",
@@ -126,7 +126,7 @@ def _singularity(op: Op) -> Breakage | None:
         return singular(f"took the logarithm of {element[1]:.4g}", inputs[1:2])
     elif inputs and not inputs[0].size:
         return singular("averaged over no elements", _selectors(inputs[0]))
-    elif op.kind in _SPREADS and inputs[0].size == op.outputs[0].size:
+    elif op.kind in SPREADS and inputs[0].size == op.outputs[0].size:
         return singular("took the unbiased spread of a single element, which is 0/0", inputs[:1])
     elif op.kind.startswith("nll_loss") and op.outputs[-1].magnitude == 0:  # the total weight of the labels
         return singular("averaged over no labels: every one is ignored or has weight 0", inputs[1:])

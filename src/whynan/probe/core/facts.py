@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from .breakage import Breakage
+from .breakage import SPREADS, Breakage, Kind
 from .chance import Draw
 from .history import Growth
 from .lab import Batch, OtherKernel, Sighting, Trial
@@ -101,6 +101,13 @@ class Facts:
     @property
     def is_overflow_of_a_sum(self) -> bool:
         return self.sighting.is_half_sum and self.growth.gradients.now >= LARGEST["float16"] / 10
+
+    @property
+    def is_spread_of_a_lone_sample(self) -> bool:
+        """Then the size of the batch is at fault, and no value in it."""
+        op = self.origin.op if self.origin else None
+        is_singular = self.breakage is not None and self.breakage.kind is Kind.SINGULAR
+        return is_singular and op is not None and op.kind in SPREADS and self.batch.size == 1 and self.sighting.step > 0
 
     def guilty_op(self, cause: str) -> Op | None:
         if cause == "distributed":

@@ -132,6 +132,8 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
         advice.append(
             f"Check what is computed at and from {facts.origin.given.computed_at} for NaN and Inf, as it is made."
         )
+    elif facts.is_spread_of_a_lone_sample and cause in ("data", "math"):
+        advice.append("If this is the last, short batch of an epoch, drop it.")
     elif cause == "data" and facts.outcome(WITHOUT_SAMPLES) != FINITE:
         if facts.batch.size > 1 and len(facts.samples or ()) == facts.batch.size:
             advice.append("Every sample is affected, so look for a bad feature or a fault in the preparation.")

@@ -174,6 +174,8 @@ def _of_computed_value(facts: Facts, origin: Origin, breakage: Breakage) -> Verd
                 "If it was computed from the data, the data may be at fault."
             )
             return Verdict("math", POSSIBLE, summary)
+        if facts.is_spread_of_a_lone_sample:
+            return Verdict("data", LIKELY, f"The batch has only one sample, and {event}.")
         summary = f"The batch is degenerate{_in_samples(facts)}, whatever the weights are: {event}."
         if facts.draw is not None:
             source = f"That comes of random numbers drawn at {facts.draw.site}."

@@ -50,6 +50,8 @@ class Optimizers:
         self.bad_from_start: set[int] = set()
         # Finite weights that seemed uninitialised when first seen, each with the call that had last written it.
         self.garbage_from_start: dict[int, tuple[str, Where] | None] = {}
+        # Weights that held nothing but zeros when they were last found sound.
+        self.all_zeros: set[int] = set()
         self.any_was_made = False
         self.any_may_earn_leeway = False
         self._has_unmeasured = False
@@ -130,6 +132,9 @@ class Optimizers:
         norms = touched.norms_of(weights) if touched else measure.read([], weights)[1]
         norm = math.hypot(*norms)
         if norm < math.inf:
+            if self.all_zeros or 0.0 in norms:
+                self.all_zeros.difference_update(map(id, weights))
+                self.all_zeros.update([id(weight) for weight, size in zip(weights, norms) if not size])
             return norm, []
         bad = [weight for weight, norm in zip(weights, norms) if not math.isfinite(norm)]
         return measure.total(list(filter(math.isfinite, norms))), bad

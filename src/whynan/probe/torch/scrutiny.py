@@ -60,7 +60,7 @@ class Scrutiny:
             return
         norms = measure.read([], weights)[1]
         where = internals.LOCATOR.here()
-        program = update.of_optimizer(self._tape, optimizer, weights[norms.index(max(norms))], where, had_state, False)
+        program = update.of_optimizer(self._tape, optimizer, weights[norms.index(max(norms))], where, had_state)
         what = f"the weight norm leapt from {before:.3g} to {after:.3g}"
         suspect = self._suspect(program, "update", what, where, number)
         self._core.examine_weight_leap(suspect.lab, suspect.sighting)

@@ -1,4 +1,4 @@
-"""Programs for an update that spoiled a weight. The old weight is gone by then, so 0 stands in for it."""
+"""Programs for an update that spoiled a weight. The old weight is gone by then, so other values stand in for it."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from .tape import Tape
 
 # The slots of PyTorch's optimizers that a square root is taken of.
 _SUMS_OF_SQUARES = frozenset({"exp_avg_sq", "max_exp_avg_sq", "square_avg", "acc_delta", "sum"})
+_ORDINARY = 0.01
 
 
 class Update:
@@ -37,7 +38,13 @@ class Update:
 
 
 def of_optimizer(
-    tape: Tape, optimizer: torch.optim.Optimizer, weight: Tensor, where: Where, keep_state: bool, state_was_bad: bool
+    tape: Tape,
+    optimizer: torch.optim.Optimizer,
+    weight: Tensor,
+    where: Where,
+    keep_state: bool,
+    state_was_bad: bool = False,
+    was_zero: bool = False,
 ) -> Program:
     """Without `keep_state`, the update is the first. A later one is repeated from the state that it left."""
     group = next(group for group in optimizer.param_groups if any(member is weight for member in group["params"]))
@@ -45,7 +52,8 @@ def of_optimizer(
     if not state_was_bad:
         state = {name: _finite(value) for name, value in state.items()}
     call = Call(Update(optimizer, group), f"{type(optimizer).__name__}.step", 0, where, grad_enabled=False)
-    call.template = tape.capture(((_finite(weight), weight.grad, state), {}), call)
+    old_weight = _finite(weight) if was_zero else _ordinary_where_lost(weight)
+    call.template = tape.capture(((old_weight, weight.grad, state), {}), call)
     call.in_graph = False
     slots = {
         id(value): Given(Role.SLOT, str(name), is_negative_square=state_was_bad and _is_negative_square(name, value))
@@ -76,6 +84,15 @@ def of_last_write(tape: Tape, tensor: Tensor) -> Program | None:
     program = Program([call], goal=Link(call, WRITTEN if WRITTEN in call.results else 0), is_update=True)
     program.add_preparation(tape.ring)
     return program
+
+
+def _ordinary_where_lost(weight: Tensor) -> Tensor:
+    """Zeros, equal values or negative ones could break a rule at an op that the real weight passed."""
+    if measure.floats_of(weight) is not weight or weight.is_complex():
+        return weight.detach().nan_to_num(_ORDINARY, _ORDINARY, _ORDINARY)
+    generator = torch.Generator().manual_seed(0)
+    ordinary = torch.empty(weight.shape, device="cpu").uniform_(_ORDINARY, 2 * _ORDINARY, generator=generator)
+    return torch.where(weight.detach().isfinite(), weight.detach(), ordinary.to(weight.device, weight.dtype))
 
 
 def _finite(value: Any) -> Any:

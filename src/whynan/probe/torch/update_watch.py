@@ -123,7 +123,8 @@ class UpdateWatch:
         where, gradient, program = internals.LOCATOR.here(), weight.grad, None
         if gradient is None or measure.is_finite(gradient):
             if gradient is not None:
-                program = update.of_optimizer(self.tape, optimizer, weight, where, had_state, state_was_bad)
+                was_zero = id(weight) in self.optimizers.all_zeros
+                program = update.of_optimizer(self.tape, optimizer, weight, where, had_state, state_was_bad, was_zero)
             rate, is_reduced = self.optimizers.learning_rate() or 0.0, False
             what = (
                 "the update left a weight that is not finite"
