@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Callable, TypeVar
 
 from . import landscape
@@ -78,6 +79,8 @@ class Bench:
             self.record(TRACE, NOT_RUN, str(reason))
             return
         self.ops = trace.ops
+        if trace.is_approximate:
+            self.facts.sighting = replace(self.facts.sighting, approximate=True)
         self.facts.origin = origin = find_origin(trace.symptom) if trace.symptom else None
         self.facts.breakage = explain(origin) if origin else None
         self.facts.is_in_loss = origin is not None and is_part_of_the_loss(origin, trace.ops)

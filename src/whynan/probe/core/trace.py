@@ -154,3 +154,5 @@ class Trace:
     ops: list[Op]
     # The bad loss, gradient or weight; None if the traced replay was sound.
     symptom: Value | None
+    # Other values stood in for some that the step had overwritten.
+    is_approximate: bool = False

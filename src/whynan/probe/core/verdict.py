@@ -118,8 +118,9 @@ def _of_given_value(facts: Facts, origin: Origin, given: Given) -> Verdict:
         return Verdict("unknown", POSSIBLE, summary)
     if given.role is Role.CONSTANT:
         summary = (
-            f"A tensor that is neither a weight nor an argument of the model held {bad} before the step began. "
-            "If it is data that the model reads by itself, the data is at fault."
+            f"A tensor that is neither a weight nor an argument of the model held {bad} when the step was replayed. "
+            "If it is data that the model reads by itself, the data is at fault. "
+            "If the model writes it, this very step may have spoiled it."
         )
         return Verdict("state", POSSIBLE, summary)
     if given.is_garbage:

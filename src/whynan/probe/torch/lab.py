@@ -18,7 +18,7 @@ from ..core.remedy import Remedy
 from ..core.retraining import Retraining
 from ..core.sites import Site, Where
 from ..core.trace import FUNCTION, Given, Op, Role, Trace, Value
-from . import advice, devices, guards, internals, kernels, loaders, measure, replicas, saving
+from . import advice, devices, guards, internals, kernels, leftovers, loaders, measure, replicas, saving
 from .audit import Auditor, run_again
 from .calls import modules_of
 from .draws import Draws
@@ -58,6 +58,7 @@ class TorchLab(Inspecting[Specimen, Result]):
         self._origin: Origin | None = None
         self._traced = Trace([], None)
         self._raw_kernels: dict[str, None] = {}
+        self._tried_rewinding = False
         # By name, those that a trace found bad, and that were sound when training began.
         self.spoiled_weights: dict[str, Tensor] = {}
 
@@ -131,6 +132,12 @@ class TorchLab(Inspecting[Specimen, Result]):
             *(kernels.PinnedToCpu(on_cpu, self.deadline).op_hooks if on_cpu else ()),
         ]
         self.run(tracer)
+        may_rewind = not (self._tried_rewinding or self.program.is_update) and tracer.trace.symptom is not None
+        self._tried_rewinding = True
+        if may_rewind and leftovers.rewind(self._replay, tracer.was_read_spoiled):
+            tracer.specimens.clear()
+            return self.trace(on_cpu)
+        tracer.trace.is_approximate = bool(self._replay.rewound)
         self._traced, self._raw_kernels = tracer.trace, tracer.raw_kernels.names
         vars(self).pop("_widening", None)
         self._origin = find_origin(tracer.trace.symptom) if tracer.trace.symptom else None

@@ -36,6 +36,10 @@ class _Memory:
 class Ledger:
     def __init__(self) -> None:
         self._memories: dict[Any, _Memory] = {}
+        self._came_spoiled: set[Any] = set()
+
+    def was_read_spoiled(self, tensor: Tensor) -> bool:
+        return bool(self._came_spoiled) and _key(tensor) in self._came_spoiled
 
     def knows(self, tensor: Tensor) -> bool:
         return _key(tensor) in self._memories
@@ -61,6 +65,8 @@ class Ledger:
             value.producer = memory.last_bad_writer if value.bad else memory.last_writer
             if value.bad and value.producer is None:
                 value.bad_map = bad_map(tensor)
+                if value.nan or value.posinf:  # -inf alone is a mask
+                    self._came_spoiled.add(_key(tensor))
             value.given = memory.given
             memory.mark(value)
         return memory.views[view]

@@ -8,14 +8,16 @@ import math
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from ..core.lab import NotRun
 from . import thrift
 from .calls import Held, modules_of
 from .execution import Run, active
 from .intervention import Intervention, Result
+from .ordinary import ordinary_where_lost
 from .program import Program
-from .sandbox import World
+from .sandbox import World, preserve_values
 
 
 class OutOfMemory(NotRun):
@@ -33,6 +35,8 @@ class Replay:
             passed=(value for call in calls for value in call.template[1].values()),
         )
         self.untraced: set[Held] = set()
+        # Live tensors that the step itself has spoiled.
+        self.rewound: list[Tensor] = []
         self._preparation_checked = self._ran_out = False
         # Whether a program with no backward pass runs without saving activations for one. None until tried.
         self._saves_nothing: bool | None = None
@@ -88,6 +92,10 @@ class Replay:
             try:
                 if self._saves_nothing:
                     undo.enter_context(thrift.no_saved_activations())
+                if not intervention.keeps_effects:  # a run that is healed goes on with them as they are
+                    for tensor in self.rewound:
+                        preserve_values(tensor, undo)
+                        tensor.data.copy_(ordinary_where_lost(tensor))
                 intervention.begin(run)
                 yield run
             finally:

@@ -13,10 +13,8 @@ from . import intercept, internals, measure, parallel_internals
 from .calls import Held
 from .execution import Run
 from .intervention import Intervention
+from .ordinary import ORDINARY
 from .sandbox import preserve_values
-
-# Neither 0 nor large, so that it serves as a bias, a scale or a variance.
-_FILL = 0.01
 
 
 class StateReset(Intervention):
@@ -37,7 +35,7 @@ class StateReset(Intervention):
                 tensor.data.copy_(_filled(tensor.data))
             if tensor.requires_grad and self._is_garbage(tensor):
                 preserve_values(tensor, run.undo)
-                tensor.data.masked_fill_(tensor.data.abs() > 1, _FILL)
+                tensor.data.masked_fill_(tensor.data.abs() > 1, ORDINARY)
 
     def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
         if given.is_negative_square:
@@ -55,7 +53,7 @@ def _is_spoiled(tensor: Tensor) -> bool:
 
 
 def _filled(tensor: Tensor) -> Tensor:
-    return torch.nan_to_num(tensor, _FILL, _FILL, _FILL)
+    return torch.nan_to_num(tensor, ORDINARY, ORDINARY, ORDINARY)
 
 
 def _zero_allocations(proceed: intercept.Run, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -57,6 +57,7 @@ class Tracer(Intervention):
         self.trace = Trace([], None)
         self._describe_state = describe_state
         self._ledger = Ledger()
+        self.was_read_spoiled = self._ledger.was_read_spoiled
         self._literals = Literals(self._ledger)
         self.raw_kernels = RawKernels(self._ledger, self.trace, self._open)
         self._awaiting_nodes: tuple[Op, list[Tensor]] | None = None

@@ -12,12 +12,12 @@ from ..core.sites import Where
 from ..core.trace import Given, Role
 from . import compat, internals, measure
 from .calls import WRITTEN, Call, Link
+from .ordinary import ordinary_where_lost
 from .program import Program
 from .tape import Tape
 
 # The slots of PyTorch's optimizers that a square root is taken of.
 _SUMS_OF_SQUARES = frozenset({"exp_avg_sq", "max_exp_avg_sq", "square_avg", "acc_delta", "sum"})
-_ORDINARY = 0.01
 
 
 class Update:
@@ -52,7 +52,7 @@ def of_optimizer(
     if not state_was_bad:
         state = {name: _finite(value) for name, value in state.items()}
     call = Call(Update(optimizer, group), f"{type(optimizer).__name__}.step", 0, where, grad_enabled=False)
-    old_weight = _finite(weight) if was_zero else _ordinary_where_lost(weight)
+    old_weight = _finite(weight) if was_zero else ordinary_where_lost(weight)
     call.template = tape.capture(((old_weight, weight.grad, state), {}), call)
     call.in_graph = False
     slots = {
@@ -84,15 +84,6 @@ def of_last_write(tape: Tape, tensor: Tensor) -> Program | None:
     program = Program([call], goal=Link(call, WRITTEN if WRITTEN in call.results else 0), is_update=True)
     program.add_preparation(tape.ring)
     return program
-
-
-def _ordinary_where_lost(weight: Tensor) -> Tensor:
-    """Zeros, equal values or negative ones could break a rule at an op that the real weight passed."""
-    if measure.floats_of(weight) is not weight or weight.is_complex():
-        return weight.detach().nan_to_num(_ORDINARY, _ORDINARY, _ORDINARY)
-    generator = torch.Generator().manual_seed(0)
-    ordinary = torch.empty(weight.shape, device="cpu").uniform_(_ORDINARY, 2 * _ORDINARY, generator=generator)
-    return torch.where(weight.detach().isfinite(), weight.detach(), ordinary.to(weight.device, weight.dtype))
 
 
 def _finite(value: Any) -> Any:
