@@ -1,6 +1,7 @@
 """PyTorch 1.9, in an environment with no whynan in it."""
 
 import pytest
+import test_leftovers
 from harness import Job, assert_blames, environment_python
 
 pytestmark = pytest.mark.old
@@ -294,3 +295,9 @@ def test_older_release_is_unwatched(job):
     ran = job.write("import torch", prelude="").watched()
     assert (ran.status, ran.report["status"]) == (0, "unwatched")
     assert "needs PyTorch 1.9 or later" in ran.stderr
+
+
+def test_a_weight_that_the_step_may_have_spoiled_is_not_said_to_have_been_bad_before(job):
+    finding = job.run(test_leftovers.centred("a parameter", fault="X[43] = 0")).finding
+    assert (finding["cause"], finding["confidence"]) == ("state", "possible")
+    assert "fails from finite values too" in finding["summary"]

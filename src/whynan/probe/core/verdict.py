@@ -132,6 +132,9 @@ def _of_given_value(facts: Facts, origin: Origin, given: Given) -> Verdict:
     held = f"{given.role.value} {given.name} held {bad}"
     if not given.bad_from_start and _diverged(facts, None):
         return _divergence(facts, LIKELY, f"the {held}")
+    if facts.outcome(RESET_STATE) == NONFINITE and not given.written_by and facts.sighting.phase != "update":
+        summary = f"The {held} when the step was replayed. But the step fails from finite values too"
+        return Verdict("state", POSSIBLE, f"{summary}, so it has another fault, which may be what spoiled that.")
     if given.bad_from_start and facts.sighting.updates and origin.value.nan:  # an update turns -inf into NaN
         held = f"{given.role.value} {given.name} holds NaN, and was not finite"
     when = "before training began" if given.bad_from_start else "before this step began"
