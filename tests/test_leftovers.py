@@ -54,3 +54,16 @@ def test_what_an_earlier_step_wrote_is_state(job):
 def test_the_run_goes_on_with_the_state_that_it_had(job):
     source = centred("a parameter", fault="X[91] = 0") + "    print(model.centre.isnan().all().item())"
     assert job.run(source, "--no-stop").stdout == job.unwatched().stdout
+
+
+def test_a_replay_that_fails_sooner_than_the_step_did_gives_no_cause(job):
+    ran = job.run("""
+        model, steps_left = mlp(), [6]
+        def countdown(module, inputs, output):
+            steps_left[0] -= 1
+            return output / max(steps_left[0] + 1, 0)
+        model.register_forward_hook(countdown)
+        train(model, lambda step, x, y: (model(x) * (step != 5)).square().sum().sqrt())
+    """)
+    assert (ran.finding["cause"], ran.finding["step"]) == ("unknown", 5)
+    assert "another fault" in ran.finding["summary"]

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import test_causes
 import test_chance
+import test_computed_weights
 import test_devices
 import test_harm
 import test_heal
@@ -69,6 +70,8 @@ def compiling_job(tmp_path, python):
         test_causes.test_divergence_blames_the_update_and_tries_a_lower_rate,
         test_causes.test_checkpoint_with_bad_optimizer_state,
         test_chance.test_a_table_that_was_built_with_an_infinity_is_no_fault_of_the_sample_that_reads_it,
+        test_computed_weights.test_a_frozen_weight_that_is_lent_to_a_module_is_no_data,
+        test_computed_weights.test_the_second_derivative_of_abs_is_traced,
         test_harm.test_subclasses_and_the_users_modes_see_the_same_calls,
         test_memory.test_a_slice_of_a_large_data_set_is_traced,
         test_memory.test_a_frozen_model_that_cannot_be_run_again_is_not_taken_for_data_either,

@@ -71,6 +71,8 @@ class Facts:
     # Only a part of the step could be run in that dtype.
     is_cured_in_part: bool = False
     same_loss: bool = False
+    # The step's own loss was finite, and the replay's is not.
+    replay_fails_sooner: bool = False
     magnitudes: list[dict[str, Any]] = field(default_factory=list)
     worst_conditioned: Op | None = None
     device: str | None = None

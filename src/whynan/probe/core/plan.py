@@ -50,6 +50,7 @@ def _replay(bench: Bench) -> None:
     if outcome is None or outcome.loss is None or seen is None:
         return
     bench.facts.same_loss = math.isclose(seen, outcome.loss, rel_tol=1e-5)
+    bench.facts.replay_fails_sooner = math.isfinite(seen) and not math.isfinite(outcome.loss)
     if math.isfinite(seen) and not outcome.finite and not math.isclose(seen, outcome.loss, rel_tol=0.02, abs_tol=1e-6):
         bench.facts.sighting = replace(bench.facts.sighting, approximate=True)
 

@@ -37,6 +37,12 @@ def decide(facts: Facts) -> Verdict:
         return Verdict("backend", POSSIBLE, summary)
     if origin is None or (facts.device and facts.outcome(REPLAY) == FINITE and facts.outcome(CPU) == FINITE):
         return _without_origin(facts)
+    if facts.replay_fails_sooner and not _diverged(facts, facts.breakage):
+        summary = (
+            f"{_capital(facts.sighting.what)}, under a finite loss. The replay's loss is not finite, so it shows "
+            "another fault. Something that the model reads has changed since the forward pass, such as a counter."
+        )
+        return Verdict("unknown", POSSIBLE, summary)
     if origin.may_come_from is not None and not _diverged(facts, None):
         summary = (
             "The bad value came from NumPy or Python, which whynan cannot follow. Shortly before, a model had made "

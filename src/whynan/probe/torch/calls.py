@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 WRITTEN, BASE_OF_WRITTEN = -1, -2
 # How the name of a call to a compiled function begins.
 COMPILED = "compiled "
+FUNCTIONAL_CALL = "functional_call"
 # The name of an entry for a scalar that was not finite when the script made a Python number of it.
 NUMBER_TAKEN = "item"
 _NO_NODES = range(0)
@@ -153,6 +154,11 @@ class Call:
     @property
     def involves_a_model(self) -> bool:
         return bool(self.links) or (self.modules is not None and self.modules.has_parameters)
+
+    def lent_weights(self) -> dict[Held, str]:
+        """Those of its inputs that took the place of its module's weights and buffers, with their names."""
+        lent = self.template[0][1] if self.name == FUNCTIONAL_CALL and self.template else None
+        return {held: name for name, held in lent.items() if type(held) is Held} if type(lent) is dict else {}
 
     def weaken_model(self) -> None:
         """The tape must not keep alive a model that the script has deleted."""

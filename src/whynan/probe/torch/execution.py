@@ -258,6 +258,8 @@ class Run:
         is_weight = isinstance(held.tensor, nn.Parameter) or any(held.tensor is leaf for leaf in self.program.leaves)
         if is_weight:
             return Given(Role.WEIGHT)
+        if call is not None and not held.untraced and (name := call.lent_weights().get(held)):
+            return Given(Role.WEIGHT, name)
         if self.program.is_update:  # what it overwrote stands for the weight, and is made finite
             return Given(Role.WEIGHT if held.is_stale or measure.is_finite(held.tensor) else Role.UNTRACED)
         role = Role.UNTRACED if held.untraced or held.received or held in self.replay.untraced else Role.BATCH

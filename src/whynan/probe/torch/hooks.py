@@ -25,7 +25,7 @@ from . import (
     remedies,
     standing,
 )
-from .calls import COMPILED
+from .calls import COMPILED, FUNCTIONAL_CALL
 from .compat import is_compiling
 from .tape import Tape
 from .update_watch import SOUND_STATE
@@ -37,6 +37,7 @@ Function = Callable[..., Any]
 def install(session: Session) -> None:
     probe, guest = _Probe(session), session.guest
     probe.patch(nn.Module, "__call__", probe.module_call)
+    probe.patch(nn.utils.stateless, "_functional_call", probe.functional_call)
     probe.patch(*compat.backward_patch_point(guest), probe.backward)
     probe.patch(torch.Tensor, "backward", probe.unrecorded)  # only spares it the detour through the tape's mode
     probe.patch(torch.optim.Optimizer, "_patch_step_function", probe.optimizer_made)
@@ -173,6 +174,17 @@ class _Probe:
             if is_compiling() or thread.busy or not tape.on:
                 return original(*args, **kwargs)
             return tape.call_opaque(original, type(args[0]).__name__, args, kwargs, args[0])
+
+        return call
+
+    def functional_call(self, original: Function) -> Function:
+        """Seen as a call of its module alone, it would be replayed with that module's own weights."""
+        tape, thread = self.tape, self.tape.thread
+
+        def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or thread.busy or not tape.on or not isinstance(module, nn.Module):
+                return original(module, *args, **kwargs)
+            return tape.call_opaque(original, FUNCTIONAL_CALL, (module, *args), kwargs, module)
 
         return call
 

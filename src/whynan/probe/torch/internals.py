@@ -203,7 +203,8 @@ def scale_of(scaler: Any) -> Tensor | None:
 def dense_part(tensor: Tensor) -> Tensor | None:
     """The values that this process holds, as a plain tensor."""
     tensor = getattr(tensor, "_local_tensor", tensor)
-    if tensor.is_meta or type(tensor).__name__ == "FakeTensor":
+    # The derivative of `sgn`, and so the second of `abs`, is a tensor of zeros that has no memory.
+    if tensor.is_meta or type(tensor).__name__ == "FakeTensor" or tensor._is_zerotensor():
         return None
     if tensor.layout is torch.sparse_coo:
         return tensor._values()
@@ -222,7 +223,7 @@ def rows_in(sparse: Tensor) -> Tensor:
 def storage_of(tensor: Tensor) -> StorageWeakRef | None:
     """A name for the tensor's memory, shared by its views and never reused while it is held."""
     plain = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
-    return StorageWeakRef(tensor.untyped_storage()) if plain else None
+    return StorageWeakRef(tensor.untyped_storage()) if plain and not tensor._is_zerotensor() else None
 
 
 def memory_of(tensor: Tensor) -> tuple[int, int]:

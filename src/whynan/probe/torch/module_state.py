@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,18 +15,20 @@ from torch import Tensor, nn
 from ..core import copies
 from . import ambient, compat, internals
 from .arguments import Placeholder, rebuild
-from .calls import Held, size_in_bytes
+from .calls import Escaped, Held, Link, size_in_bytes
 
 # nn.Module's own bookkeeping fills the first places of every instance's __dict__.
 _BOOKKEEPING = len(vars(nn.Module()))
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 # Larger buffers are masks and tables, which forward passes seldom write.
 _LARGEST_BUFFER_COPIED = 1 << 18
+_WEIGHT_NAMES = "weight", "bias"
 
 
 class ModuleState:
     __slots__ = (
-        "_modules", "_references", "_states", "attributes", "buffers", "generators", "has_parameters", "parameters",
+        "_computed", "_modules", "_references", "_states", "attributes", "buffers", "generators", "has_parameters",
+        "links", "parameters",
     )  # fmt: skip
 
     def __init__(self, root: nn.Module, stand_in: Callable[[Tensor], Placeholder], copy_buffers: bool) -> None:
@@ -39,6 +42,10 @@ class ModuleState:
         # Each module's own table, and no copy: a lazy or sharded module changes it during the call.
         self.parameters: list[dict[str, Tensor | None]] = []
         self.has_parameters = False
+        # Weights that the script has computed, as meta-learning and hypernetworks do. They are inputs of the call.
+        self.links: list[Link] = []
+        # Those of them that stand among a module's parameters, with its place in `_modules`.
+        self._computed: tuple[tuple[int, str, Link], ...] = ()
         self._walk(stand_in)
         if self.buffers and copy_buffers:
             self._copy_buffers()
@@ -54,8 +61,10 @@ class ModuleState:
                     seen.add(id(child))
                     modules.append(child)
             self.parameters.append(parameters)
-            if parameters and not self.has_parameters:
-                self.has_parameters = _meets_any(parameters.values())
+            if parameters:
+                self.has_parameters = self.has_parameters or _meets_any(parameters.values())
+                if Tensor in map(type, parameters.values()):
+                    self._note_computed(len(states), parameters, stand_in)
             if buffers:
                 self._note_buffers(module, buffers)
             fields = module.__dict__
@@ -70,7 +79,9 @@ class ModuleState:
                 if kind in _PLAIN or (kind is FunctionType and name == "forward"):
                     state[name] = value
                 elif kind is Tensor:
-                    state[name] = self._keep(stand_in(value))
+                    state[name] = kept = self._keep(stand_in(value))
+                    if name.startswith(_WEIGHT_NAMES) and _was_made_outside(kept):
+                        self.links.append(kept)  # type: ignore[arg-type]
                 elif kind is tuple:
                     if value and type(value[0]) is Tensor:  # a recurrent layer's hidden state
                         state[name] = tuple(self._keep(stand_in(t)) if type(t) is Tensor else t for t in value)
@@ -84,6 +95,12 @@ class ModuleState:
         if type(placeholder) is Held:
             self.attributes.append(placeholder)
         return placeholder
+
+    def _note_computed(self, place: int, parameters: dict[str, Any], stand_in: Callable[[Tensor], Any]) -> None:
+        for name, weight in parameters.items():
+            if type(weight) is Tensor and _was_made_outside(link := stand_in(weight)):
+                self.links.append(link)
+                self._computed += ((place, name, link),)
 
     def _note_buffers(self, module: nn.Module, buffers: dict[str, Any]) -> None:
         for name, buffer in buffers.items():
@@ -124,11 +141,20 @@ class ModuleState:
                     module.__dict__[name] = rebuild(template, fill)
                 except LookupError:
                     continue
+        for place, name, link in self._computed:
+            if (module := modules[place]) is not None:
+                with contextlib.suppress(LookupError):
+                    internals.parameters_of(module)[name] = fill(link)
         for reference, name, buffer in self.buffers:
             module = reference()
             if module is not None:
                 internals.buffers_of(module)[name] = adapt(module, name, buffer.clone())
         ambient.set_random_state(self.generators)
+
+
+def _was_made_outside(placeholder: Placeholder) -> bool:
+    """What a module's own hook has left there, as weight normalisation does, is made anew at each call."""
+    return type(placeholder) is Link and placeholder.call is not None and type(placeholder.slot) is not Escaped
 
 
 def _meets_any(parameters: Iterable[Tensor | None]) -> bool:

@@ -23,11 +23,13 @@ class Layout:
 
     def __init__(self, program: Program, size_in_layers: int | None) -> None:
         in_order = sorted((call for call in program.calls if call.in_graph), key=lambda call: not call.opaque)
+        lent = {held for call in in_order for held in call.lent_weights()}
         self.inputs = [
             (input_name(call, held), held.tensor.detach())
             for call in in_order
             for held in call.held
             if not isinstance(held.tensor, nn.Parameter)
+            and held not in lent
             and not any(held.tensor is leaf for leaf in program.leaves)
             and internals.storage_of(held.tensor)
             and held.tensor.dim()

@@ -40,7 +40,7 @@ class StateReset(Intervention):
     def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
         if given.is_negative_square:
             return torch.zeros_like(tensor)
-        return _filled(tensor) if given.role is Role.SLOT and _is_spoiled(tensor) else tensor
+        return _filled(tensor) if given.role in (Role.SLOT, Role.WEIGHT) and _is_spoiled(tensor) else tensor
 
     def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
         tensor = _filled(tensor) if _is_spoiled(tensor) else tensor

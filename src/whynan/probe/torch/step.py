@@ -114,7 +114,7 @@ def _weights_in(calls: list[Call]) -> dict[int, Tensor]:
         if call.modules is not None
         for members in call.modules.parameters
         for weight in members.values()
-        if weight is not None and weight.requires_grad
+        if weight is not None and weight.requires_grad and (type(weight) is not Tensor or weight.is_leaf)
     }
 
 

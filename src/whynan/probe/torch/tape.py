@@ -288,6 +288,7 @@ class Tape(TorchFunctionMode):
                 self.before_first_module()
                 self.before_first_module = None
             call.modules = ModuleState(module, self._stand_in_for_attribute, call.grad_enabled or module.training)
+            call.links += call.modules.links
         call.autocast = ambient.autocast_now()  # only now: the module's weights may be the first sign of a device
         call.random_state = ambient.random_state_now()
         call.nodes = range(compat.next_node_number(), 1 << 62)

@@ -73,10 +73,14 @@ class Tracer(Intervention):
         for module in run.world.modules:
             for role, members in ((Role.WEIGHT, internals.parameters_of), (Role.BUFFER, internals.buffers_of)):
                 for name, tensor in members(module).items():
-                    if tensor is not None and not nn.parameter.is_lazy(tensor):
+                    if tensor is not None and not nn.parameter.is_lazy(tensor) and not _is_computed(tensor):
                         self._ledger.register(
                             tensor, self._describe_state(tensor, role, run.world.name_of(module, name))
                         )
+        for module in run.world.modules:  # a replay reads these only if it cannot make them again
+            for _, value in (*internals.parameters_of(module).items(), *vars(module).items()):
+                if _is_computed(value) and not self._ledger.knows(value):
+                    self._ledger.register(value, Given(Role.UNTRACED))
 
     def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
         tensor = self._beneath.given(tensor, held, given)
@@ -242,3 +246,7 @@ def _condition_number(matrices: Tensor) -> float | None:
     host = matrices.detach().cpu()
     singular_values = torch.linalg.svdvals(host.to(torch.complex128 if host.is_complex() else torch.float64))
     return float((singular_values[..., 0] / singular_values[..., -1]).nan_to_num(math.inf, math.inf).max())
+
+
+def _is_computed(value: Any) -> bool:
+    return type(value) is Tensor and internals.node_of(value) is not None
