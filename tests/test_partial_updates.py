@@ -1,7 +1,7 @@
 """Updates that leave most of the weights alone: the probe reads little, and misses nothing."""
 
 import pytest
-from harness import assert_untouched
+from harness import assert_blames, assert_untouched
 
 TABLE = """
     table = nn.Embedding(20_000, 64, sparse=True)
@@ -74,3 +74,18 @@ def test_an_idle_weight_that_the_script_spoils_is_caught_before_it_is_saved(job,
 
 def test_a_healthy_sparse_run_is_untouched(job):
     assert_untouched(job, TABLE + "    train(table, loss_of, 12, torch.optim.Adagrad(table.parameters()))", steps=12)
+
+
+@pytest.mark.parametrize("bad_step", [3, 99])
+def test_a_lazy_layer_that_has_not_run_yet_is_passed_over(job, bad_step):
+    source = f"""
+    model = mlp()
+    model[0].side = nn.LazyLinear(3)
+    def loss_of(step, x, y):
+        return ((model if step < 6 else model[0].side)(x) * (step != {bad_step})).square().sum().sqrt()  # guilty
+    train(model, loss_of, 8)
+    """
+    if bad_step < 8:
+        assert_blames(job.run(source), "math", "sqrt", step=3)
+    else:
+        assert_untouched(job, source, steps=8)

@@ -203,8 +203,10 @@ def scale_of(scaler: Any) -> Tensor | None:
 def dense_part(tensor: Tensor) -> Tensor | None:
     """The values that this process holds, as a plain tensor."""
     tensor = getattr(tensor, "_local_tensor", tensor)
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta or type(tensor).__name__ == "FakeTensor":
+        return None
     # The derivative of `sgn`, and so the second of `abs`, is a tensor of zeros that has no memory.
-    if tensor.is_meta or type(tensor).__name__ == "FakeTensor" or tensor._is_zerotensor():
+    if type(tensor) in _PLAIN and tensor._is_zerotensor():
         return None
     if tensor.layout is torch.sparse_coo:
         return tensor._values()

@@ -80,7 +80,7 @@ class ModuleState:
                     state[name] = value
                 elif kind is Tensor:
                     state[name] = kept = self._keep(stand_in(value))
-                    if name.startswith(_WEIGHT_NAMES) and _was_made_outside(kept):
+                    if _was_made_outside(kept) and name.startswith(_WEIGHT_NAMES):
                         self.links.append(kept)  # type: ignore[arg-type]
                 elif kind is tuple:
                     if value and type(value[0]) is Tensor:  # a recurrent layer's hidden state
@@ -104,7 +104,8 @@ class ModuleState:
 
     def _note_buffers(self, module: nn.Module, buffers: dict[str, Any]) -> None:
         for name, buffer in buffers.items():
-            if type(buffer) is Tensor and buffer.numel() <= _LARGEST_BUFFER_COPIED and not buffer.requires_grad:
+            is_small = type(buffer) is Tensor and buffer.numel() <= _LARGEST_BUFFER_COPIED
+            if is_small and not (buffer.requires_grad or buffer.is_nested):
                 self.buffers.append((weakref.ref(module), name, buffer))
 
     def _copy_buffers(self) -> None:

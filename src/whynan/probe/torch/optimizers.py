@@ -100,13 +100,14 @@ class Optimizers:
         for optimizer, known in ready:
             if known.weight_norm is None:
                 weights = weights_of(optimizer)
-                known.may_earn_leeway = all(map(_is_plain, weights)) and may_earn_leeway(optimizer, weights)
+                are_plain = all(map(_is_plain, weights))
+                known.may_earn_leeway = are_plain and may_earn_leeway(optimizer, weights)
                 self.any_may_earn_leeway |= known.may_earn_leeway
                 self.bad_from_start.update(map(id, self.measure(optimizer)))
                 if self.weight_norm >= measure.GARBAGE_FROM:
                     garbage = filter(measure.looks_unwritten, weights)
                     self.garbage_from_start.update({id(weight): ring.writer_of(weight) for weight in garbage})
-                if sum(map(size_in_bytes, weights)) <= _MOST_BYTES_REMEMBERED and all(map(_is_plain, weights)):
+                if are_plain and sum(map(size_in_bytes, weights)) <= _MOST_BYTES_REMEMBERED:
                     known.first_weights = {id(weight): weight.detach().to("cpu", copy=True) for weight in weights}
 
     def measure(self, optimizer: Optimizer, after_update: bool = False) -> list[Tensor]:

@@ -63,7 +63,7 @@ class Step:
                     (weights if isinstance(held.tensor, nn.Parameter) else others)[id(held.tensor)] = held.tensor
         if (others or not complete or not weights) and optimizers:
             # A leaf that no optimizer holds is an input, and its gradient harms no weight.
-            optimised = [weight for weight in optimizers.weights() if weight.requires_grad]
+            optimised = [w for w in optimizers.weights() if w.requires_grad and type(w) is not nn.UninitializedParameter]
             weights.update({id(w): w for w in optimised if not complete or not weights or id(w) in others})
         elif not complete:
             for leaf in _leaves_of_graph(roots):
@@ -114,8 +114,13 @@ def _weights_in(calls: list[Call]) -> dict[int, Tensor]:
         if call.modules is not None
         for members in call.modules.parameters
         for weight in members.values()
-        if weight is not None and weight.requires_grad and (type(weight) is not Tensor or weight.is_leaf)
+        if weight is not None and weight.requires_grad and (type(weight) is nn.Parameter or _gets_gradient(weight))
     }
+
+
+def _gets_gradient(weight: Tensor) -> bool:
+    """Not one that the script has computed, nor that of a lazy layer which has not run."""
+    return weight.is_leaf if type(weight) is Tensor else not nn.parameter.is_lazy(weight)
 
 
 def site_key(call: Call) -> Any:

@@ -35,7 +35,7 @@ class Touched:
         whole, tables, rows = [], [], []
         for weight in weights:
             gradient, last = weight.grad, known.get(id(weight))
-            if last is not None and gradient is None and last[0] == internals.version_of(weight):
+            if last is not None and gradient is None and last[0] == _version_of(weight):
                 continue
             if last is not None and gradient is not None and self._moves_by_rows(weight, gradient):
                 tables.append(weight)
@@ -56,4 +56,9 @@ class Touched:
 
     def _remember(self, weights: Sequence[Tensor], norms: Sequence[float]) -> None:
         for weight, norm in zip(weights, norms):
-            self._known[id(weight)] = internals.version_of(weight), norm
+            self._known[id(weight)] = _version_of(weight), norm
+
+
+def _version_of(weight: Tensor) -> int:
+    """A lazy layer that has not run yet refuses to say."""
+    return -1 if type(weight) is nn.UninitializedParameter else internals.version_of(weight)
