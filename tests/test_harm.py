@@ -15,6 +15,11 @@ HARMLESS = {
         model = Masked()
         train(model, lambda step, x, y: F.cross_entropy(model(x), y))
     """,
+    "a nested buffer": """
+        model = mlp()
+        model.register_buffer("ragged", torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]))
+        train(model, lambda step, x, y: F.cross_entropy(model(x), y))
+    """,
     "masked labels and a metric of nothing": """
         model = mlp(1)
         def loss_of(step, x, y):

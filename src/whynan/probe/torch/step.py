@@ -16,6 +16,7 @@ from .program import Program
 from .tape import Tape
 
 _MOST_LOSS_SITES = 4
+_LAZY = nn.UninitializedParameter
 _RESCALINGS = frozenset({"div", "div_", "__div__", "__truediv__", "__itruediv__", "__idiv__", "mul", "mul_", "__mul__",
                          "__imul__", "to"})  # fmt: skip
 
@@ -63,7 +64,7 @@ class Step:
                     (weights if isinstance(held.tensor, nn.Parameter) else others)[id(held.tensor)] = held.tensor
         if (others or not complete or not weights) and optimizers:
             # A leaf that no optimizer holds is an input, and its gradient harms no weight.
-            optimised = [w for w in optimizers.weights() if w.requires_grad and type(w) is not nn.UninitializedParameter]
+            optimised = [w for w in optimizers.weights() if w.requires_grad and type(w) is not _LAZY]
             weights.update({id(w): w for w in optimised if not complete or not weights or id(w) in others})
         elif not complete:
             for leaf in _leaves_of_graph(roots):
