@@ -8,12 +8,13 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-import os
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from .files import private_file
 
 FORMAT = 1
 NAME = "capsule.zip"
@@ -52,12 +53,11 @@ class CapsuleError(Exception):
 def write(path: str, manifest: dict[str, Any], arrays: Mapping[str, bytes]) -> None:
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in arrays.items()}
     text = json.dumps({"format": FORMAT, **manifest, "arrays": digests}, allow_nan=False).encode()
-    with zipfile.ZipFile(path + ".tmp", "w") as archive:
+    with private_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(MANIFEST, text, zipfile.ZIP_DEFLATED)
         archive.writestr(DIGEST, hashlib.sha256(text).hexdigest())
         for name, content in arrays.items():
             archive.writestr(name, content)
-    os.replace(path + ".tmp", path)
 
 
 def read(path: str) -> tuple[dict[str, Any], dict[str, bytes]]:

@@ -6,6 +6,7 @@ import os
 from typing import Any, Callable, Dict, Protocol
 
 from . import capsule
+from .files import private_file
 from .lab import NotRun
 
 SCRIPT_NAME = "reproduce.py"
@@ -36,8 +37,8 @@ def save(
     capsule.write(path, {**manifest, **programs}, arrays)
     if "op" in packed:
         script = os.path.join(folder, SCRIPT_NAME)
-        with open(script, "w", encoding="utf-8") as file:
-            file.write(script_for(packed["op"].program))
+        with private_file(script) as file:  # it spells out the op's scalar arguments
+            file.write(script_for(packed["op"].program).encode())
     return {"path": path, "script": script, "left_out": left_out}
 
 
