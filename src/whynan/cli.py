@@ -50,7 +50,8 @@ def main() -> None:
         # On Windows, Click would otherwise expand wildcards and variables in the script's arguments.
         app(prog_name="whynan", windows_expand_args=False)
     except UsageError as error:
+        from whynan.probe.core.evidence import masked
         from whynan.render.console import say
 
-        say(str(error))
+        say(masked(str(error)))
         sys.exit(error.exit_status)

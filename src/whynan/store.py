@@ -76,7 +76,7 @@ class RunFolder:
                 return self.out / REPORT_NAME
             from whynan.render import html, pages
 
-            page = html.document(pages.page_of(report))
+            page = html.document(pages.page_of(evidence.masked(report)))
             for folder in folders:
                 (folder / PAGE_NAME).write_text(page, encoding="utf-8")
         except OSError as error:
@@ -111,7 +111,8 @@ def load_json(path: Path, kind: str, newest_format: int) -> Json:
     try:
         if path.stat().st_size > _MOST_FILE_BYTES:
             raise UsageError(f"{path} is larger than {_MOST_FILE_BYTES >> 20} MB, so it is no {kind} of whynan's.")
-        content = json.loads(path.read_bytes())
+        # An older whynan masked nothing.
+        content = evidence.masked(json.loads(path.read_bytes()))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError):

@@ -6,6 +6,7 @@ from whynan.logs.fields import Line
 from whynan.logs.findings import Finding, find
 from whynan.logs.parser import Parser
 from whynan.logs.suspects import Clue, Evidence
+from whynan.probe.core.evidence import masked
 from whynan.store import Json
 
 _MOST_SUSPECTS = 4
@@ -42,7 +43,7 @@ def diagnose(parser: Parser, has_skimmed: bool) -> Json:
         "problems": [],
         "next": None if saw_loss else _command(_RUN[0], "Watches the loss and the gradients, with no log needed."),
     }
-    return result | _explained(parser, finding) if finding else result
+    return masked(result | _explained(parser, finding)) if finding else result
 
 
 def _explained(parser: Parser, finding: Finding) -> Json:
@@ -89,7 +90,8 @@ def _ranked(clues: list[Clue]) -> list[Json]:
 
 def _quoted(lines: Iterable[Line | None]) -> list[Json]:
     distinct = sorted(dict.fromkeys(filter(None, lines)), key=lambda line: line.number)
-    return [{"number": line.number, "text": line.text[:_LONGEST_QUOTE]} for line in distinct]
+    # Masked before it is cut, since half a secret may no longer look like one.
+    return [{"number": line.number, "text": masked(line.text)[:_LONGEST_QUOTE]} for line in distinct]
 
 
 def _command(command: str, why: str) -> Json:

@@ -6,8 +6,11 @@ import contextlib
 import json
 import math
 import os
+import sys
 import time
-from typing import Any
+from typing import Any, TypeVar, cast
+
+from . import secrets
 
 FORMAT = 1
 SUFFIX = ".evidence.json"
@@ -21,14 +24,22 @@ FRAMEWORK_MARK = "framework-"
 UNSAVED_MARK = "unsaved"
 _WRITE_PERIODS_SECONDS = 2, 4, 8, 16, 32, 64
 _SHARE_SPENT_WRITING = 0.002
+Content = TypeVar("Content")
+
+
+def masked(content: Content) -> Content:
+    """Without secrets. Those that this process was given are known by value, so a message cannot echo them either."""
+    variables = (f"{name}={os.environ.get(name)}" for name in list(os.environ))
+    known = secrets.values_in(tuple(variables)) + secrets.values_in(tuple(map(str, getattr(sys, "argv", ()))))
+    return cast(Content, secrets.mask_json(content, known))
 
 
 def write_json(path: str, content: dict[str, Any], indent: int | None = None) -> None:
-    """Replace `path` in one move, so that a reader or a kill never finds half a file."""
+    """Replace `path` in one move, so that a reader or a kill never finds half a file. Secrets are masked."""
     draft = f"{path}.{os.getpid()}.tmp"
     try:
         with open(draft, "w", encoding="utf-8") as file:
-            file.write(json.dumps(content, indent=indent, allow_nan=False))
+            file.write(json.dumps(masked(content), indent=indent, allow_nan=False))
     except OSError:
         with contextlib.suppress(OSError):
             os.remove(draft)

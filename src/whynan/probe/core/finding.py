@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any, Callable, Dict
 
 from . import landscape, source
-from .evidence import number
+from .evidence import masked, number
 from .facts import CPU, MACHINE_CAUSES, REPLAY, Facts
 from .link_verdict import remarks_on_ranks
 from .origin import Origin
@@ -143,7 +143,7 @@ def _place(site: Site | None) -> dict[str, Any]:
 def in_one_line(finding: dict[str, Any]) -> str:
     place = f", at {finding['file']}:{finding['line']}" * bool(finding["file"])
     fix = next((f" Fix: {each['summary']} {each['code'] or ''}" for each in finding["fixes"] if each["verified"]), "")
-    return (
+    return masked(
         f"cause: {finding['cause']} ({finding['confidence']}), step {finding['step']}{place}. {finding['summary']}{fix}"
     )
 
@@ -165,7 +165,7 @@ def traced_to(spoiler_of: Callable[[str], Facts | None]) -> Amendment:
 
 def capsule_manifest(facts: Facts) -> dict[str, Any]:
     """What a capsule says of its finding. It goes to strangers, so it has no path or source."""
-    found, trial = to_json(facts), facts.trial
+    found, trial = masked(to_json(facts)), facts.trial
     return {
         "finding": {field: found[field] for field in ("cause", "confidence", "summary", "step", "phase", "op")},
         "recorded": {

@@ -62,7 +62,7 @@ class Remedy:
     def covers(self, site: Site | None) -> bool:
         if site is None or site.function != self.function or _file_name(site) != self.file:
             return False
-        return self.source is None or source.text_of(site) == self.source
+        return self.source is None or source.is_quoted_by(site, self.source)
 
 
 def shapes_of(shapes: Any) -> str:

@@ -1,4 +1,4 @@
-"""Read the user's source, and spell a fix as an edit of it."""
+"""Read the user's source, and spell a fix as an edit of it. Whatever is quoted has its secrets masked."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import ast
 import linecache
 import re
 from collections.abc import Collection
+from functools import lru_cache
 
+from . import secrets
 from .sites import Site
 
 _OPERATORS = {ast.Div: "div", ast.Pow: "pow", ast.Mod: "remainder", ast.Mult: "mul"}
@@ -15,13 +17,25 @@ _NEEDS_NO_BRACKETS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript)
 
 
 def text_of(site: Site) -> str:
-    return linecache.getline(site.file, site.line).strip()
+    return "".join(text for _, text in context_of(site, 0)).strip()
+
+
+def is_quoted_by(site: Site, quote: str) -> bool:
+    """A mask in the quote stands for anything, so it also outlives a change of the secret."""
+    return secrets.hidden_in(quote, linecache.getline(site.file, site.line).strip()) is not None
 
 
 def context_of(site: Site, reach: int = 3) -> list[tuple[int, str]]:
-    numbers = range(max(1, site.line - reach), site.line + reach + 1)
-    lines = [(number, linecache.getline(site.file, number)) for number in numbers]
-    return [(number, line.rstrip()) for number, line in lines if line]
+    lines = linecache.getlines(site.file)
+    masked = _masked_lines("".join(lines))
+    numbers = range(max(1, site.line - reach), min(site.line + reach, len(lines)) + 1)
+    return [(number, masked[number - 1].rstrip()) for number in numbers]
+
+
+@lru_cache(maxsize=8)
+def _masked_lines(source: str) -> list[str]:
+    """The file is read from its top, since the name that gives a secret away may be many lines above it."""
+    return secrets.mask_source(source).split("\n")
 
 
 def with_operand_wrapped(site: Site, calls: Collection[str], operand: int, wrapper: str) -> str | None:
@@ -52,7 +66,8 @@ def with_operand_wrapped(site: Site, calls: Collection[str], operand: int, wrapp
         opens_call = before[-2:-1].isidentifier() or before[-2:-1] in (")", "]")
         if before.endswith("(") and after.startswith(")") and not opens_call:
             before, after = before[:-1], after[1:]
-    return (before + wrapper.format(text) + after).strip()
+    above = "".join(linecache.getlines(site.file)[: target.lineno - 1])
+    return _masked_lines(above + before + wrapper.format(text) + after)[target.lineno - 1].strip()
 
 
 def _operands(node: ast.AST, calls: Collection[str]) -> list[ast.expr]:
@@ -71,5 +86,6 @@ def _operands(node: ast.AST, calls: Collection[str]) -> list[ast.expr]:
 
 def tiny_literal(site: Site, below: float) -> float | None:
     """An epsilon on this line that a narrow dtype rounds to 0."""
-    numbers = map(float, re.findall(r"(?<![\w.])\d+\.?\d*[eE]-\d+", text_of(site).partition("#")[0]))
+    code = linecache.getline(site.file, site.line).partition("#")[0]
+    numbers = map(float, re.findall(r"(?<![\w.])\d+\.?\d*[eE]-\d+", code))
     return next((number for number in numbers if 0 < number < below), None)
