@@ -1,3 +1,14 @@
-from whynan.cli import main
+"""Where `whynan` and `python -m whynan` begin."""
 
-main()
+from whynan.isolation import isolate
+
+
+def main() -> None:
+    isolate()
+    from whynan import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()
