@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import jax
@@ -30,6 +31,12 @@ def named(name: str) -> Any:
     if device is None:
         raise NotRun(f"There is no device {name} here; JAX has {', '.join(present)}.")
     return device
+
+
+def free_memory() -> int:
+    """On all the accelerators together. The CPU does not say."""
+    known = [stats for device in jax.local_devices() if "bytes_limit" in (stats := device.memory_stats() or {})]
+    return sum(stats["bytes_limit"] - stats["peak_bytes_in_use"] for stats in known) if known else sys.maxsize
 
 
 def choose(asked: str | None) -> str:

@@ -8,6 +8,7 @@ from types import CodeType
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import core
 
 from ..core.sites import Locator
@@ -48,6 +49,39 @@ def frames_of(eqn: Any) -> list[tuple[CodeType, int]]:
     rules = (at for at, (code, _) in enumerate(frames) if code.co_filename.endswith(_DIFFERENTIATOR))
     start = next((at + 1 for at in rules if frames[at][0].co_name == "process_primitive"), 0)
     return frames[start:]
+
+
+def is_finiteness_test(eqn: Any) -> bool:
+    name = eqn.primitive.name
+    return name == "is_finite" or (name == "ne" and eqn.invars[0] is eqn.invars[1])
+
+
+def has_finiteness_test(closed: Any) -> bool:
+    """Outside what is differentiated."""
+    outside = [eqn for eqn in opened(closed)[0].eqns if scope_of(eqn) == OUTSIDE]
+    inner = (jaxpr for eqn in outside for jaxpr in core.jaxprs_in_params(eqn.params))
+    return any(map(is_finiteness_test, outside)) or any(map(has_finiteness_test, inner))
+
+
+def donated_in(closed: Any) -> list[int]:
+    """The positions of the arguments that the traced call of a compiled function consumes."""
+    jaxpr = opened(closed)[0]
+    pairs = (pair for eqn in jaxpr.eqns for pair in zip(eqn.invars, eqn.params.get("donated_invars", ())))
+    donated = {id(variable) for variable, is_donated in pairs if is_donated}
+    return [at for at, variable in enumerate(jaxpr.invars) if id(variable) in donated]
+
+
+def overwrite(array: Any, values: Any) -> bool:
+    """Points the array at other buffers, as JAX does for its own mutable references. Other users keep the old ones."""
+    try:
+        with jax.transfer_guard("allow"):
+            values = np.asarray(values).astype(array.dtype)
+            new = jax.device_put(values, array.sharding) if array.committed else jax.numpy.array(values)
+        new.aval = array.aval  # which may be weakly typed
+        array._replace_with(new)
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return False
+    return True
 
 
 def bind(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.trace import Role
+from . import internals
 from .flow import Flow, Flows
 
 _RUNNING_STATISTIC = re.compile(r"(stats?|running|ema)\b.*(mean|var)")
@@ -23,6 +24,17 @@ class Arguments:
         self._leaves, self._tree = jax.tree_util.tree_flatten((args, kwargs))
         self._places = [at for at, leaf in enumerate(self._leaves) if isinstance(leaf, (jax.Array, np.ndarray))]
         self.arrays = [self._leaves[at] for at in self._places]
+
+    @property
+    def on_devices(self) -> list[Any]:
+        return [each for each in self.arrays if isinstance(each, jax.Array)]
+
+    def whole(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = self._tree.unflatten(self._leaves)
+        return args, kwargs
+
+    def put(self, at: int, array: Any) -> None:
+        self.arrays[at] = self._leaves[self._places[at]] = array
 
     @property
     def signature(self) -> Any:
@@ -76,6 +88,8 @@ class Layout:
             self._find_gradients(
                 [each for each in floats if each.at in moved], [each for each in inputs if each.at in flows.read]
             )
+        self.weight_shapes = tuple(inputs[at].kind[0] for at in self.weights)
+        self.tests_gradients = bool(self.new_weights) and internals.has_finiteness_test(closed)
         self.names = [".".join(each.path) for each in inputs]
         self.roles = [Role.BATCH if each.kind[0] else Role.CONSTANT for each in inputs]
         for at, source in self.successors.items():

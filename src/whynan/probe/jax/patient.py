@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import jax
 import jax.numpy as jnp
 
@@ -11,8 +9,8 @@ from ..core import remedy as actions
 from ..core.healing import MOST_RETRIES, Mended
 from ..core.lab import Lab, NotRun
 from ..core.remedy import Remedy
-from .measure import Measurement, Numbers
-from .step import Call
+from .call import Call
+from .measure import Measurement
 
 
 class JaxPatient:
@@ -38,10 +36,10 @@ class JaxPatient:
             numbers = Measurement(call).read()
             # A faulty device can return finite garbage, so two runs must agree.
             mark = Mended(numbers.loss, numbers.gradient_norm or numbers.weight_norm)
-            if _is_sound(numbers) and any(map(mark.agrees_with, accepted)):
+            if numbers.are_sound and any(map(mark.agrees_with, accepted)):
                 self._mended = Mended(numbers.loss, numbers.gradient_norm)
                 return
-            accepted += [mark] * _is_sound(numbers)
+            accepted += [mark] * numbers.are_sound
         raise NotRun("no two runs of the step were sound and agreed")
 
     def _take_back(self) -> None:
@@ -53,7 +51,3 @@ class JaxPatient:
 
     def commit(self) -> Mended | None:
         return self._mended
-
-
-def _is_sound(numbers: Numbers) -> bool:
-    return math.isfinite((numbers.loss or 0) + (numbers.gradient_norm or 0) + numbers.weight_norm)

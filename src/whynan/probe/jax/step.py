@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,41 +10,29 @@ import jax
 import numpy as np
 
 from ..core.lab import Advice, NotRun
+from ..core.muting import muted
 from ..core.oplist import afresh, arrays
 from ..core.oplist.nodes import Cell, Ending, Node, Place, Step
 from ..core.oplist.replay import Replay
-from ..core.sites import Site, Where
+from ..core.sites import Site
 from ..core.trace import Given, Role
-from . import devices, internals, kernels
-from .layout import Arguments, Layout
+from . import internals, kernels
+from .call import Call
 from .places import Places
 from .walker import Walker
 
 _PASSES = ("algsimp", "constant_folding", "fusion")
 
 
-@dataclass
-class Call:
-    # It donates nothing, so the arguments outlive the call.
-    function: Any
-    arguments: Arguments
-    layout: Layout
-    where: Where
-    result: Any = None
-
-    @property
-    def device(self) -> str:
-        placed = (each for each in jax.tree_util.tree_leaves(self.result) if isinstance(each, jax.Array))
-        return devices.name_of(min(next(placed).sharding.addressable_devices, key=lambda device: device.id))
-
-
 class JaxStep(Step):
-    def __init__(self, call: Call, is_first: bool, first_state: afresh.State) -> None:
+    def __init__(self, call: Call, is_first: bool, first_state: afresh.State, is_stuck: bool) -> None:
+        """`is_stuck`: the step skips its own update, so the symptom is in the values that it tests."""
+        self._is_stuck, self.is_approximate = is_stuck, call.recalls_earlier_state
         self._call, self._is_first, self._first_state = call, is_first, first_state
         self._closed, _ = call.arguments.trace(call.function)
         self._places = Places()
-        # Running it whole would repeat its effects.
-        if not any(type(effect).__name__.endswith("IOEffect") for effect in self._closed.effects):
+        # Running it whole would repeat its effects, or hide what it tests.
+        if not is_stuck and not any(type(effect).__name__.endswith("IOEffect") for effect in self._closed.effects):
             self.uncompiled = Advice("Run the step uncompiled, which is much slower.", "with jax.disable_jit(): ...")
             self.optimisations = {
                 name: Advice(f"Turn XLA's pass {name} off.", f"XLA_FLAGS=--xla_disable_hlo_passes={name}")
@@ -55,10 +40,12 @@ class JaxStep(Step):
             }
 
     @cached_property
+    def _arguments(self) -> list[Any]:
+        return self._call.inputs()
+
+    @cached_property
     def _inputs(self) -> list[Any]:
-        if not all(getattr(each, "is_fully_addressable", True) for each in self._call.arguments.arrays):
-            raise NotRun("parts of its arrays are in other processes")
-        pairs = zip(self._call.arguments.arrays, self._closed.in_avals)
+        pairs = zip(self._arguments, self._closed.in_avals)
         return [
             kernels.to_data(each.astype(aval.dtype) if isinstance(each, np.ndarray) else each) for each, aval in pairs
         ]
@@ -70,11 +57,15 @@ class JaxStep(Step):
             from_start = self._is_first and role is not Role.BATCH and not arrays.is_finite(data)
             site = self._call.where.site if role is Role.BATCH else None
             cells.append([replay.given(data, Given(role, name, site, bad_from_start=from_start), device)])
-        results = [cell for (cell,) in Walker(replay, self._places, device).call(self._closed, cells)]
+        walker = Walker(replay, self._places, device)
+        results = [cell for (cell,) in walker.call(self._closed, cells)]
         if layout.loss is not None and results[layout.loss].data.ndim:
             mean = Node("mean loss", "mean", "mean", lambda data, *_: [np.asarray(data[0].mean())], Place())
             (results[layout.loss],) = replay.apply(mean, [results[layout.loss]])
-        return self._ending(results)
+        ending = self._ending(results)
+        if self._is_stuck:
+            ending.checked["gradients"] = walker.tested
+        return ending
 
     def _ending(self, results: Sequence[Cell]) -> Ending:
         layout = self._call.layout
@@ -91,7 +82,7 @@ class JaxStep(Step):
         return next((place.site for place in updating if place.site), None)
 
     def run_compiled(self, without: str | None = None, peek: Sequence[Hashable] = ()) -> Ending:
-        return self._run_whole(self._call.arguments.arrays, without, peek)[0]
+        return self._run_whole(self._arguments, without, peek)[0]
 
     def _run_whole(
         self, inputs: Sequence[Any], without: str | None, peek: Sequence[Hashable]
@@ -109,7 +100,7 @@ class JaxStep(Step):
         if without is not None:
             function = jax.jit(function, compiler_options={"xla_disable_hlo_passes": without})
         try:
-            with contextlib.redirect_stdout(io.StringIO()), jax.debug_nans(False):
+            with muted(), jax.debug_nans(False):
                 results = [kernels.to_data(each) for each in jax.tree_util.tree_leaves(function(*inputs))]
                 jax.effects_barrier()
         except Exception as error:  # XLA's errors have no common class across releases
@@ -120,12 +111,13 @@ class JaxStep(Step):
         return ending, results
 
     def train_afresh(self, divisor: float, updates: int) -> list[float]:
-        layout, inputs = self._call.layout, self._call.arguments.arrays
+        layout = self._call.layout
         if not layout.new_weights or self._first_state.keys() != set(layout.successors.values()):
             raise NotRun("the first weights were not kept, or the update is not part of the function")
 
         def advance(state: afresh.State) -> tuple[Ending, afresh.State]:
-            ending, results = self._run_whole([state.get(at, each) for at, each in enumerate(inputs)], None, ())
+            inputs = [state.get(at, each) for at, each in enumerate(self._arguments)]
+            ending, results = self._run_whole(inputs, None, ())
             return ending, {source: results[at] for at, source in layout.successors.items()}
 
         return afresh.train(advance, self._first_state, set(layout.weights), divisor, updates)

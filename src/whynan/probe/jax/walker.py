@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.lab import NotRun
+from ..core.oplist import arrays
 from ..core.oplist.nodes import Cell, Node
 from ..core.oplist.replay import Replay
 from ..core.trace import Given, Role
@@ -38,6 +39,8 @@ class Walker:
         self._replay, self._places = replay, places
         self._lanes = [Lane(device)]
         self._axis_sizes: dict[str, int] = {}
+        # What the update found not to be finite.
+        self.tested: Cells = []
 
     def call(self, closed: Any, inputs: Sequence[Cells], outer: Standing | None = None) -> list[Cells]:
         jaxpr, constants = internals.opened(closed)
@@ -64,6 +67,8 @@ class Walker:
         name, params = eqn.primitive.name, eqn.params
         if name in _PASSES_ON or not eqn.outvars:  # the latter prints, or calls back
             return inputs
+        if standing.place.phase == "update" and internals.is_finiteness_test(eqn):
+            self.tested += [cell for cell in inputs[0] if not arrays.is_finite(cell.data)]
         if name in internals.CALLS:
             return self.call(internals.body_of(eqn), inputs, standing)
         if name == "cond":
