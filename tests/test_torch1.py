@@ -246,14 +246,14 @@ def test_loss_scaler_may_skip_overflows_but_not_a_singularity(job):
     for step in range(12):
         x, y = batch(step)
         model.zero_grad()
-        scaler.scale(1e3 * F.cross_entropy(model(x, step == 8), y)).backward()
+        scaler.scale(1e3 * F.cross_entropy(model(x, step >= 8), y)).backward()
         if not all(weight.grad.isfinite().all() for weight in model.parameters()):
             scaler._scale /= 1e20
             print("skipped", step)
     """
     )
-    assert_blames(ran, "math", "sqrt", fix=False, step=8)
-    assert ran.stdout == "skipped 0\n"
+    assert_blames(ran, "math", "sqrt", fix=False, step=9)
+    assert ran.stdout == "skipped 0\nskipped 8\n"
 
 
 @pytest.mark.parametrize(("talks", "cause"), [(False, "data"), (True, "unknown")])
@@ -301,3 +301,57 @@ def test_a_weight_that_the_step_may_have_spoiled_is_not_said_to_have_been_bad_be
     finding = job.run(test_leftovers.centred("a parameter", fault="X[43] = 0")).finding
     assert (finding["cause"], finding["confidence"]) == ("state", "possible")
     assert "fails from finite values too" in finding["summary"]
+
+
+def test_a_dead_run_keeps_its_checkpoint_and_trains_on_from_the_rescue_file(job):
+    source = """
+    net, first = nn.Sequential(mlp(), nn.BatchNorm1d(3)), 0
+    adam = torch.optim.Adam(net.parameters(), 1e-2)
+    # resume
+    try:
+        for step in range(first, 12):
+            x, y = batch(step)
+            adam.zero_grad()
+            F.cross_entropy(net(x * (math.nan if step == 5 and len(sys.argv) == first + 1 else 1)), y).backward()
+            adam.step()
+            if step % 4 == 3:
+                torch.save(net.state_dict(), f"{step}.pt")
+    finally:
+        torch.save({"model": net}, "final.pt")
+        print(all(each.isfinite().all() for each in net.state_dict().values()), net[1].weight.tolist())
+    """
+    ran = job.write(source).by_default()
+    assert (ran.status, ran.report["stopped"], ran.report["rescue"]["updates"]) == (86, True, 5), ran.stderr
+    assert ran.stdout.startswith("True") and [path.name for path in sorted(job.folder.glob("*.pt"))] == [
+        "3.pt",
+        "final.pt",
+    ]
+    sound = job.unwatched("sound").stdout
+    lines = "\n    ".join([*ran.report["rescue"]["load"], "first = 5"])
+    assert job.write(source.replace("# resume", lines)).unwatched().stdout == sound
+
+
+def test_a_sweep_goes_on_and_replays_leave_no_trace(job):
+    source = """
+    import pickle, types, multiprocessing
+    seen, results = [], []
+    class Square(torch.autograd.Function):
+        forward = backward = staticmethod(lambda context, x: x * x)
+    class Net(nn.Linear):
+        def forward(self, x):
+            self.notes.calls["forward"] += 1
+            return super().forward(x)
+    for spoiled in (None, 2, None):
+        model = Net(8, 3)
+        model.notes = types.SimpleNamespace(calls={"forward": 0})
+        model.register_forward_hook(lambda *_: seen.append(1))
+        train(model, lambda step, x, y: F.cross_entropy(model(x / (step != spoiled)), y), 4)
+        results.append((model.notes.calls, len(seen), model(X).sum()))
+        torch.save(results, "results.pt")
+    with multiprocessing.Pool(1) as pool:
+        pool.apply(torch.save, (X, "pooled.pt"))
+    print(results, pickle.loads(pickle.dumps([Square.apply, torch.Tensor.relu]))[0](torch.load("pooled.pt")[0]))
+    """
+    ran = job.write(source).by_default()
+    assert (ran.status, ran.finding["step"], ran.outcomes["replay"]) == (0, 6, "nonfinite"), ran.stderr
+    assert ran.stdout == job.unwatched().stdout

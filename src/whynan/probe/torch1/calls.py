@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import operator
 import threading
 from collections.abc import Iterator
+from types import MethodType
 from typing import Any, Callable, Dict, Protocol, Tuple
 
 from torch import Tensor
@@ -43,7 +46,8 @@ class Ear(threading.local):
 class NativeFunction:
     """Like the function that it stands for, it does not bind as a method, and it pickles and compares as that."""
 
-    def __init__(self, ear: Ear, native: Any) -> None:
+    def __init__(self, ear: Ear, native: Any, name: str = "") -> None:
+        self._name = name or native.__name__
         self._ear, self.__wrapped__, self.__name__ = ear, native, native.__name__
         self.__qualname__, self.__doc__, self.__module__ = native.__qualname__, native.__doc__, native.__module__
 
@@ -51,7 +55,7 @@ class NativeFunction:
         listener = self._ear.listener
         if listener is None:
             return self.__wrapped__(*args, **kwargs)
-        return listener.op(self.__wrapped__, self.__name__, args, kwargs)
+        return listener.op(self.__wrapped__, self._name, args, kwargs)
 
     def __eq__(self, other: object) -> bool:
         return other is self or other is self.__wrapped__
@@ -65,6 +69,36 @@ class NativeFunction:
     def __reduce__(self) -> Any:
         reduced = self.__wrapped__.__reduce__()
         return reduced if isinstance(reduced, str) else (getattr, reduced[1])
+
+
+class FunctionApply:
+    """Stands for `autograd.Function.apply`, a native class method."""
+
+    def __init__(self, ear: Ear, native: Any) -> None:
+        self._ear, self._native = ear, native
+
+    def __get__(self, instance: Any, kind: type) -> NativeFunction:
+        return NativeFunction(self._ear, self._native.__get__(None, kind), kind.__name__)
+
+
+class WatchedMethod:
+    """For a class of the script's, which cloudpickle sends by value. It goes without the probe."""
+
+    # Out of `__dict__`, which `functools.wraps` copies to a scheduler's wrapper.
+    __slots__ = ("__dict__", "_original", "_watched")
+
+    def __init__(self, original: Function, watched: Function) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._watched = original, watched
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._watched(*args, **kwargs)
+
+    def __get__(self, instance: Any, kind: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, ((self._original,), 0)
 
 
 def overheard(ear: Ear, name: str, original: Function) -> Function:

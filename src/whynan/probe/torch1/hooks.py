@@ -12,7 +12,7 @@ from ..core import process
 from ..core.lab import NotRun
 from ..core.session import Session
 from . import internals
-from .calls import Function, NativeFunction, overheard, tensors_in
+from .calls import Args, Function, FunctionApply, Kwargs, NativeFunction, WatchedMethod, overheard, tensors_in
 from .replay import Replay
 from .tape import Tape
 from .watch import Watch
@@ -29,7 +29,9 @@ def install(session: Session) -> None:
     guest.wrap(torch.optim.Optimizer, "_hook_for_profile", probe.optimizer_made)
     guest.wrap(torch.optim.Optimizer, "zero_grad", probe.unrecorded)
     guest.wrap(torch.cuda.amp.GradScaler, "scale", partial(probe.preceded_by, probe.loss_scaled))
-    guest.wrap(torch, "save", partial(probe.preceded_by, probe.saving))
+    guest.wrap(torch, "save", probe.save)
+    guest.wrap(torch, "load", partial(probe.preceded_by, probe.loading))
+    guest.wrap(nn.Module, "load_state_dict", partial(probe.preceded_by, probe.loading_into))
     guest.follow(probe.forked, probe.finish)
     if session.settings.seed is not None:
         torch.manual_seed(session.settings.seed)
@@ -47,16 +49,16 @@ class _Probe:
         self._in_backward = False
         self._updating: set[int] = set()
 
-    def _guarded(self, check: Function, *args: Any) -> None:
+    def _guarded(self, check: Function, *args: Any) -> Any:
         if not self.tape.on or not self.session.active or isinstance(self.ear.listener, Replay):
-            return
+            return None
         try:
             with self.ear.lent_to(None):
-                if not internals.is_being_compiled():
-                    check(*args)
+                return None if internals.is_being_compiled() else check(*args)
         except Exception as error:
             self.tape.on = False
             self.session.fail(error)
+            return None
 
     def _refuse_in_replay(self) -> None:
         if isinstance(self.ear.listener, Replay):
@@ -72,18 +74,15 @@ class _Probe:
         _wrappers.extend(wrappers.values())
         for name in internals.tensor_methods():
             guest.wrap(Tensor, name, partial(overheard, ear, name))
+            method = getattr(Tensor, name)
+            method.__module__, method.__qualname__ = "torch", f"Tensor.{name}"  # where pickle will look
         self._overhear_indexing()
         for name in ("data", "T"):
             field = getattr(Tensor, name)
             read, write = overheard(ear, name, field.__get__), overheard(ear, f"set_{name}_", field.__set__)
             guest.replace(Tensor, name, property(read, write))
         guest.wrap(torch.autograd, "grad", partial(overheard, ear, "grad"))
-        native_apply = internals.function_apply()
-
-        def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
-            return overheard(ear, kind.__name__, native_apply.__get__(None, kind))(*args, **kwargs)
-
-        guest.replace(torch.autograd.Function, "apply", classmethod(apply))
+        guest.replace(torch.autograd.Function, "apply", FunctionApply(ear, internals.function_apply()))
 
     def _overhear_indexing(self) -> None:
         def subclassed(kind: type[Tensor], /, **kwargs: Any) -> None:
@@ -115,6 +114,7 @@ class _Probe:
             run = partial(original, tensors, grad_tensors, retain_graph, create_graph, *rest, **kwargs)
             if self._in_backward:  # a checkpoint runs one of its own
                 return run()
+            self._guarded(self.watch.before_backward)
             roots = tensors_in(tensors)
             seeds = list(grad_tensors) if isinstance(grad_tensors, (tuple, list)) else [grad_tensors] * len(roots)
             check = partial(self._guarded, self.watch.after_backward, roots, seeds, retain_graph or create_graph)
@@ -142,9 +142,8 @@ class _Probe:
     def _adopt(self, optimizer: Any) -> None:
         self.watch.optimizers.add(optimizer)
         kind = type(optimizer)
-        if getattr(kind.step, "watched_by", None) is not self:
-            self.session.guest.wrap(kind, "step", self.optimizer_step)
-            kind.step.watched_by = self
+        if not isinstance(kind.step, WatchedMethod):
+            self.session.guest.replace(kind, "step", WatchedMethod(kind.step, self.optimizer_step(kind.step)))
 
     def optimizer_step(self, original: Function) -> Function:
         def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -185,22 +184,38 @@ class _Probe:
 
     def preceded_by(self, check: Function, original: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            self._guarded(check, (*args, *kwargs.values()))
+            self._guarded(check, args, kwargs)
             return original(*args, **kwargs)
 
         return call
 
-    def loss_scaled(self, arguments: tuple[Any, ...]) -> None:
-        self.watch.loss_scaled(*arguments)
+    def save(self, original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = {**dict(zip(("obj", "f"), args)), **kwargs}
+            self._guarded(self.watch.check_weights_updated_by_hand)
+            is_good = self._guarded(self.watch.checkpoints.before_save, given.get("obj"), given.get("f"))
+            result = original(*args, **kwargs)
+            if is_good:
+                self._guarded(self.session.stopping.old_checkpoints.release, given.get("f"))
+            return result
 
-    def saving(self, _: object) -> None:
-        self.watch.check_weights_updated_by_hand()
+        return call
+
+    def loss_scaled(self, args: Args, kwargs: Kwargs) -> None:
+        self.watch.loss_scaled(*args, *kwargs.values())
+
+    def loading(self, args: Args, kwargs: Kwargs) -> None:
+        self.watch.checkpoints.file_read(args[0] if args else kwargs.get("f"))
+
+    def loading_into(self, args: Args, _: Kwargs) -> None:
+        self.watch.checkpoints.module_loaded(args[0])
 
     def forked(self) -> None:
         self.session.restart()
         self.watch.restart()
 
     def finish(self) -> None:
+        self.session.stopping.begin_ending()
         self._guarded(self.watch.finish)
         self.tape.on = False
         self.session.finish()

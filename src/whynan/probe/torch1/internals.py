@@ -17,6 +17,8 @@ from ..core.sites import Locator, Where
 
 _C: Any = torch._C
 _LOCATOR = Locator(os.path.dirname(torch.__file__))
+# As it is before the probe wraps it.
+save = torch.save
 _NOT_COMPUTATION = frozenset({
     "tensor", "from_numpy", "size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "data_ptr",
     "storage", "storage_offset", "storage_type", "get_device", "as_subclass", "backward", "result_type",
@@ -121,6 +123,12 @@ def buffers_of(module: nn.Module) -> Any:
 
 def parameters_of(module: nn.Module) -> Any:
     return module._parameters
+
+
+def hooks_outside(modules: list[nn.Module]) -> list[Any]:
+    """Those for all modules, and those on the weights."""
+    shared = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_")]
+    return [*shared, *(weight._backward_hooks for module in modules for weight in module.parameters(recurse=False))]
 
 
 def tracks_batch_statistics(module: nn.Module) -> bool:

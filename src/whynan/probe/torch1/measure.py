@@ -28,7 +28,11 @@ def read(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[flo
 
 
 def are_finite(tensors: Sequence[Tensor]) -> bool:
-    return all(map(math.isfinite, read([], tensors)[1]))
+    return all(which_are_finite(tensors))
+
+
+def which_are_finite(tensors: Sequence[Tensor]) -> list[bool]:
+    return list(map(math.isfinite, read([], tensors)[1]))
 
 
 def _reals(tensor: Tensor) -> Tensor:

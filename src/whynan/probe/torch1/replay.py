@@ -6,12 +6,15 @@ import math
 import time
 import weakref
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..core import signals
 from ..core.lab import NotRun, Outcome
+from ..core.object_state import ObjectState
 from ..core.oplist.nodes import Place
 from ..core.origin import ALLOCATIONS
 from ..core.sites import Where, site_of
@@ -36,6 +39,11 @@ class Scene:
     givens: dict[int, Given]
     paths: dict[int, str]
 
+    @cached_property
+    def objects(self) -> ObjectState:
+        modules, passed = self.step.modules, [call.template for call in self.step.calls]
+        return ObjectState([*modules, *passed, *internals.hooks_outside(modules)], (nn.Module,), "torch")
+
 
 class Replay:
     def __init__(self, scene: Scene, change: Unchanged, deadline: float, tracer: StepTracer | None = None) -> None:
@@ -48,13 +56,17 @@ class Replay:
         self.symptom: Value | None = None
 
     def run(self) -> Outcome:
+        with signals.deferred():
+            return self._run()
+
+    def _run(self) -> Outcome:
         step = self._scene.step
         if not step.goals or not all(step.goals) or any(call.template is None for call in step.calls):
             raise NotRun("the calls that led to it were not recorded")
         if any(type(module).__name__ in _ENGINES for module in step.modules):
             raise NotRun("the model is sharded")
         try:
-            with sandbox(step.modules):
+            with sandbox(step.modules, self._scene.objects):
                 for call in step.calls:
                     self._repeat(call)
                 return self._judge([self._results[goal.call][goal.slot] for goal in step.goals if goal])

@@ -15,11 +15,15 @@ from ..core import machine
 from ..core.facts import Fix
 from ..core.history import Reading
 from ..core.lab import Sighting
+from ..core.oplist.models import Model, Models
 from ..core.overflows import Overflows
 from ..core.session import Session
 from ..core.sites import Where
+from ..core.stop_policy import AT_FINDING
 from . import internals, measure
+from .checkpoints import Checkpoints
 from .lab import WholeStepLab
+from .rescue import State, weights_of
 from .tape import Call, Step, Tape
 
 _UPGRADE = (
@@ -44,6 +48,16 @@ class Watch:
         self._weights: dict[int, tuple[weakref.ref[Tensor], float, bool]] = {}
         self._updated_by_hand: list[Tensor] = []
         self._loss_places: set[object] = set()
+        self._models = Models(self._session, lambda model: measure.are_finite(list(model.weights.values())))
+        self.checkpoints = Checkpoints(self._session, self._models)
+        self._model: Model | None = None
+        # The last backward pass was bad, and no update has followed it yet.
+        self._awaits_update = False
+        self._scale: float | None = None
+        # The call that made a bad loss, which the script has looked at and so far left alone.
+        self._inspected: int | None = None
+        self._state: weakref.ref[State] | None = None
+        self._session.stopping.keep_now = self._keep
 
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
         if scaler.is_enabled() and isinstance(loss, Tensor):
@@ -51,10 +65,30 @@ class Watch:
 
     def scalar_inspected(self, value: Tensor, call: Call) -> None:
         """A script that looks at its loss first may never call backward on a bad one."""
-        if call.place in self._loss_places and self._session.finding is None and not math.isfinite(value.item()):
-            loss = value.item()
+        if call.place not in self._loss_places or call.order == self._inspected:
+            return
+        session = self._session
+        if session.finding is not None and not session.stopping.weights_finite:
+            return
+        if self._inspected is not None:
+            self._inspected = None
+            session.update_skipped(self._model)
+        if math.isfinite(loss := value.item()):
+            return
+        self._inspected = call.order
+        if session.finding is None:
             suspect = self._suspect(Step([value], [None]), "forward", f"the loss was {loss}", call.where, loss)
-            self._report(*suspect, step=self._session.steps)
+            self._report(*suspect, step=session.steps)
+
+    def before_backward(self) -> None:
+        """Bad gradients that are still there belong to an update that is being accumulated."""
+        self._inspected, self.checkpoints.read_from = None, []
+        if self._awaits_update and self._model is not None:
+            weights = list(self._model.weights.values())
+            if measure.are_finite([*_gradients_of(weights), *weights]):
+                self._awaits_update, self._updated_by_hand = False, []
+                self._overflows.skipped()
+                self._session.update_skipped(self._model)
 
     def _learn_loss_places(self, step: Step) -> None:
         """The loss may have been divided, for accumulation, after the script looked at it."""
@@ -77,15 +111,23 @@ class Watch:
         if not number:
             self._describe_run(step)
         self.check_weights_updated_by_hand()
+        if self._updated_by_hand and not (self._awaits_update and session.stopping.weights_finite):
+            self._updated(self._updated_by_hand)
         optimized = {id(weight) for optimizer in self.optimizers for weight in _weights_of(optimizer)}
         self._updated_by_hand = [] if optimized & set(map(id, step.leaves)) else step.leaves
         weights = self._updated_by_hand or [w for w in step.leaves if id(w) in optimized or _is_parameter(w)]
+        self._follow(step, weights)
         self._weigh([weight for weight in weights if not self._is_known(weight)])
         if not math.isfinite(gradient_norm) and not scaler:
             self._weigh(weights)  # L-BFGS moves them between the calls of its closure
         self._weights = {key: kept for key, kept in self._weights.items() if kept[0]() is not None}
         weight_norm = math.hypot(*(norm for _, norm, _ in self._weights.values() if math.isfinite(norm)))
         session.add_step(Reading(number, loss, gradient_norm, weight_norm, self._learning_rate()))
+        self._awaits_update, self._scale = not math.isfinite(gradient_norm), scale if scaler else None
+        if self._awaits_update and self._updated_by_hand and not scaler:
+            self._keep(is_last_chance=False)
+        elif not self._awaits_update and session.stopping.weights_finite and session.stopping.rescue.is_snapshot_due:
+            session.stopping.rescue.snapshot(self._read_state, session.updates)
 
         if not math.isfinite(loss or 0):
             suspect = self._suspect(step, "forward", f"the loss was {loss}", where, loss)
@@ -104,35 +146,70 @@ class Watch:
     def _bad_gradients(self, lab: WholeStepLab, sighting: Sighting, scale: float | None, raised: bool) -> None:
         if raised:
             self._report(lab, sighting)
+        elif not self._session.stopping.weights_finite:
+            self._session.count_bad_step(sighting.step)
+        elif self._overflows.is_suspicious(scale) and self._is_more_than_overflow(lab, scale):
+            self._report(lab, sighting)
         elif scale is not None:
-            # A replay has no loss scale, so it fails only where no scale would help.
-            is_due = self._overflows.is_worth_testing(sighting.step, True) and self._session.experiments_allowed
-            if is_due and (lab.fails_again() or scale < 1):
-                self._report(lab, sighting)
-            else:
-                self._session.skipped_steps += 1
+            self._session.skipped_steps += 1
         elif self._pending is None:
             lab.step.weights_then = {id(weight): weight.detach().clone() for weight in self._updated_by_hand}
             self._pending = lab, sighting
 
+    def _is_more_than_overflow(self, lab: WholeStepLab, scale: float | None) -> bool:
+        """A replay has no GradScaler's scale, so it fails only where no scale would help."""
+        is_worth_replay = scale is not None and self._session.experiments_allowed and self._session.wants_diagnosis
+        return self._overflows.is_hopeless(scale) or (is_worth_replay and lab.fails_again())
+
+    def _follow(self, step: Step, weights: list[Tensor]) -> None:
+        if weights:
+            self._model = self._models.stepping(weights)
+            buffers = (buffer for module in step.modules for _, buffer in internals.buffers_of(module).items())
+            self._model.companions.add([buffer for buffer in buffers if type(buffer) is Tensor])
+
+    def _read_state(self) -> State:
+        state = State(self._models.current, list(self.optimizers), self._state() if self._state else None)
+        self._state = weakref.ref(state)
+        return state
+
+    def _keep(self, is_last_chance: bool = True) -> None:
+        if self._session.stopping.weights_finite and self._models.current and self._models.are_finite():
+            self._session.stopping.rescue.keep(self._read_state, self._session.updates, is_last_chance)
+
+    def _updated(self, weights: list[Tensor]) -> None:
+        self._awaits_update, self._inspected = False, None
+        self._overflows.updated(self._scale)
+        self._session.stopping.updated(self._model_of(weights), self._were_finite(weights))
+
+    def _model_of(self, weights: list[Tensor]) -> Model | None:
+        owners = (model for model in self._models.current if weights and id(weights[0]) in model.weights)
+        return next(owners, self._model)
+
+    def _were_finite(self, weights: list[Tensor]) -> bool:
+        """When they were last weighed."""
+        return all(math.isfinite(self._weights[id(weight)][1]) for weight in weights if id(weight) in self._weights)
+
     def _gradients_sound(self) -> None:
-        self._overflows.end_streak()
         if self._pending is not None:
             self._session.note_discarded(self._pending[1].step)
             self._pending = None
 
     def before_update(self, optimizer: Any) -> None:
+        if self._awaits_update and not measure.are_finite(_gradients_of(_weights_of(optimizer))):
+            self._keep()
         if self._pending is None:
             return
         if not measure.are_finite(_gradients_of(_weights_of(optimizer))):
-            self._report(*self._pending)
+            self._report(*self._pending, is_fatal=True)
         elif measure.are_finite(_gradients_of(self._pending[0].step.leaves)):  # else they are another optimizer's
             self._gradients_sound()
 
     def after_update(self, optimizer: Any) -> None:
         self._tape.last_update = internals.where_called()
-        self._check(_weights_of(optimizer))
+        self._check(weights := _weights_of(optimizer))
         self._session.updates += 1
+        if weights:
+            self._updated(weights)
 
     def check_weights_updated_by_hand(self) -> None:
         self._check(self._updated_by_hand)
@@ -143,9 +220,14 @@ class Watch:
             self._session.note_unused(self._pending[1].step)
 
     def _check(self, weights: list[Tensor]) -> None:
-        if self._weigh(weights) and self._session.finding is None:
-            what, where = "an update left a weight that is not finite", self._tape.last_update
-            self._report(*(self._pending or self._suspect(Step([], []), "update", what, where)), weights_hit=True)
+        if not self._weigh(weights):
+            return
+        try:
+            if self._session.finding is None or (self._pending is not None and self._session.wants_fatal_diagnosis):
+                what, where = "an update left a weight that is not finite", self._tape.last_update
+                self._report(*(self._pending or self._suspect(Step([], []), "update", what, where)), weights_hit=True)
+        finally:  # a stop may have put them back
+            self._session.stopping.measured(self._model_of(weights), measure.are_finite(weights))
 
     def _is_known(self, weight: Tensor) -> bool:
         return id(weight) in self._weights and self._weights[id(weight)][0]() is weight
@@ -168,12 +250,13 @@ class Watch:
         number, update_site = session.steps - 1, self._tape.last_update.site
         return lab, Sighting(number, session.updates, phase, what, where.site, False, loss, update_site=update_site)
 
-    def _report(self, lab: WholeStepLab, sighting: Sighting, **details: Any) -> None:
+    def _report(self, lab: WholeStepLab, sighting: Sighting, is_fatal: bool = False, **details: Any) -> None:
         session, self._pending = self._session, None
         distributed = torch.distributed
         rank = distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
         may_be_innocent = rank is not None and sighting.phase == "backward" and session.finding is None
-        if may_be_innocent and session.settings.stop and session.experiments_allowed and not lab.fails_again():
+        stops_here = session.settings.stop == AT_FINDING
+        if may_be_innocent and stops_here and session.experiments_allowed and not lab.fails_again():
             time.sleep(_SECONDS_LEFT_TO_GUILTY_RANK)  # a launcher ends every rank when one exits
 
         def amend(finding: dict[str, Any]) -> None:
@@ -184,7 +267,11 @@ class Watch:
                 finding["cause"] = "unknown"
                 finding["summary"] += " It meets a singularity, where ordinary rounding can make that difference."
 
-        session.diagnose(lab, replace(sighting, **details), amend)
+        if is_fatal and session.wants_fatal_diagnosis:
+            session.count_bad_step(sighting.step)
+            session.diagnose_fatal(lab, replace(sighting, **details), amend)
+        else:
+            session.diagnose(lab, replace(sighting, **details), amend)
 
     def _learning_rate(self) -> float | None:
         rates = [group.get("lr") for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -204,7 +291,7 @@ def _is_parameter(tensor: Tensor) -> bool:
 
 
 def _weights_of(optimizer: Any) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+    return [weight for weight in weights_of(optimizer) if weight.grad is not None]
 
 
 def _gradients_of(weights: list[Tensor]) -> list[Tensor]:
