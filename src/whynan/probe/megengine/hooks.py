@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -35,6 +36,8 @@ def install(session: Session) -> None:
         patch(megengine.Tensor, "_set_name", probe.naming)
     patch(megengine.jit.trace, "__call__", probe.traced_call)
     patch(megengine, "save", probe.saving)
+    patch(megengine, "load", probe.loading)
+    patch(Module, "load_state_dict", probe.restoring)
     if hasattr(megengine, "amp"):
         patch(megengine.amp.GradScaler, "backward", probe.scaled_backward)
     session.guest.follow(probe.forked, probe.finish)
@@ -215,11 +218,44 @@ class _Probe:
         return call
 
     def saving(self, original: Function) -> Function:
-        def save(*args: Any, **kwargs: Any) -> Any:
-            self._guarded(self.watch.catch_up)
-            return original(*args, **kwargs)
+        def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == self.watch.thread:
+                self._guarded(self.watch.settle)
+            self._on_any_thread(self.watch.before_save, obj, f)
+            return original(obj, f, *args, **kwargs)
 
         return save
+
+    def loading(self, original: Function) -> Function:
+        def load(f: Any, *args: Any, **kwargs: Any) -> Any:
+            loaded = original(f, *args, **kwargs)
+            if not isinstance(f, str):  # for a path, the original opens it and calls this again
+                self._on_any_thread(self.watch.after_load, loaded, f)
+            return loaded
+
+        return load
+
+    def restoring(self, original: Function) -> Function:
+        def load_state_dict(*args: Any, **kwargs: Any) -> Any:
+            is_trainer = threading.get_ident() == self.watch.thread
+            if is_trainer:
+                self._guarded(self.watch.catch_up)
+            result = original(*args, **kwargs)
+            if is_trainer:
+                self._guarded(self.watch.models.measure)
+            return result
+
+        return load_state_dict
+
+    def _on_any_thread(self, check: Function, *args: Any) -> None:
+        """The op hook is the training thread's to switch."""
+        if threading.get_ident() == self.watch.thread:
+            self._guarded(check, *args)
+        elif self.session.active:
+            try:
+                check(*args)
+            except Exception as error:
+                self.session.fail(error)
 
     def forked(self) -> None:
         # Freeing the parent's tensors would wait for a thread that the child does not have.
@@ -228,6 +264,7 @@ class _Probe:
         self._begin()
 
     def finish(self) -> None:
+        self.session.stopping.begin_ending()
         with contextlib.suppress(*internals.KERNEL_ERRORS):
             self._guarded(self.watch.finish)
         self.session.finish()

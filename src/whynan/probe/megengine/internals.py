@@ -193,6 +193,15 @@ def slots_of(optimizer: Any, weight: Any) -> dict[str, Any]:
     return dict(optimizer._state.get(weight, {}))
 
 
+def state_of(module: Any, prefix: str = "") -> dict[str, Any]:
+    """Like `state_dict`, but with the tensors themselves, which that reshapes for BatchNorm."""
+    found: dict[str, Any] = {}
+    kinds = Tensor, megengine.module.Module
+    for name, held in module._flatten(recursive=False, with_key=True, predicate=lambda each: isinstance(each, kinds)):
+        found.update({prefix + name: held} if isinstance(held, Tensor) else state_of(held, f"{prefix}{name}."))
+    return found
+
+
 def optimizer_shell(optimizer: Any, groups: list[dict[str, Any]], slots: dict[Any, Any] | None) -> Any:
     """The same rule for other weights. Without `slots`, its state is fresh."""
     shell = copy.copy(optimizer)

@@ -42,7 +42,7 @@ def _reduced(op: Any, tensor: Any) -> Any:
 
 
 def _norm(sum_of_squares: float, tensor: Any) -> float:
-    if math.isfinite(sum_of_squares):
+    if sum_of_squares != math.inf:
         return math.sqrt(sum_of_squares)
     with np.errstate(all="ignore"):  # the squares of finite numbers can overflow float32
         return arrays.norm([tensor.numpy()])

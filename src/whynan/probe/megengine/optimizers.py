@@ -6,6 +6,7 @@ import contextlib
 import math
 import tempfile
 import weakref
+from collections.abc import Hashable
 from typing import IO, Any
 
 import numpy as np
@@ -37,6 +38,14 @@ class Update:
         kept = {name: internals.snapshot(slot) if isinstance(slot, Tensor) else slot for name, slot in slots.items()}
         # Some optimizers add the weight decay to the gradient that they were given.
         return internals.snapshot(weight), weight.grad.detach(), kept
+
+    def values_before(self) -> dict[Hashable, Any]:
+        """By the keys of `state.Parameters`."""
+        found: dict[Hashable, Any] = {}
+        for key, (weight, _, slots) in self._before.items():
+            found[key] = weight
+            found.update(((key, name), slot) for name, slot in slots.items())
+        return found
 
     def harmed(self, weight: Any) -> bool:
         """An infinity that was there before may be a mask."""

@@ -28,6 +28,8 @@ class Backward:
     scale: float
     has_gap: bool
     loss: float | None
+    # See `Seen.factors`.
+    factors: tuple[float, float] | None = None
 
 
 class BackwardStep(Step):

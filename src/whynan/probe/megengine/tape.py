@@ -66,6 +66,8 @@ class Tape:
         self.has_gap = not internals.SEES_EVERY_OP
         self.is_in_function = False
         self._function_repeats = True
+        # The last op, if it multiplied by a number that no weight went into: its result, the operand and the number.
+        self._product: tuple[Ref, Any, Any] | None = None
         self._refs: dict[int, Ref] = {}
         self._declared: dict[int, tuple[Role, Any]] = {}
         self._from_weights: set[int] = set()
@@ -89,9 +91,18 @@ class Tape:
         elif name in _SELECTIONS and self._picks_samples(op, inputs):
             self._keep(outputs, Role.BATCH)
         elif outputs:
-            self._add(op, [self.ref(tensor) for tensor in inputs], outputs)
+            refs = [self.ref(tensor) for tensor in inputs]
+            result, self._product = self._add(op, refs, outputs), None
+            if name == "Elemwise" and len(refs) == 2 and refs[0].uses_weights != refs[1].uses_weights:
+                operand, number = inputs if refs[0].uses_weights else inputs[::-1]
+                if op.mode == type(op).Mode.MUL:
+                    self._product = result, internals.snapshot(operand), internals.snapshot(number)
         if (len(self._refs) > _MOST_IDLE_VALUES or self._elements > _MOST_IDLE_ELEMENTS) and not self.is_recording:
             self.release()
+
+    def factors_of(self, loss: Any) -> Sequence[Any]:
+        product = self._product
+        return product[1:] if product is not None and product[0] is self.ref(loss) else ()
 
     def ref(self, tensor: Any) -> Ref:
         number = value_number(tensor)
@@ -174,7 +185,7 @@ class Tape:
             if len(remembered) > 20 * _MOST_IDLE_VALUES:
                 remembered.clear()
         self._from_weights.update(number for number, ref in self._refs.items() if ref.uses_weights)
-        self._refs, self._elements = {}, 0
+        self._refs, self._elements, self._product = {}, 0, None
 
     def _role_of(self, tensor: Any, number: int) -> Role:
         if number in self._from_weights or internals.needs_gradient(tensor):

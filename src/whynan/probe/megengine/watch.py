@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import math
 import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, Callable
 
 import numpy as np
+from megengine import Parameter, Tensor
 
 from ..core.healing import SkippedUpdates
 from ..core.lab import Sighting
 from ..core.oplist.lab import OpListLab
+from ..core.oplist.models import Model, Models, Tensors
 from ..core.oplist.monitor import Monitor, Seen
 from ..core.oplist.nodes import CPU
 from ..core.session import Session
 from ..core.sites import Where
-from . import internals, measure
+from . import checkpoints, internals, measure
 from .framework import MEGENGINE
 from .optimizers import FirstWeights, Update
 from .patient import MegEnginePatient
 from .program import Names
+from .state import Parameters
 from .steps import Backward, BackwardStep, UpdateStep
 from .tape import Tape
 
@@ -46,6 +54,37 @@ class Watch:
         self._unjudged: Callable[[], Seen] | None = None
         # The last backward pass's weights with their value numbers, until an update is seen.
         self._awaiting_update: list[tuple[Any, int]] = []
+        # The same weights' values, by id.
+        self._values_before: dict[Hashable, Any] = {}
+        self._is_harm_unreported = False
+        self.thread = threading.get_ident()
+        self.models, self._model = Models(session, self._is_finite), Model()
+        self._optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        # Weights that had an infinity under a finite loss.
+        self._masks = Tensors()
+        # While the running statistics are not finite, these are their last values that were.
+        self._earlier_statistics: dict[int, Any] = {}
+        self._are_statistics_spoiled = False
+        session.stopping.keep_now = self._keep_now
+
+    def _are_sound(self, weights: Sequence[Any], norms: Sequence[float]) -> bool:
+        pairs = zip(weights, norms)
+        return all(math.isfinite(norm) or (norm == math.inf and id(each) in self._masks) for each, norm in pairs)
+
+    def _is_finite(self, model: Model, earlier: dict[Hashable, Any] | None = None) -> bool:
+        weights = list(model.weights.values())
+        (norms,) = measure.Norms([(earlier or {}).get(id(each), each) for each in weights]).read()
+        return self._are_sound(weights, norms)
+
+    def _state(self, earlier: dict[Hashable, Any] | None = None) -> Parameters:
+        statistics = self._earlier_statistics.items() if self._are_statistics_spoiled else ()
+        return Parameters(self.models.current, list(self._optimizers), dict([*statistics, *(earlier or {}).items()]))
+
+    def _keep_now(self, earlier: dict[Hashable, Any] | None = None) -> None:
+        """An update holds the values that it replaces until it is checked, so a healthy run needs no copy."""
+        stopping, models = self._session.stopping, self.models.current
+        if models and stopping.weights_finite and all(self._is_finite(model, earlier) for model in models):
+            stopping.rescue.keep(partial(self._state, earlier), self._session.updates, is_last_chance=True)
 
     def before_backward(self, manager: Any, losses: list[Any], seeds: list[Any]) -> Backward:
         self._judge_backward()
@@ -56,7 +95,16 @@ class Watch:
         loss = measure.total(losses) if losses else None
         if self._session.healer is not None:
             self._patient = MegEnginePatient(tape, internals.attached_to(manager), losses, self._skipped)
-        return Backward([tape.ref(each) for each in losses], seeds, leaves, statistics, scale, tape.has_gap, loss)
+        refs, factors = [tape.ref(each) for each in losses], self._factors(losses, seeds)
+        return Backward(refs, seeds, leaves, statistics, scale, tape.has_gap, loss, factors)
+
+    def _factors(self, losses: list[Any], seeds: list[Any]) -> tuple[float, float] | None:
+        if self.scaler is not None or len(losses) != 1:
+            return None
+        pair = (losses[0], *seeds) if seeds else self._tape.factors_of(losses[0])
+        if len(pair) != 2 or not isinstance(pair[1], Tensor) or math.prod(internals.shape_of(pair[1])) != 1:
+            return None
+        return measure.total(pair[:1]), measure.total(pair[1:])
 
     def after_backward(self, manager: Any, backward: Backward) -> None:
         session, tape, where = self._session, self._tape, _here()
@@ -66,12 +114,23 @@ class Watch:
         norms, is_first = measure.Norms(gradients, weights, statistics), session.steps == 0
         if is_first:
             self._describe_run(weights)
+        self.thread = threading.get_ident()
+        # An attack on a model, or a gradient penalty, attaches the batch.
+        trained = [each for each in weights if isinstance(each, Parameter)]
+        self._model = model = self.models.stepping(trained) if trained else self._model
+        model.companions.add(statistics)
+        if not self._are_statistics_spoiled:
+            self._earlier_statistics = dict(tape.earlier_statistics)
         # A scaler that never changes its scale never skips an update either.
         scale = backward.scale if self.scaler is not None and self.scaler.growth_interval else None
 
         def see() -> Seen:
             of_gradients, of_weights, of_statistics = norms.read()
             spoiled = [held for held, norm in zip(statistics, of_statistics) if not math.isfinite(norm)]
+            self._are_statistics_spoiled = bool(spoiled) or (self._are_statistics_spoiled and not statistics)
+            if math.isfinite(backward.loss or 0) and session.finding is None:
+                self._masks.add([each for each, norm in zip(weights, of_weights) if norm == math.inf])
+            is_in_place = internals.updates_in_place() and self._are_sound(weights, of_weights)
             return Seen(
                 backward.loss,
                 math.hypot(*of_gradients) / (scale or 1) if of_gradients else None,
@@ -83,6 +142,9 @@ class Watch:
                 learning_rate=self._learning_rate,
                 update_site=lambda: self._update_where.site,
                 patient=self._patient,
+                model=model,
+                state_before=self._state if is_in_place else None,
+                factors=backward.factors,
             )
 
         self._unjudged = see
@@ -91,14 +153,19 @@ class Watch:
         if is_first or self._patient or not math.isfinite(backward.loss or 0) or internals.updates_in_place():
             self._judge_backward()
         self._awaiting_update = [(weight, internals.value_number(weight)) for weight in weights]
+        self._values_before = {id(ref.owner): ref.tensor for ref in backward.leaves if ref.owner is not None}
         tape.end_step()
         for gradient in gradients:
             tape.declare_gradient(gradient)
 
-    def _judge_backward(self) -> None:
+    def _judge_backward(self, keep: Callable[[], None] | None = None) -> None:
+        """`keep` needs to know what the pass did to the statistics, and must come before any stop."""
         see, self._unjudged = self._unjudged, None
-        if see is not None:
-            self._monitor.after_step(see())
+        seen = see and see()
+        if keep is not None:
+            keep()
+        if seen is not None:
+            self._monitor.after_step(seen)
 
     def _record(self, backward: Backward, is_first: bool, by_gradients: bool) -> BackwardStep:
         seconds = self._session.settings.budget_seconds * _RETRAINING_SHARE
@@ -116,6 +183,7 @@ class Watch:
     def before_update(self, optimizer: Any) -> Update | None:
         if not self._session.steps:
             return None
+        self._optimizers[optimizer] = None
         if self._session.experiments_allowed:
             self._first_weights.keep(optimizer)
         rate = optimizer.param_groups[0].get("lr")
@@ -127,22 +195,24 @@ class Watch:
         return Update(optimizer)
 
     def after_update(self, update: Update) -> None:
-        self._awaiting_update = []
+        session = self._session
+        self._awaiting_update, self._values_before = [], {}
         self._skipped.give_back()
-        weight_norms = measure.Norms(update.weights)
-        self._judge_backward()
+        (norms,) = measure.Norms(update.weights).read()
+        suspects = (weight for weight, norm in zip(update.weights, norms) if not math.isfinite(norm))
+        harmed = next(filter(update.harmed, suspects), None) if session.stopping.weights_finite else None
+        self._judge_backward(partial(self._keep_now, update.values_before()) if harmed is not None else None)
         if not update.weights:  # a GradScaler took the gradients away
             return
-        harmed = None
-        if self._session.finding is None:
-            (norms,) = weight_norms.read()
-            suspects = (weight for weight, norm in zip(update.weights, norms) if not math.isfinite(norm))
-            harmed = next(filter(update.harmed, suspects), None)
-        if harmed is None or self._monitor.pending is not None or internals.updates_in_place():
-            self._monitor.after_unrecorded_update(harmed is None, lambda: self._update_where.site)
+        is_sound = harmed is None and self._are_sound(update.weights, norms)
+        is_new = session.finding is None or (harmed is not None and session.wants_fatal_diagnosis)
+        if harmed is None or not is_new or self._monitor.pending is not None or internals.updates_in_place():
+            has_moved = self._model.has_moved(math.hypot(*(norm for norm in norms if math.isfinite(norm))))
+            self._monitor.after_unrecorded_update(is_sound, lambda: self._update_where.site, has_moved)
         else:
             self._blame_update(update, harmed)
-            self._session.updates += 1
+            self._monitor.after_update(False)
+            session.updates += 1
 
     def _blame_update(self, update: Update, weight: Any) -> None:
         session, site = self._session, self._update_where.site
@@ -158,18 +228,51 @@ class Watch:
 
     def catch_up(self) -> None:
         """For a step that no optimizer ended. A script may assign to its weights, which changes their numbers."""
-        self._judge_backward()
         changed = [weight for weight, number in self._awaiting_update if internals.value_number(weight) != number]
         if not changed:
+            self._judge_backward()
             return
-        self._awaiting_update = []
-        if self._monitor.pending is not None:
-            (norms,) = measure.Norms(changed).read()
-            self._monitor.after_update(all(map(math.isfinite, norms)))
+        before, self._awaiting_update, self._values_before = self._values_before, [], {}
+        (norms,) = measure.Norms(changed).read()
+        is_sound = self._are_sound(changed, norms)
+        self._judge_backward(None if is_sound else partial(self._keep_now, before))
+        is_sound = self._are_sound(changed, norms)  # the first step shows which weights are masks
+        # The next step can be replayed, and so says more than this update can.
+        self._is_harm_unreported = not is_sound and self._monitor.pending is None and self._session.finding is None
+        if not self._is_harm_unreported:
+            self._monitor.after_update(is_sound, self._model.has_moved(math.hypot(*norms)))
         self._session.updates += 1
 
-    def finish(self) -> None:
+    def settle(self) -> None:
+        """The script is about to do something with its weights other than train them. May raise the stop."""
         self.catch_up()
+        if self._is_harm_unreported and self._session.finding is None and not self.models.are_finite():
+            self._session.updates -= 1
+            self._monitor.after_unrecorded_update(False, lambda: None)
+        self._is_harm_unreported = False
+        self.models.measure()
+
+    def before_save(self, saved: Any, target: Any) -> None:
+        """May raise the stop."""
+        arrays = checkpoints.arrays_in(saved)
+        holds = partial(checkpoints.holds, Counter(map(checkpoints.size_of, arrays)))
+        if self.models.are_suspect and self._are_spoiled(arrays, holds):
+            self._session.stopping.before_bad_save(target)
+        elif arrays:
+            self.models.checkpointed(holds, target)
+
+    def after_load(self, loaded: Any, target: Any) -> None:
+        arrays = checkpoints.arrays_in(loaded)
+        holds = partial(checkpoints.holds, Counter(map(checkpoints.size_of, arrays)))
+        if arrays and not (self.models.are_suspect and self._are_spoiled(arrays, holds)):
+            self.models.checkpointed(holds, target)
+
+    def _are_spoiled(self, arrays: list[Any], holds: Callable[[Model], bool]) -> bool:
+        weights = [each for model in filter(holds, self.models.current) for each in model.weights.values()]
+        return checkpoints.are_spoiled(arrays, weights, list(self._masks.values()))
+
+    def finish(self) -> None:
+        self.settle()
         self._monitor.finish()
 
     def before_recording(self, manager: Any) -> None:
@@ -177,7 +280,7 @@ class Watch:
         if not self._tape.is_recording:
             self.catch_up()
         # Attaching changes the numbers too.
-        self._awaiting_update = []
+        self._awaiting_update, self._values_before = [], {}
 
     def note_trace(self) -> None:
         self._tape.has_gap = True

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from ..core.lab import NotRun
 from ..core.oplist import arrays
+from ..core.oplist.models import Model
 from ..core.oplist.nodes import Cell, Ending, Place, Step
 from ..core.oplist.replay import Replay
 from ..core.sites import Where, site_of
@@ -48,6 +49,12 @@ class Recording:
     roles: dict[int, Role] = field(default_factory=dict)
     # For each scaled loss, the loss and the scale.
     scalings: dict[int, Sequence[Any]] = field(default_factory=dict)
+    # The operands of each product of scalars.
+    products: dict[int, Sequence[Any]] = field(default_factory=dict)
+    # The variables that the forward pass wrote, such as running statistics.
+    buffers: list[Any] = field(default_factory=list)
+    # The one that a gradient has been taken for.
+    model: Model | None = None
     is_backward: bool = False
     forward: int | None = None
     search_from: int = 0
@@ -67,10 +74,21 @@ class Recording:
         self.makers.update(dict.fromkeys(results, len(self.entries)))
         if op == "Mul" and _is_scaling_a_loss():
             self.scalings[results[0]] = inputs
+        elif op == "Mul" and not self.is_backward and outputs[0].shape.rank == 0:
+            self.products[results[0]] = inputs
         where, scope = internals.LOCATOR.locate(sys._getframe(1)), internals.current_scope()
         self.entries.append(
             Entry(op, attrs or (), numbers, results, outputs[0].device, where, scope, self.is_backward, self.forward)
         )
+
+    def factors_of(self, loss: Any) -> tuple[float, float] | None:
+        """If it is the product of a result and of a number that was given."""
+        operands = self.products.get(number_of(loss), ())
+        for result, factor in (operands, operands[::-1]) if operands else ():
+            at = self.makers.get(number_of(factor))
+            if at is None or (self.entries[at].op == "Cast" and self.entries[at].inputs[0] not in self.makers):
+                return float(result), float(factor)
+        return None
 
     def maker_of(self, op: str, inputs: Sequence[Any] | None, outputs: Sequence[Any] | None) -> int | None:
         """A gradient function is given only the tensors that it needs of its forward op."""

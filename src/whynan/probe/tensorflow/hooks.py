@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, Callable
 
 import tensorflow as tf
 
 from ..core import process
 from ..core.session import Session
+from ..startup import when_imported
 from . import internals, notes, watch
 from .graph_step import Call
 from .internals import backprop, execute
@@ -17,6 +20,17 @@ from .sketch import PREFIX
 
 Function = Callable[..., Any]
 _FORWARD_OP = "_whynan_forward_op"
+# What savers and loaders call their arguments.
+_ROOTS, _TARGETS = ("model", "obj"), ("filepath", "file_prefix", "save_path", "export_dir")
+# Keras 3, the Keras 2 of TensorFlow 2.6 to 2.15 and after, and the one inside earlier releases.
+_KERAS_2 = ("keras.src", "keras", "tf_keras.src", "tensorflow.python.keras")
+_MODELS = ("keras.src.models.model", *(f"{package}.engine.training" for package in _KERAS_2))
+_FORMATS = (
+    "keras.src.saving.saving_lib",
+    "keras.src.legacy.saving.legacy_h5_format",
+    "tf_keras.src.saving.saving_lib",
+    *(f"{package}.saving{part}.hdf5_format" for package in _KERAS_2 for part in ("", ".legacy")),
+)
 
 
 def install(session: Session) -> None:
@@ -39,6 +53,26 @@ def install(session: Session) -> None:
     # TensorFlow's own debugging tools replace the second by a function that calls the first.
     patch(execute, "quick_execute", probe.execution)
     guest.replace(execute, "execute", execute.quick_execute)
+
+    def patch_any(owner: Any, wrap: Callable[[Function], Function], *names: str) -> None:
+        for name in (name for name in names if hasattr(owner, name)):
+            patch(owner, name, wrap)
+
+    def patch_keras(module: str) -> None:
+        owner: Any = sys.modules[module]
+        if module in _MODELS:
+            owner = getattr(owner, "Model", None)
+            patch_any(owner, probe.saving, "save", "save_weights", "export")
+            patch_any(owner, probe.loading, "load_weights", "set_weights")
+        else:
+            patch_any(owner, probe.saving, "save_model", "save_weights_only", "save_model_to_hdf5")
+            patch_any(owner, probe.loading_new, "load_model", "load_model_from_hdf5")
+
+    for module in (*_MODELS, *_FORMATS):
+        when_imported(module, partial(probe.guarded, patch_keras), guest)
+    patch_any(tf.train.Checkpoint, probe.saving, "save", "write", "_write")
+    patch_any(tf.train.Checkpoint, probe.loading, "restore", "read")
+    patch_any(tf.saved_model, probe.saving, "save")
     guest.follow(probe.forked, probe.finish)
     for name, graph in internals.functions_traced_so_far() if guest.is_temporary else ():
         notes.by_function[name] = notes.notes_of(graph)
@@ -47,6 +81,10 @@ def install(session: Session) -> None:
         process.seed_generators(session.settings.seed)
     if session.settings.cpu_only:
         tf.config.set_visible_devices([], "GPU")
+
+
+def _argument(position: int, names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return args[position] if len(args) > position else next((kwargs[name] for name in names if name in kwargs), None)
 
 
 class _Busy(threading.local):
@@ -133,6 +171,8 @@ class _Probe:
 
     def tape_opening(self, original: Function) -> Function:
         def enter(tape: Any) -> Any:
+            if tf.executing_eagerly():
+                self.guarded(self.watch.before_tape)
             result = original(tape)
             if tf.executing_eagerly():
                 self.guarded(self.watch.tape_opened)
@@ -205,13 +245,47 @@ class _Probe:
         self.session.fail(failure)
         return results
 
+    def saving(self, original: Function) -> Function:
+        def save(*args: Any, **kwargs: Any) -> Any:
+            if not tf.executing_eagerly():
+                return original(*args, **kwargs)
+            root, target = _argument(0, _ROOTS, args, kwargs), _argument(1, _TARGETS, args, kwargs)
+            self.guarded(self.watch.updates.check)
+            is_finite = self.guarded(self.watch.checkpoints.before_save, root, target)
+            result = original(*args, **kwargs)
+            if is_finite is not None and root is not None:
+                self.guarded(self.watch.checkpoints.after_save, root, target, is_finite)
+            return result
+
+        return save
+
+    def loading(self, original: Function) -> Function:
+        def load(root: Any, *args: Any, **kwargs: Any) -> Any:
+            if not tf.executing_eagerly():
+                return original(root, *args, **kwargs)
+            self.guarded(self.watch.updates.check)
+            result = original(root, *args, **kwargs)
+            self.guarded(self.watch.checkpoints.after_load, root, _argument(0, _TARGETS, args, kwargs))
+            return result
+
+        return load
+
+    def loading_new(self, original: Function) -> Function:
+        def load(*args: Any, **kwargs: Any) -> Any:
+            model = original(*args, **kwargs)
+            if tf.executing_eagerly():
+                self.guarded(self.watch.checkpoints.after_load, model, _argument(0, _TARGETS, args, kwargs))
+            return model
+
+        return load
+
     def forked(self) -> None:
         self.session.restart()
-        self.watch.monitor.restart()
+        self.watch.restart()
 
     def finish(self) -> None:
-        self.guarded(self.watch.updates.check)
-        self.guarded(self.watch.monitor.finish)
+        self.session.stopping.begin_ending()
+        self.guarded(self.watch.finish)
         self.session.finish()
         self.watch = watch.Watch(self.session)  # lets go of every tensor
         if self.session.guest.is_temporary:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ FunctionDef = function_pb2.FunctionDef
 Context = context.Context
 op_def = op_def_registry.get
 _run = execute.quick_execute
+# The base of every variable, module, layer and optimizer.
+Trackable = next(kind for kind in tf.Module.__mro__ if kind.__name__ == "Trackable")
 
 
 def run(name: str, outputs: int, inputs: Sequence[Any], attrs: Sequence[Any] = ()) -> list[Any]:
@@ -65,6 +68,44 @@ def listen(callback: Any, on: bool) -> None:
 def number_of(tensor: Any) -> int:
     """Unlike an `id`, it is never used again."""
     return int(tensor._id)
+
+
+def dtype_held_by(handle: Any) -> Any:
+    return tf.as_dtype(handle._handle_data.shape_and_type[0].dtype)
+
+
+def holds_numbers(handle: Any) -> bool:
+    """False too for what is no variable's handle."""
+    held = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
+    return len(held) == 1 and dtype_held_by(handle) not in (tf.string, tf.variant, tf.resource)
+
+
+def variables_under(root: Any) -> list[Any]:
+    """All that a checkpoint of it would hold."""
+    saver = sys.modules[tf.train.Checkpoint.__module__]
+    return [each for each in saver.list_objects(root) if isinstance(each, tf.Variable) or _is_keras_3_variable(each)]
+
+
+def _is_keras_3_variable(held: Any) -> bool:
+    return bool(getattr(type(held), "_should_act_as_resource_variable", False))
+
+
+def trained_by(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
+    """In the order of its slots."""
+    if hasattr(type(optimizer), "_create_all_weights"):
+        slots = getattr(optimizer, "_optimizer", optimizer)._slots  # a loss scaler wraps the real one
+        by_key = {getattr(each, "_unique_id", None): each for each in weights}
+        found = [by_key[key] for key in slots if key in by_key]
+    else:
+        found = list(getattr(optimizer, "_trainable_variables", ()))
+    return found or [each for each in weights if each.trainable]
+
+
+def optimizer_spelling(optimizer: Any, name: str) -> tuple[str, str]:
+    """The start of a call that makes its slots, and the expression that lists them."""
+    if hasattr(type(optimizer), "_create_all_weights"):
+        return f"{name}._create_all_weights", f"{name}.variables()"
+    return f"if not {name}.built: " * hasattr(optimizer, "built") + f"{name}.build", f"{name}.variables"
 
 
 def variable_holding(value: Any) -> Any:

@@ -94,7 +94,7 @@ def read(losses: Sequence[Any], tensors: Sequence[Any]) -> tuple[float, float]:
     sketch = _meter(tuple(tensor.dtype for tensor in inputs), len(losses))
     readings = readings_in(sketch, internals.run(sketch.name, sketch.outputs, inputs))
     norm = norm_of(readings.get(False, ()))
-    return sum(readings.get(True, ())), norm if math.isfinite(norm) else careful_norm(tensors)
+    return sum(readings.get(True, ())), careful_norm(tensors) if norm == math.inf else norm
 
 
 def careful_norm(tensors: Sequence[Any]) -> float:

@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..core.oplist.monitor import LEAST_OWN_SCALE
 from ..core.oplist.nodes import Place
 from ..core.sites import Site
 from . import internals
@@ -33,6 +34,8 @@ class Differentiation:
     gradients: list[str]
     # The positions in the graph of the ops that it made.
     ops: range
+    # If the loss is a product that may be a hand-written scaler's: the op, and which operand is the scale.
+    product: tuple[str, int] | None = None
 
 
 class Notes:
@@ -52,8 +55,9 @@ class Notes:
         scale = None
         if len(targets) == 1 and self._holds(targets[0]) and _is_scaling(targets[0].op):
             targets, scale = targets[0].op.inputs[:1], targets[0].op.inputs[1].name
+        product = _product(targets[0]) if scale is None and len(targets) == 1 and self._holds(targets[0]) else None
         losses, gradients = ([each.name for each in part if self._holds(each)] for part in (targets, gradients))
-        self.differentiations.append(Differentiation(losses, scale, gradients, self.ops_since(first_op)))
+        self.differentiations.append(Differentiation(losses, scale, gradients, self.ops_since(first_op), product))
 
     def _holds(self, tensor: Any) -> bool:
         return getattr(tensor, "graph", None) is self.graph and tensor.dtype.is_floating
@@ -102,6 +106,16 @@ def module_in(scope: str) -> str | None:
 
 def _is_scaling(op: Any) -> bool:
     return op.type == "Mul" and any(frame.name in LOSS_SCALERS for frame in op.traceback or ())
+
+
+def _product(loss: Any) -> tuple[str, int] | None:
+    for slot, operand in enumerate(loss.op.inputs) if loss.op.type == "Mul" and loss.shape.rank == 0 else ():
+        while operand.op.type in ("Cast", "Identity"):
+            operand = operand.op.inputs[0]
+        is_large = operand.op.type == "Const" and tf.get_static_value(operand) >= LEAST_OWN_SCALE
+        if is_large or operand.op.type in ("Placeholder", "ReadVariableOp"):
+            return loss.op.name, slot
+    return None
 
 
 def _place(op: Any, phase: str, forward: Hashable | None = None) -> Place:

@@ -11,12 +11,13 @@ import tensorflow as tf
 
 from ..core.sites import Site
 from ..core.trace import LARGEST, Role
-from . import devices, functions
+from . import devices, functions, internals
 from .functions import Function
 from .measure import Meter
 from .sketch import Edit, Path, Sketch, edited, reached
 
 LOSS, SCALE, GRADIENTS, WEIGHTS, RATE = "loss", "scale", "gradients", "weights", "rate"
+UNSCALED, FACTOR = "unscaled", "factor"
 _RUNNING_STATISTICS = ("moving_mean", "moving_variance")
 _OPTIMIZER_STATE = ("adam", "sgd", "rmsprop", "momentum", "velocity", "accumulator")
 
@@ -52,6 +53,10 @@ class Training:
         self.written = [state for state in self.states if state.is_written]
         self.weights = [state for state in self.states if state.role is Role.WEIGHT and state.dtype.is_floating]
         self.updates_weights = any(state.is_written for state in self.weights)
+        # A GAN's step reads the other half's weights too.
+        self.trained = [state for state in self.weights if state.is_written or not self.updates_weights]
+        others = (state for state in self.written if state not in self.trained)
+        self.companions = [state for state in others if internals.holds_numbers(inputs[state.at])]
         self._reaches_loss = any(each.differentiations for each, path in reached(function) if path is not None)
         self.returned_loss = None if self._reaches_loss else _returned_loss(graph)
         self.statistics = [state for state in self.written if self._must_be_finite(state)]
@@ -77,6 +82,10 @@ class Training:
         for label, reference, dtype in differentiated_in(function):
             device = function.nodes[reference.partition(":")[0]].device
             (meter.half_square if label == GRADIENTS else meter.total)(label, reference, dtype, device)
+        for name, slot in filter(None, (each.product for each in function.differentiations)):
+            node = function.nodes[name]
+            for label, reference in ((FACTOR, node.input[slot]), (UNSCALED, node.input[1 - slot])):
+                meter.total(label, reference, tf.as_dtype(node.attr["T"].type), node.device)
         for node in function.nodes.values():
             for reference, dtype in function.outputs_of(node) if functions.is_tapped(node.op) else ():
                 sketch.expose((path, reference), reference, dtype)

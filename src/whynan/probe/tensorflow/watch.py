@@ -6,7 +6,7 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,14 @@ import tensorflow as tf
 
 from ..core.lab import NotRun
 from ..core.oplist import afresh, arrays
+from ..core.oplist.models import Model, Models, Tensors
 from ..core.oplist.monitor import Monitor, Seen
 from ..core.oplist.nodes import CPU
 from ..core.oplist.replay import Baseline, Replay
 from ..core.session import Session
 from ..core.sites import Site
-from . import devices, internals, measure, notes, training
+from . import devices, internals, measure, notes, state, training
+from .checkpoints import Checkpoints
 from .eager import EagerStep, Recording
 from .framework import FRAMEWORK
 from .functions import Function
@@ -27,7 +29,7 @@ from .graph_step import Call, GraphStep
 from .measure import Readings
 from .patient import EagerPatient, GraphPatient, Standing
 from .sketch import Sketch
-from .training import GRADIENTS, LOSS, RATE, SCALE, WEIGHTS, Training
+from .training import FACTOR, GRADIENTS, LOSS, RATE, SCALE, UNSCALED, WEIGHTS, Training
 from .updates import Updates
 
 # A gradient whose squares overflow float32 has at least this norm.
@@ -45,7 +47,6 @@ class Watch:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.monitor = Monitor(session, FRAMEWORK)
-        self.updates = Updates(self.monitor)
         self.thread = _Thread()
         self._standing = Standing()
         for remedy in session.given_remedies:
@@ -53,18 +54,42 @@ class Watch:
         self._trainings: dict[str, Training | None] = {}
         self._first_values: dict[int, Any] = {}
         self._weight_norms: weakref.WeakKeyDictionary[Training, float] = weakref.WeakKeyDictionary()
+        self.restart()
+
+    def restart(self) -> None:
+        self.monitor.restart()
+        self.updates = Updates(self.monitor)
+        self.models = Models(self.session, state.is_finite)
+        self.checkpoints = Checkpoints(self.session, self.models)
+        # What forward passes write, and its values after the last one that had a finite loss.
+        self._buffers = Tensors()
+        self._sound_buffers: dict[int, Any] = {}
+        self.session.stopping.keep_now = self._keep_now
+
+    def _keep_now(self) -> None:
+        if self.models.are_finite() and self.models.current:
+            self.session.stopping.rescue.keep(self._state, self.session.updates, is_last_chance=True)
+
+    def _state(self, earlier: Mapping[int, Any] | None = None) -> state.Variables:
+        return state.Variables(self.models.current, {**self._sound_buffers, **(earlier or {})})
+
+    def finish(self) -> None:
+        self.updates.check()
+        self.monitor.finish()
+        self.models.measure()
 
     @property
     def wants_ops(self) -> bool:
         recording = self.thread.recording
         is_recording = recording is not None and (self.thread.open_tapes > 0 or recording.is_backward)
-        return self.session.active and (is_recording or self.updates.is_awaiting)
+        return self.session.active and (is_recording or self.updates.wants_ops)
 
     def op_ran(self, op: str, inputs: Sequence[Any], attrs: Sequence[Any], outputs: Sequence[Any]) -> None:
         recording = self.thread.recording
         if recording is not None and (self.thread.open_tapes or recording.is_backward):
             recording.add(op, inputs, attrs, outputs)
-        elif self.updates.is_awaiting:
+            recording.buffers += self.updates.written_by(op, inputs)
+        elif self.updates.wants_ops:
             self.updates.ran(op, inputs)
 
     def begin_call(self, name: str, inputs: Sequence[Any], attrs: Sequence[Any]) -> Call | None:
@@ -100,18 +125,48 @@ class Watch:
         norm_after = seen.weight_norm
         if step.updates_weights:
             seen.weight_norm = self._weight_norms.get(step)
+        weights = [call.inputs[each.at] for each in step.trained]
+        seen.model = model = self.models.stepping(weights) if weights else Model()
+        model.companions.add([call.inputs[each.at] for each in step.companions])
+        if step.updates_weights:
+            self._offer_state_before(call, seen)
+        else:
+            self._offer_state(seen, model, [call.inputs[each.at] for each in step.companions])
         patient = None
+        is_dodged = bool(seen.weights_are_sound) and not (seen.weights_moved or seen.bad_buffer or seen.loss_scale)
+        is_dodged = is_dodged and not _is_finite(seen)
         # Gradients that were merely returned cannot be taken back.
-        if self.session.healer is not None and step.updates_weights:
+        if self.session.healer is not None and step.updates_weights and not is_dodged:
             seen.patient = patient = GraphPatient(call, self._standing, partial(self._seen_in, call))
+        had_finding = self.session.finding is not None
         self.monitor.after_step(seen)
+        if is_dodged and not had_finding:
+            self.session.set_finding_aside()
         if norm_after is not None and math.isfinite(norm_after):
             self._weight_norms[step] = norm_after
         for each in self._trainings.values() if patient is not None and patient.changes_function else ():
             if each is not None:
                 each.twin = each.watched(self._standing.edit)
         if not step.updates_weights:
-            self.updates.expect([(call.inputs[state.at], state.dtype) for state in step.weights])
+            self.updates.expect(model, weights)
+
+    def _offer_state_before(self, call: Call, seen: Seen) -> None:
+        """Every call holds the values that it overwrote, so a healthy run needs no copy."""
+        if seen.weights_are_sound is not False or not self.session.stopping.weights_finite:
+            return
+        if state.are_finite([call.before[each.at] for each in call.training.trained]):
+            earlier = {internals.number_of(call.inputs[at]): value for at, value in call.before.items()}
+            seen.state_before = partial(self._state, earlier)
+
+    def _offer_state(self, seen: Seen, model: Model, buffers: Sequence[Any]) -> None:
+        """For a step whose update is still to come."""
+        if buffers:
+            model.companions.add(buffers)
+            self._buffers.add(buffers)
+        if self._buffers and math.isfinite(seen.loss or 0):
+            self._sound_buffers = {internals.number_of(handle): value for handle, value in state.read(self._buffers)}
+        if self.session.stopping.weights_finite and (_is_finite(seen) or self.models.are_finite()):
+            seen.state_before = self._state
 
     def _seen_in(self, call: Call, copy: Sketch, results: Sequence[Any]) -> Seen:
         """Its weight norm is the one after the call."""
@@ -121,13 +176,17 @@ class Watch:
             readings[LOSS] = [float(results[step.returned_loss])]
         scale = readings.get(SCALE, [None])[0]
         weight_norm = measure.norm_of(readings.get(WEIGHTS, ()))
-        if not math.isfinite(weight_norm):
+        if weight_norm == math.inf:
             weight_norm = measure.careful_norm(list(call.values_now(step.weights).values()))
         gradient_norm = measure.norm_of(readings[GRADIENTS]) / (scale or 1) if GRADIENTS in readings else None
-        if gradient_norm == math.inf and scale is None and step.updates_weights and math.isfinite(weight_norm):
+        loss = sum(readings[LOSS]) if LOSS in readings else None
+        is_survived = not math.isfinite((loss or 0) + (gradient_norm or 0)) and math.isfinite(weight_norm)
+        has_moved = is_survived and step.updates_weights and _has_moved(call)
+        if gradient_norm == math.inf and scale is None and has_moved:
             gradient_norm = _HUGE_NORM
+        is_product = len(readings.get(FACTOR, ())) == len(readings.get(LOSS, ())) > 0
         return Seen(
-            loss=sum(readings[LOSS]) if LOSS in readings else None,
+            loss=loss,
             gradient_norm=gradient_norm,
             weight_norm=weight_norm,
             site=_users_line,
@@ -137,6 +196,8 @@ class Watch:
             loss_scale=scale,
             learning_rate=readings.get(RATE, [None])[0],
             update_site=lambda: step.update_site or self.updates.where.site,
+            weights_moved=has_moved,
+            factors=(sum(readings[UNSCALED]), readings[FACTOR][0]) if is_product else None,
         )
 
     def _graph_step(self, call: Call, by_gradients: bool) -> GraphStep:
@@ -162,10 +223,14 @@ class Watch:
                 seen = Seen(loss, norm, None, _users_line, lambda _: self._graph_step(call, True), loss_scale=1)
                 self.monitor.after_step(seen)
 
+    def before_tape(self) -> None:
+        """May raise the stop, which must not leave the tape open."""
+        if not self.thread.open_tapes:
+            self.updates.check()
+
     def tape_opened(self) -> None:
         thread = self.thread
         if not thread.open_tapes:
-            self.updates.check()
             thread.recording, thread.unspent_tapes = Recording(), 0
         thread.open_tapes += 1
         thread.unspent_tapes += 1
@@ -205,11 +270,16 @@ class Watch:
         seen = Seen(loss, norm / (scale or 1), self.updates.weight_norm, _users_line, record, loss_scale=scale)
         seen.update_site = lambda: self.updates.where.site
         seen.patient = patient = EagerPatient(gradients) if self.session.healer else None
+        seen.factors = recording.factors_of(losses[0]) if len(losses) == 1 else None
+        seen.shares_update = recording.model is not None and self.updates.is_awaiting
+        handles = [weight.handle for weight in weights if weight.dtype.is_floating]
+        seen.model = recording.model = self.models.stepping(handles, recording.model if seen.shares_update else None)
+        buffers = (each for each in recording.buffers if id(each) not in recording.model.weights)
+        self._offer_state(seen, recording.model, list(filter(internals.holds_numbers, buffers)))
         self.monitor.after_step(seen)
         is_healed = patient is not None and self.session.has_healed(self.session.steps - 1)
-        self.updates.expect(
-            [(w.handle, w.dtype) for w in weights], undo=patient is not None and is_healed and patient.is_skipped
-        )
+        is_undone = patient is not None and is_healed and patient.is_skipped
+        self.updates.expect(recording.model, handles, is_undone, seen.shares_update)
         return _with_gradients(results, gradients, patient.gradients) if patient is not None and is_healed else None
 
     def _describe_eager_run(self, recording: Recording, gradients: Sequence[Any]) -> None:
@@ -223,6 +293,16 @@ class Watch:
         self.monitor.describe_run(
             sorted(used - {CPU}), next((d for d in ("bfloat16", "float16") if d in dtypes), "float32")
         )
+
+
+def _is_finite(seen: Seen) -> bool:
+    return math.isfinite((seen.loss or 0) + (seen.gradient_norm or 0))
+
+
+def _has_moved(call: Call) -> bool:
+    trained = call.training.trained
+    before, after = [call.before[each.at] for each in trained], list(call.values_now(trained).values())
+    return measure.read([], before) != measure.read([], after)
 
 
 def trained(sources: Any, results: Any) -> tuple[list[Any], list[Any]]:
