@@ -124,6 +124,11 @@ class Job:
         return self.write(source).watched(*flags, **options)
 
     def watched(self, *flags, **options):
+        """Most tests are about the finding, so the run ends there unless a flag says otherwise."""
+        flags = flags if {"--no-stop", "--fail-fast"} & set(flags) else ("--fail-fast", *flags)
+        return self.by_default(*flags, **options)
+
+    def by_default(self, *flags, **options):
         return self.whynan("run", *flags, "--", *self.python, "train.py", **options)
 
     def unwatched(self, *arguments, **options):
@@ -144,7 +149,7 @@ def assert_blames(ran, cause, op=None, fix=True, **fields):
 
 
 def assert_untouched(job, source, steps=None):
-    ran = job.run(source)
+    ran = job.write(source).by_default()
     assert (ran.status, ran.report["status"]) == (0, "healthy"), (ran.stderr, ran.report["probe_failure"])
     assert ran.stdout and ran.stdout == job.unwatched().stdout
     assert len(ran.own_lines) == 1

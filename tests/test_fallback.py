@@ -24,7 +24,7 @@ open("finished", "w")
 
 @needs_darknet
 def test_diverging_darknet_is_stopped(job):
-    ran = job.whynan("run", "--", *darknet_job.prepare(job.folder, rate=1, iterations=5000))
+    ran = job.whynan("run", "--fail-fast", "--", *darknet_job.prepare(job.folder, rate=1, iterations=5000))
     assert (ran.status, ran.finding["cause"], ran.report["stopped"]) == (86, "divergence", True)
     assert ran.finding["step"] < 10
     assert not (job.folder / "backup" / "net_final.weights").exists()
@@ -41,7 +41,7 @@ def test_healthy_darknet_is_left_alone(job):
 @pytest.mark.parametrize("python", ["isolated", pytest.param("old", marks=pytest.mark.old)])
 def test_python_that_keeps_the_probe_out(job, python):
     command = [sys.executable, "-Iu"] if python == "isolated" else [environment_python("3.7")]
-    ran = job.write(PRINTS_LOSSES, prelude="").whynan("run", "--", *command, "train.py")
+    ran = job.write(PRINTS_LOSSES, prelude="").whynan("run", "--fail-fast", "--", *command, "train.py")
     assert (ran.status, ran.finding["step"], ran.finding["confidence"]) == (86, 20, "possible")
     assert not (job.folder / "finished").exists()
     assert "Traceback" not in ran.stderr

@@ -131,11 +131,11 @@ def test_script_keeps_the_terminal(job):
 
 
 @posix_only
-def test_child_is_followed_and_the_shell_around_it_is_stopped(job):
+def test_child_is_followed_and_the_shell_around_it_goes_on(job):
     (job.folder / "elsewhere").mkdir()
-    ran = job.write(FAULTY).whynan("run", "--", "sh", "-c", "cd elsewhere; python ../train.py; sleep 20; touch ../late")
+    ran = job.write(FAULTY).whynan("run", "--", "sh", "-c", "cd elsewhere; python ../train.py; touch ../late")
     assert_blames(ran, "data", step=2)
-    assert not (job.folder / "late").exists()
+    assert (job.folder / "late").exists()
 
 
 @pytest.mark.parametrize("method", ["spawn", pytest.param("fork", marks=posix_only)])

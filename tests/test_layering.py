@@ -37,7 +37,7 @@ def is_allowed(parts, name, relative):
         )
         return top not in FRAMEWORKS and not enters_adapter
     if relative:
-        return name.startswith(("whynan.probe.core.", f"whynan.probe.{parts[1]}."))
+        return name.startswith(("whynan.probe.core.", f"whynan.probe.{parts[1]}.", "whynan.probe.startup."))
     framework = parts[1].rstrip("1")
     has_numpy = framework in FRAMEWORKS or parts[2:3] in (("oplist",), ("process.py",))
     return top in sys.stdlib_module_names or top == framework or (has_numpy and top == "numpy")

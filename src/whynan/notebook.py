@@ -10,7 +10,8 @@ from typing import Any
 from whynan.probe import startup
 from whynan.probe.core.guest import Guest, Halt
 from whynan.probe.core.settings import DEFAULT_BUDGET_SECONDS, Settings
-from whynan.render import console, terminal
+from whynan.probe.core.stop_policy import AT_FINDING
+from whynan.render import console, ending, terminal
 from whynan.report import build_report, with_stack_problems
 from whynan.store import Json, RunFolder
 
@@ -48,7 +49,7 @@ class watch:
         if not watch._is_open and "_whynan_probe" not in sys.modules:  # else the run is watched already
             self._visit = folder, guest = RunFolder.create(self._out), Guest(is_temporary=True)
             watch._is_open = True
-            startup.start(Settings(str(folder.path), budget_seconds=self._budget), guest)
+            startup.start(Settings(str(folder.path), AT_FINDING, self._budget), guest)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -79,6 +80,8 @@ def _show(report: Json, folder: RunFolder) -> None:
     if report["probe_failure"]:
         console.say(terminal.probe_failure(report))
     console.say(terminal.closing_line(report, folder.publish(report, with_page=bool(report["finding"]))))
+    for line in ending.load_lines(report):
+        console.console().print(line, soft_wrap=True)
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -1,8 +1,10 @@
 """Merge the evidence of a run's processes into report.json."""
 
+from pathlib import PurePath
+
 from whynan import __version__, healed
 from whynan.probe.core.evidence import FRAMEWORK_MARK, UNSAVED_MARK
-from whynan.probe.core.settings import FOUND_EXIT_STATUS
+from whynan.probe.core.stop_policy import FOUND_EXIT_STATUS
 from whynan.store import REPORT_FORMAT, Json
 
 _FRAMEWORKS = {"torch": "PyTorch", "tensorflow": "TensorFlow", "megengine": "MegEngine", "jax": "JAX"}
@@ -14,7 +16,8 @@ def build_report(processes: list[Json], marks: set[str], command: list[str], exi
     main = guilty or max(processes, key=lambda p: p["steps"], default={})
     failure = _failure_in(processes)
     steps = _count(processes, "steps")
-    is_complete = all(p["finished"] or p["finding"] for p in processes)
+    # Evidence without "stopped" is from a release that ended the process at its finding.
+    is_complete = all(p["finished"] or (p["finding"] and p.get("stopped", True)) for p in processes)
     # The probe ends a process with this status, even when it cannot write down why.
     is_lost = exit_status == FOUND_EXIT_STATUS and not guilty and not (processes and is_complete)
     status = "nonfinite" if guilty else "healthy" if steps and not failure and not is_lost else "unwatched"
@@ -33,7 +36,7 @@ def build_report(processes: list[Json], marks: set[str], command: list[str], exi
         "finding": main.get("finding") or healed.first_finding(processes),
         "heal": heal,
         "remedies": [],
-        "stopped": False,
+        **_ending(processes, main),
         "activity": main.get("activity"),
         "unwatched_because": _why_unwatched(marks, failure, exit_status) if status == "unwatched" else None,
         # A process that was killed has steps beyond those that it last wrote down.
@@ -51,6 +54,21 @@ def build_report(processes: list[Json], marks: set[str], command: list[str], exi
         "log": None,
         "problems": [],
         "history": main.get("history"),
+    }
+
+
+def _ending(processes: list[Json], main: Json) -> Json:
+    reason = next(filter(None, (p.get("stopped") for p in processes)), None)
+    by_urgency = sorted(processes, key=lambda p: (not p.get("stopped"), not p.get("dead"), p is not main))
+    rescue = next(filter(None, (p.get("rescue") for p in by_urgency)), None)
+    return {
+        "stopped": reason is not None,
+        "stopped_because": reason,
+        "dead": any(p.get("dead") for p in processes),
+        "weights_finite": all(p.get("weights_finite", True) for p in processes),
+        # The output folder holds `runs`, which holds the run's folder.
+        "rescue": rescue and {**rescue, "path": "/".join(PurePath(rescue["path"]).parts[-3:])},
+        "kept_checkpoints": {path: copy for p in processes for path, copy in p.get("kept_checkpoints", {}).items()},
     }
 
 

@@ -14,6 +14,11 @@ from whynan.launch.command import python_with
 from whynan.probe.core.burn_verdict import judge, label_of
 from whynan.store import REPORT_FORMAT, Json
 
+# As the command does, it keeps a training's PYTHONPATH away from its imports.
+_OPENCL_WORKER = (
+    "import runpy, whynan.isolation; whynan.isolation.isolate(); "
+    "runpy.run_module('whynan.burn.opencl', run_name='__main__')"
+)
 _INSTALL_OPENCL = "pip install 'whynan[opencl]'"
 # A process that ends by one of these was stopped from outside, as by the kernel when the host runs out of memory.
 _STOPPED = {-getattr(signal, name) for name in ("SIGKILL", "SIGTERM", "SIGHUP") if hasattr(signal, name)}
@@ -34,7 +39,7 @@ def choose_engine(engine: str | None, python: str | None, imports: list[str]) ->
         raise UsageError("--python and --import are for --engine torch.")
     if not importlib.util.find_spec("pyopencl"):
         raise UsageError(f"The OpenCL engine needs pyopencl: {_INSTALL_OPENCL}")
-    return "opencl", [sys.executable, "-m", "whynan.burn.opencl"]
+    return "opencl", [sys.executable, "-c", _OPENCL_WORKER]
 
 
 def burn(engine: str, worker: list[str], request: Json, show_progress: Callable[[Json, list[Json]], None]) -> Json:

@@ -6,7 +6,7 @@ import typer
 from whynan.commands.replay import Imports, Python
 from whynan.commands.run import DEFAULT_OUT, AsJson, Out
 from whynan.errors import UsageError
-from whynan.probe.core.settings import FOUND_EXIT_STATUS
+from whynan.probe.core.stop_policy import FOUND_EXIT_STATUS
 
 _MOST_MINUTES = 7 * 24 * 60
 _INTERRUPTED_EXIT_STATUS = 130

@@ -5,7 +5,7 @@ import typer
 
 from whynan.commands.run import DEFAULT_OUT, AsJson, Out
 from whynan.errors import UsageError
-from whynan.probe.core.settings import FOUND_EXIT_STATUS
+from whynan.probe.core.stop_policy import FOUND_EXIT_STATUS
 
 _MOST_STEPS = 100_000
 

@@ -5,7 +5,7 @@ import typer
 
 from whynan.commands.run import DEFAULT_OUT, Out
 from whynan.errors import UsageError
-from whynan.probe.core.settings import FOUND_EXIT_STATUS
+from whynan.probe.core.stop_policy import AT_FINDING, FOUND_EXIT_STATUS
 
 _SCRIPT = Path(__file__).parents[1] / "demo" / "train.py"
 
@@ -22,5 +22,5 @@ def demo(out: Out = DEFAULT_OUT) -> None:
         raise UsageError("The demo needs PyTorch. Install it with `python -m pip install torch`, then try again.")
     # Among the installed packages, the script would count as a library's code and not as the user's.
     with tempfile.TemporaryDirectory() as folder:
-        status = run_watched([python, str(shutil.copy(_SCRIPT, folder))], out)
+        status = run_watched([python, str(shutil.copy(_SCRIPT, folder))], out, stop=AT_FINDING)
     raise typer.Exit(0 if status == FOUND_EXIT_STATUS else status or 1)

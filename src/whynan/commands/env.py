@@ -7,7 +7,7 @@ import typer
 from whynan.commands.replay import Python
 from whynan.commands.run import AsJson
 from whynan.errors import UsageError
-from whynan.probe.core.settings import FOUND_EXIT_STATUS
+from whynan.probe.core.stop_policy import FOUND_EXIT_STATUS
 
 _MOST_BYTES = 4_000_000
 

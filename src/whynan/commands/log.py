@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from whynan.commands.run import AsJson
-from whynan.probe.core.settings import FOUND_EXIT_STATUS
+from whynan.probe.core.stop_policy import FOUND_EXIT_STATUS
 
 _EXIT_STATUSES = {"healthy": 0, "warning": FOUND_EXIT_STATUS, "nonfinite": FOUND_EXIT_STATUS, "unreadable": 2}
 

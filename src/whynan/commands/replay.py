@@ -5,7 +5,7 @@ import typer
 
 from whynan.commands.run import AsJson
 from whynan.errors import UsageError
-from whynan.probe.core.settings import FOUND_EXIT_STATUS
+from whynan.probe.core.stop_policy import FOUND_EXIT_STATUS
 
 Python = Annotated[str | None, typer.Option(metavar="PY", help="The interpreter that has the framework.")]
 Imports = Annotated[

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from whynan.errors import UsageError
-from whynan.probe.core.settings import FOUND_EXIT_STATUS
+from whynan.probe.core.stop_policy import FOUND_EXIT_STATUS
 
 
 class Format(str, Enum):

@@ -5,6 +5,7 @@ import typer
 
 from whynan.errors import UsageError
 from whynan.probe.core.settings import DEFAULT_BUDGET_SECONDS
+from whynan.probe.core.stop_policy import AT_FINDING, NEVER, WHEN_DEAD
 
 DEFAULT_OUT = Path("whynan-out")
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
@@ -14,9 +15,8 @@ Out = Annotated[Path, typer.Option(metavar="DIR", help="Where report.json and th
 def run(
     command: Annotated[list[str], typer.Argument(metavar="SCRIPT.py ARGS | -m MODULE ARGS | -- COMMAND ARGS")],
     out: Out = DEFAULT_OUT,
-    no_stop: Annotated[
-        bool, typer.Option("--no-stop", help="Report the first bad step and let the run go on.")
-    ] = False,
+    fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop the run at the first finding.")] = False,
+    no_stop: Annotated[bool, typer.Option("--no-stop", help="Never stop the run, even a dead one.")] = False,
     budget: Annotated[
         float, typer.Option(metavar="SECONDS", help="Time allowed for the experiments.")
     ] = DEFAULT_BUDGET_SECONDS,
@@ -28,7 +28,8 @@ def run(
 ) -> None:
     """Watch a training run, and explain its first harmful NaN or Inf.
 
-    Exits with 86 if it found one and did not heal it, else as the command does.
+    The run goes on after a finding, and is stopped only once it is dead. Exits with 86 if it was stopped or
+    ended with weights that are not finite; with --fail-fast or --no-stop, after any finding; else as the command does.
     A script or a module runs on the python of your PATH.
     """
     from whynan.healed import read_remedies
@@ -38,8 +39,11 @@ def run(
 
     if not budget >= 0:
         raise UsageError("--budget takes a number of seconds, 0 or more.")
-    if heal and (no_stop or not budget):
-        raise UsageError("--heal needs a diagnosis and stops at what it cannot repair: drop --no-stop and --budget 0.")
+    if heal and not budget:
+        raise UsageError("--heal needs a diagnosis: drop --budget 0.")
+    if fail_fast and no_stop:
+        raise UsageError("Choose one of --fail-fast and --no-stop.")
+    stop = AT_FINDING if fail_fast else NEVER if no_stop else WHEN_DEAD
     given = read_remedies(remedies) if remedies else []
-    choices = {"stop": not no_stop, "budget_seconds": budget, "audit": audit, "heal": heal, "remedies": given}
+    choices = {"stop": stop, "budget_seconds": budget, "audit": audit, "heal": heal, "remedies": given}
     exit_as(run_watched(resolve(command), out, **choices))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
@@ -15,6 +16,8 @@ import psutil
 _RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
 _LONGEST_SLEEP_SECONDS = 0.05
 _GRACE_SECONDS = 5
+_WRAPPERS = ("sh", "bash", "dash", "zsh", "ksh", "fish", "cmd", "powershell", "pwsh", "time", "timeout", "make")
+_BYSTANDERS = ("tee", "cat", "grep", "sed", "tail", "sleep", "conhost")
 
 
 class Relay:
@@ -77,6 +80,24 @@ def has_ended(child: "subprocess.Popen[bytes]", wait_seconds: float = 0.1) -> bo
     while child.poll() is None and (left := until - time.monotonic()) > 0:
         time.sleep(min(left, _LONGEST_SLEEP_SECONDS))
     return child.returncode is not None
+
+
+def ask_trainer_to_end(child: "subprocess.Popen[bytes]") -> bool:
+    """One SIGTERM, to the program under any shells. If there are several, the log does not say which is dead."""
+    with contextlib.suppress(psutil.Error):
+        command = psutil.Process(child.pid)
+        programs = _programs_under(command) or [command]
+        if len(programs) == 1:
+            programs[0].terminate()
+            return True
+    return False
+
+
+def _programs_under(process: psutil.Process) -> list[psutil.Process]:
+    name = Path(process.exe() or process.name()).stem.lower()
+    if name in _WRAPPERS or process.name() in _WRAPPERS:
+        return [program for each in process.children() for program in _programs_under(each)]
+    return [] if name in _BYSTANDERS else [process]
 
 
 def end_tree(child: "subprocess.Popen[bytes]") -> None:

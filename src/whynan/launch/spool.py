@@ -33,8 +33,8 @@ class Spool:
         return [reader for reader, _, _ in self._logs.values()]
 
     @property
-    def is_fatal(self) -> bool:
-        return any(reader.is_fatal for reader in self._read_on())
+    def fatal_streak(self) -> int:
+        return sum(reader.fatal_streak for reader in self._read_on())
 
     def finish(self) -> Json | None:
         results = (reader.diagnosis() for reader in self._read_on())

@@ -120,9 +120,9 @@ class Tap:
             os.close(read_end)
 
     @property
-    def is_fatal(self) -> bool:
+    def fatal_streak(self) -> int:
         with self._lock:
-            return self.failure is None and self._reader.is_fatal
+            return 0 if self.failure else self._reader.fatal_streak
 
     def finish(self) -> Json | None:
         ended = time.monotonic()

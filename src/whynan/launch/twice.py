@@ -8,6 +8,7 @@ from whynan.errors import UsageError
 from whynan.launch import signals
 from whynan.launch.command import environment_with_probe, start
 from whynan.probe.core.settings import Settings
+from whynan.probe.core.stop_policy import NEVER
 from whynan.render.console import say
 from whynan.report import build_report
 from whynan.store import Json, RunFolder
@@ -31,13 +32,14 @@ def run_on_both(command: list[str], out: Path, steps: int) -> list[tuple[str, Js
 def _run(command: list[str], out: Path, steps: int, cpu_only: bool) -> Json:
     folder = RunFolder.create(out)
     # No experiments: they would take time, and use up the calls between one fault and the next.
-    settings = Settings(str(folder.path), stop=False, budget_seconds=0, steps=steps, seed=_SEED, cpu_only=cpu_only)
+    settings = Settings(str(folder.path), stop=NEVER, budget_seconds=0, steps=steps, seed=_SEED, cpu_only=cpu_only)
     environment = {
         "PYTHONHASHSEED": str(_SEED),
         **environment_with_probe(settings),
         **(_HIDE_CARDS if cpu_only else {}),
     }
     log = folder.path / "output.log"
+    log.touch(mode=0o600)
     say(f"running up to {steps:,} steps on the {'CPU' if cpu_only else 'accelerator'}. Its output goes to {log}")
     with log.open("wb") as output, signals.relayed() as relay:
         relay.child = child = start(command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)

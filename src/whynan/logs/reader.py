@@ -35,6 +35,13 @@ class LogReader:
     def is_fatal(self) -> bool:
         return is_fatal(self._parser)
 
+    @property
+    def fatal_streak(self) -> int:
+        """A count that grows with each further bad step of a log that is fatal, and is 0 for any other."""
+        history = self._parser.history
+        runs = (history.loss.run, history.zero.run, history.vanished.run, self._parser.darknet.broken_run)
+        return sum(runs) if self.is_fatal else 0
+
     def diagnosis(self) -> Json:
         ending = copy.copy(self)  # more may be fed afterwards
         ending._parser = copy.deepcopy(self._parser)

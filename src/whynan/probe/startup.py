@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any
+    from typing import Any, Callable
 
     from .core.guest import Guest
     from .core.settings import Settings
@@ -22,25 +22,30 @@ ADAPTERS = ("torch", "tensorflow", "megengine", "jax")
 def start(settings: Settings | None = None, guest: Guest | None = None) -> None:
     """By default, the settings are the launcher's, and the probe stays."""
     for framework in ADAPTERS:
-        watcher = _ImportWatcher(framework, settings, guest)
-        if framework in sys.modules:
-            watcher.attach()
-        else:
-            sys.meta_path.insert(0, watcher)
-            if guest is not None:
-                guest.on_leaving(watcher.give_up)
+        when_imported(framework, lambda name: _attach(name, settings, guest), guest)
+
+
+def when_imported(module: str, callback: Callable[[str], None], guest: Guest | None) -> None:
+    """Before the code that imports it can take any name from it."""
+    if module in sys.modules:
+        callback(module)
+        return
+    watcher = _ImportWatcher(module, callback)
+    sys.meta_path.insert(0, watcher)
+    if guest is not None:
+        guest.on_leaving(watcher.give_up)
 
 
 class _ImportWatcher:
-    """Lets the usual finders find a framework, and attaches once its import has finished."""
+    """Lets the usual finders find a module, and calls back once its import has finished."""
 
-    def __init__(self, framework: str, settings: Settings | None, guest: Guest | None) -> None:
-        self._framework, self._settings, self._guest = framework, settings, guest
+    def __init__(self, module: str, callback: Callable[[str], None]) -> None:
+        self._module, self._callback = module, callback
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._framework:
+        if name != self._module:
             return None
-        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        finders = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         if spec is not None and spec.loader is not None:
             self._follow(spec.loader)
@@ -51,10 +56,10 @@ class _ImportWatcher:
 
         def execute_and_attach(module: ModuleType) -> None:
             execute(module)
-            if module.__name__ == self._framework and self in sys.meta_path:
+            if module.__name__ == self._module and self in sys.meta_path:
                 del loader.exec_module
                 self.give_up()
-                self.attach()
+                self._callback(self._module)
 
         loader.exec_module = execute_and_attach
 
@@ -62,21 +67,21 @@ class _ImportWatcher:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
 
-    def attach(self) -> None:
-        from importlib import import_module
 
-        from .core.session import Session
-        from .core.settings import Settings
+def _attach(framework: str, settings: Settings | None, guest: Guest | None) -> None:
+    from importlib import import_module
 
-        framework = self._framework
-        try:
-            version = str(getattr(sys.modules[framework], "__version__", ""))
-            session = Session(self._settings or Settings.from_environment(), framework, version, self._guest)
-        except Exception as error:
-            sys.stderr.write(f"whynan: the probe could not start, so this process runs unwatched: {error!r}\n")
-            return
-        adapter = "torch1" if framework == "torch" and version.startswith(("0.", "1.")) else framework
-        try:
-            import_module(f".{adapter}.hooks", __package__).install(session)
-        except Exception as error:
-            session.fail(error)
+    from .core.session import Session
+    from .core.settings import Settings
+
+    try:
+        version = str(getattr(sys.modules[framework], "__version__", ""))
+        session = Session(settings or Settings.from_environment(), framework, version, guest)
+    except Exception as error:
+        sys.stderr.write(f"whynan: the probe could not start, so this process runs unwatched: {error!r}\n")
+        return
+    adapter = "torch1" if framework == "torch" and version.startswith(("0.", "1.")) else framework
+    try:
+        import_module(f".{adapter}.hooks", __package__).install(session)
+    except Exception as error:
+        session.fail(error)

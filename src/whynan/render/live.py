@@ -5,14 +5,15 @@ from pathlib import Path
 
 from rich.status import Status
 
-from whynan.render import mended, terminal
+from whynan.render import ending, mended, terminal
 from whynan.render.console import console, plain, say, show
 from whynan.store import Json
 
 
 class LiveView:
     def __init__(self, budget_seconds: float) -> None:
-        self.has_shown_finding = False
+        self._shown_steps: set[int] = set()
+        self._has_told_death = False
         self._budget_seconds = budget_seconds
         self._has_shown_failure = False
         self._activity: str | None = None
@@ -28,8 +29,9 @@ class LiveView:
     def update(self, report: Json) -> None:
         self._show_failure(report)
         self._announce_actions(report)
+        self._announce_death(report)
         activity, finding = report["activity"], report["finding"]
-        if not activity or activity == self._activity or self.has_shown_finding or report["hearsay"]:
+        if not activity or activity == self._activity or self.has_shown(report) or report["hearsay"]:
             return
         if self._activity is None:
             self._leave_progress_bar()
@@ -51,9 +53,18 @@ class LiveView:
                 self._announced.add(announcement)
                 say(announcement)
 
+    def _announce_death(self, report: Json) -> None:
+        if report["dead"] and not (self._has_told_death or report["stopped"]) and self.has_shown(report):
+            self._has_told_death = True
+            say(ending.death(report))
+
+    def has_shown(self, report: Json) -> bool:
+        return report["finding"] is not None and report["finding"]["step"] in self._shown_steps
+
     def show_finding(self, report: Json) -> None:
         self._stop_spinner()
-        self.has_shown_finding = True
+        self._activity = None
+        self._shown_steps.add(report["finding"]["step"])
         if not report["hearsay"]:
             show(terminal.finding_in_full(report))
 
@@ -61,9 +72,11 @@ class LiveView:
         """The verdict comes first, as drawing the page takes a moment."""
         self._show_failure(report)
         self._announce_actions(report)
-        if report["finding"] and not self.has_shown_finding:
+        if report["finding"] and not self.has_shown(report):
             self.show_finding(report)
         say(terminal.closing_line(report, save()))
+        for line in ending.load_lines(report):
+            console().print(line, soft_wrap=True)
 
     def _show_failure(self, report: Json) -> None:
         if report["probe_failure"] and not self._has_shown_failure:

@@ -8,14 +8,14 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from whynan.render import manual, mended, rows
+from whynan.render import ending, manual, mended, rows
 from whynan.render.console import count, plain
 from whynan.store import Json
 
 
 def saved_run(report: Json) -> RenderableType:
     closing = plain(f"whynan: {closing_line(report, None)}")
-    return Group(finding_in_full(report), closing) if report["finding"] else closing
+    return Group(finding_in_full(report), closing, *ending.load_lines(report)) if report["finding"] else closing
 
 
 def finding_in_full(report: Json) -> RenderableType:
@@ -91,16 +91,10 @@ def closing_line(report: Json, saved: Path | OSError | None) -> str:
         sentences += [
             f"In force: {each['summary']} {each.get('edit', '')}".strip() for each in report.get("remedies", ())
         ]
-    elif report["heal"] and not (report["stopped"] or report["activity"]):
+    elif report["heal"] and report["heal"]["actions"] and not _has_standing_finding(report):
         sentences += mended.closing(report)
-    elif report["stopped"] or report["activity"]:
-        sentences.append(f"the run ended at step {report['finding']['step']}.")
-        if report["heal"] and report["heal"]["refusal"]:
-            sentences.append(f"It was not healed: {report['heal']['refusal']}.")
-        if report["finding"]["cause"] in ("unknown", "hardware") and not report["finding"]["weights_hit"]:
-            sentences.append("With --no-stop, whynan compares several bad steps.")
     else:
-        sentences.append(f"{report['bad_step_count']:,} of {steps} were bad, from step {report['finding']['step']}.")
+        sentences += ending.outcome(report)
     if report["hearsay"] and saved is not None:
         finding = report["finding"]
         where = f" on rank {rows.whose(finding)}" * (finding["rank"] is not None)
@@ -115,6 +109,10 @@ def closing_line(report: Json, saved: Path | OSError | None) -> str:
     elif saved and (report["finding"] or report["probe_failure"]):
         sentences.append(f"Report: {saved}")
     return " ".join(sentences)
+
+
+def _has_standing_finding(report: Json) -> bool:
+    return bool(report["stopped"] or report["activity"] or report["heal"]["refusal"])
 
 
 def _on_ranks(report: Json) -> str:

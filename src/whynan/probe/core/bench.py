@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Callable, TypeVar
 
-from . import landscape
+from . import landscape, signals
 from .breakage import explain
 from .chance import draw_behind
 from .facts import FINITE, NONFINITE, NOT_RUN, TRACE, Experiment, Facts
@@ -45,6 +45,8 @@ class Bench:
             self.lab.deadline = deadline
 
     def do(self, activity: str, action: Callable[[], T]) -> T:
+        if signals.is_urgent():
+            raise NotRun("the job got a signal")
         if self.seconds_left <= 0:
             raise NotRun("the time budget ran out")
         self.announce(activity)

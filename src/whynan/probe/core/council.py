@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import platform
 import threading
 import time
 from collections import deque
@@ -14,6 +15,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, Callable, Protocol
 
+from . import process, signals
 from .facts import Experiment
 from .lab import Lab
 from .ruling import Ruling, Testimony, rule
@@ -24,7 +26,6 @@ _STALL_SECONDS = 1.0
 _COURTESY_SECONDS = 3.0
 _PATIENCE_SECONDS = 30.0
 _SILENCE_SECONDS = 20.0
-_FAREWELL_SECONDS = 5.0
 # A norm this much smaller than that of the reduced gradients cannot have caused it.
 _INNOCENT_SHARE = 0.01
 
@@ -52,6 +53,9 @@ class Peers(Protocol):
     def may_be_waiting(self) -> bool:
         """Whether the training thread can be stuck on another rank right now."""
 
+    def is_blocked(self) -> bool:
+        """Whether it surely is. A rank that is writing a checkpoint is not."""
+
     def try_alone(self, lab: Lab) -> tuple[bool | None, bool]:
         """Whether the step fails without the other ranks, and whether it reads their values."""
 
@@ -67,11 +71,15 @@ class Silence(Exception):
 
 
 class Council:
-    def __init__(self, peers: Peers, attempt: str, on_finding: Callable[[dict[str, Any]], None]) -> None:
-        """`on_finding` is called on the lookout's thread, if another rank concludes while this one is stuck."""
+    def __init__(
+        self, peers: Peers, attempt: str, on_finding: Callable[[dict[str, Any]], None], on_stop: Callable[[str], None]
+    ) -> None:
+        """Both are called on the lookout's thread, if another rank concludes, or stops, while this one is stuck."""
         self.peers, self.rank, self.size = peers, peers.rank, peers.size
         self._prefix, self._hearing = f"whynan/{attempt}/", 0
-        self._on_finding = on_finding
+        self._on_finding, self._on_stop = on_finding, on_stop
+        self._held_store: Store | None = None
+        self._has_heard = self._is_abandoned = False
         self._recent: deque[Testimony] = deque(maxlen=64)
         self._last_step_at = time.monotonic()
         self._lock = threading.Lock()
@@ -80,6 +88,7 @@ class Council:
         # Joint experiments can hang in a collective. Past this time, the lookout calls `on_overrun`.
         self.overrun: tuple[float, Callable[[], None]] | None = None
         self.job: str = self._call("compare_set", "job", "", os.urandom(8).hex()).decode()
+        self.put(f"/process/{self.rank}", [platform.node(), os.getpid()])
         self._lookout = threading.Thread(target=self._look_out, name="whynan lookout", daemon=True)
         self._lookout.start()
 
@@ -166,12 +175,42 @@ class Council:
             if word["activity"] is None:
                 return
 
-    def adjourn(self) -> None:
-        """A launcher ends every rank as soon as one exits, so none does until all have saved their evidence."""
-        self._add("saved")
-        any(self._add("saved", 0) >= self.size for _ in self._ticks(self.within_timeout(_FAREWELL_SECONDS, 0.1)))
+    def end_hearings(self) -> None:
+        """The finding stands, and the job goes on."""
+        self._leading, self._has_heard = False, True
+
+    def request_stop(self, reason: str, at_round: int) -> dict[str, Any]:
+        """The first request holds for all."""
+        request = json.dumps({"reason": reason, "round": at_round})
+        return dict(json.loads(self._call("compare_set", "/stop", "", request)))
+
+    def stop_request(self) -> dict[str, Any] | None:
+        request: dict[str, Any] | None = self.read("/stop")
+        return request
+
+    def hold_store(self) -> None:
+        """The script's `finally` may close the process group, and the ranks still have to leave together."""
+        try:
+            self._held_store = self._held_store or self.peers.store()
+        except Exception:
+            raise Silence("can no longer be reached") from None
+
+    def leave_together(self) -> None:
+        """Until each rank has finished, or is stuck in a collective that only this one's exit can end."""
+        self.put(f"/done/{self.rank}", True)
+        awaited = list(range(self.size))
+        for _ in self._ticks(self.peers.timeout_seconds):
+            while awaited and self._is_done(awaited[-1]):
+                awaited.pop()
+            if not awaited:
+                break
         if self.rank == 0:  # it may be serving the store, which the others are still reading
             time.sleep(4 * self._pause)
+
+    def _is_done(self, rank: int) -> bool:
+        """One that has never taken a step has no probe that could answer."""
+        place = self.read(f"/process/{rank}")
+        return place is None or self._has(f"/done/{rank}") or process.has_exited(*place)
 
     def begin_next_hearing(self) -> None:
         with self._lock:
@@ -198,23 +237,34 @@ class Council:
     def _look_out(self) -> None:
         while not self._closed.wait(_LOOK_EVERY_SECONDS):
             if self.overrun is not None and time.monotonic() > self.overrun[0]:
-                self.overrun[1]()
+                on_overrun, self.overrun = self.overrun[1], None
+                on_overrun()
             try:
                 if self._leading:
                     self._add("pulse")
                 elif self._is_stuck():
                     self._speak_for_stuck_rank()
+                    self._let_others_leave()
                     self._closed.wait(10 * self._pause)
             except Silence:
                 return
 
     def _is_stuck(self) -> bool:
         is_stalled = time.monotonic() - self._last_step_at > self.within_timeout(_STALL_SECONDS, 0.03)
-        return is_stalled and not self._present and self.peers.may_be_waiting()
+        return is_stalled and (self._has_heard or not self._present) and self.peers.may_be_waiting()
+
+    def _let_others_leave(self) -> None:
+        request = self.stop_request()
+        if request is not None and self._held_store is None and self.peers.is_blocked():
+            self.hold_store()
+            self._on_stop(request["reason"])
+            self._is_abandoned = True
+        if self._is_abandoned and process.other_threads_are_idle():
+            self.put(f"/done/{self.rank}", True)
 
     def _speak_for_stuck_rank(self) -> None:
         with self._lock:
-            step = None if self._present else self.read("summons")
+            step = None if self._present or self._has_heard else self.read("summons")
             if step is None:
                 return
             if not self._testified:
@@ -222,6 +272,7 @@ class Council:
                 self.testify(self.account_of(step))
             word = self.read("finding")
             if word is not None and word["activity"] is None and word["remedy"] is None:
+                self._has_heard = True
                 self._on_finding(word["finding"])
 
     def _follow(self, key: str, seconds: float) -> Iterator[Any]:
@@ -245,7 +296,7 @@ class Council:
     def _ticks(self, seconds: float) -> Iterator[float]:
         started = time.monotonic()
         yield 0.0
-        while time.monotonic() - started < seconds:
+        while time.monotonic() - started < seconds and not signals.is_urgent():
             time.sleep(self._pause)
             yield time.monotonic() - started
 
@@ -262,9 +313,11 @@ class Council:
         return int(self._call("add", key, amount))
 
     def _call(self, method: str, key: str | list[str], *arguments: Any) -> Any:
-        prefix = f"{self._prefix}{self._hearing}/"
-        keys = [prefix + each for each in key] if isinstance(key, list) else prefix + key
+        """A key that begins with a slash is the whole job's, and any other the present hearing's."""
+        name = key[0] if isinstance(key, list) else key
+        name = self._prefix + (name if name.startswith("/") else f"{self._hearing}/{name}")
         try:
-            return getattr(self.peers.store(), method)(keys, *arguments)
+            store = self._held_store or self.peers.store()
+            return getattr(store, method)([name] if isinstance(key, list) else name, *arguments)
         except Exception:  # each kind of store has its own errors
             raise Silence("can no longer be reached") from None

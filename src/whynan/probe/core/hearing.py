@@ -18,8 +18,8 @@ _OVERRUN_SECONDS = 60.0
 
 
 class Hearing:
-    def __init__(self, council: Council, bench: Bench, will_stop: bool) -> None:
-        self._council, self._bench, self._will_stop = council, bench, will_stop
+    def __init__(self, council: Council, bench: Bench) -> None:
+        self._council, self._bench = council, bench
         self._seconds = bench.seconds_left
         self.testimony = Testimony(council.rank)
         self.ruling = Ruling(UNPLACED, council.rank, council.size)
@@ -57,7 +57,7 @@ class Hearing:
         return self.ruling.speaker == self._council.rank
 
     def experiment_together(self, on_overrun: Callable[[], None]) -> None:
-        """Every rank calls this. A collective that fails half way spoils the group, so only a job that stops does."""
+        """Every rank calls this. The collectives run only if all of them wait at the same point."""
         council, bench, ruling = self._council, self._bench, self.ruling
         speaks = self.speaks
         obstacle = self._obstacle()
@@ -83,8 +83,6 @@ class Hearing:
             council.overrun = None
 
     def _obstacle(self) -> str | None:
-        if not self._will_stop:
-            return "it could disturb a job that goes on"
         if self._seconds <= 0:
             return "the time budget ran out"
         return None if self.ruling.together else "not every rank stopped at this step"

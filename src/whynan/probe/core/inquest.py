@@ -6,14 +6,13 @@ import os
 import platform
 from typing import TYPE_CHECKING, Any, Callable
 
-from . import finding, plan, process
+from . import finding, plan
 from .bench import Bench
 from .healing import Patient, Refusal, Treatment
 from .hearing import Hearing
 from .lab import NotRun
 from .remedy import Remedy
 from .ruling import OWN
-from .settings import FOUND_EXIT_STATUS
 
 if TYPE_CHECKING:
     from .session import Session
@@ -43,7 +42,7 @@ class Inquest:
                 return True
             if session.council is None:
                 return False
-        self._hearing = Hearing(session.council, self._bench, session.settings.stop)
+        self._hearing = Hearing(session.council, self._bench)
         if self._hearing.open(is_proven=self._experiments is None or self._is_explained):
             self._explain()
         else:
@@ -182,7 +181,6 @@ class Inquest:
     def _give_up(self) -> None:
         self._session.note("partial", "A test that needs every rank did not return, so this report is partial.")
         self._session.save()
-        process.exit_now(FOUND_EXIT_STATUS)
 
     def _save_capsule(self) -> None:
         session, bench = self._session, self._bench
@@ -190,7 +188,7 @@ class Inquest:
             return
         bench.announce("saving the capsule")
         manifest = finding.capsule_manifest(bench.facts)
-        again = f"-{bench.facts.sighting.step}" if session.healer else ""
+        again = f"-{bench.facts.sighting.step}" if session.healer or session.earlier_finding else ""
         folder = os.path.join(session.settings.run_folder, f"capsule-{os.getpid()}{again}")
         try:
             self._capsule = bench.lab.save_capsule(

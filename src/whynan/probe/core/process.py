@@ -8,14 +8,17 @@ import gc
 import io
 import itertools
 import os
+import platform
 import random
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any, Callable, NoReturn, TypeVar
 
+from .evidence import masked
 from .sites import PROBE_FOLDER
 
 Entry = TypeVar("Entry")
@@ -24,7 +27,7 @@ _REGISTRY = "__warningregistry__"
 
 
 def exit_now(status: int) -> NoReturn:
-    """Exit without unwinding, since a `finally` or an exit handler may save a checkpoint over the good one."""
+    """For a trial run of a few steps, whose `finally` or exit handler must not save over a trained model."""
     files = [held for held in gc.get_objects() if type(held) in (io.TextIOWrapper, io.BufferedWriter)]
     for file in (sys.stdout, sys.stderr, *files):
         with contextlib.suppress(Exception):
@@ -33,6 +36,25 @@ def exit_now(status: int) -> NoReturn:
         for child in sys.modules["multiprocessing"].active_children():
             child.terminate()
     os._exit(status)
+
+
+def other_threads_are_idle() -> bool:
+    """Of those that Python would wait for at exit. One that waits on a lock or a queue has no work in hand."""
+    frames = sys._current_frames()
+    others = (each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread())
+    places = (frames[each.ident].f_globals.get("__name__", "") for each in others if each.ident in frames)
+    return all(place.partition(".")[0] in ("threading", "queue", "selectors", "concurrent") for place in places)
+
+
+def has_exited(host: str, pid: int) -> bool:
+    """False where that cannot be known."""
+    if host != platform.node() or os.name != "posix":
+        return False
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
 
 
 def at_exit(callback: Callable[[], None]) -> None:
@@ -136,7 +158,7 @@ def seed_generators(seed: int) -> None:
 
 def copy_output_to(path: str) -> None:
     """Whatever Python code prints from now on. Loggers hold the streams themselves, so those stay the same objects."""
-    descriptor, room = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), _MOST_OUTPUT_BYTES
+    descriptor, room = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), _MOST_OUTPUT_BYTES
 
     def copying(write: Callable[[str], int]) -> Callable[[str], int]:
         def write_and_copy(text: str) -> int:
@@ -157,4 +179,4 @@ def copy_output_to(path: str) -> None:
 def say(message: str) -> None:
     """For when no file can carry it to the launcher. Control characters are shown, not obeyed."""
     with contextlib.suppress(OSError):
-        os.write(2, b"whynan: " + message.encode("unicode_escape").replace(b"\\\\", b"\\") + b"\n")
+        os.write(2, b"whynan: " + masked(message).encode("unicode_escape").replace(b"\\\\", b"\\") + b"\n")

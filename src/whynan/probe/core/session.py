@@ -1,4 +1,4 @@
-"""One watched process: its counts, its evidence file, and the decision to stop."""
+"""One watched process: its counts, its finding and its evidence file."""
 
 from __future__ import annotations
 
@@ -7,22 +7,26 @@ import os
 import platform
 import time
 import traceback
+from collections.abc import Hashable
 from typing import Any, Callable
 
-from . import evidence, finding, plan, process, recurrence
+from . import evidence, finding, plan, process, recurrence, signals
 from .bench import Bench
 from .council import Council, Peers, Silence
 from .facts import Facts
-from .guest import Guest
+from .guest import Guest, TaskStoppedByWhynan
 from .healing import Healer, Mended, Patient
 from .history import History, Reading
 from .inquest import Inquest
 from .lab import Lab, Sighting
 from .remedy import Remedy
-from .settings import FOUND_EXIT_STATUS, Settings
+from .settings import Settings
+from .stop_policy import AT_FINDING
+from .stopping import Stopping
 
 _MOST_BAD_STEPS_LISTED = 1000
 _MOST_STEPS_EXAMINED = 5
+_MOST_FATAL_DIAGNOSES = 3
 STEPS_MARKED = 3
 
 
@@ -42,12 +46,18 @@ class Session:
         self.random_marks: list[str] = []
         self._examined: list[dict[str, Any]] = []
         self._comparing = True
+        # All later bad steps share one budget.
+        self._comparing_seconds = self.settings.budget_seconds
+        self._fatal_diagnoses = 0
+        # One that the script survived: before a graver one, or under healing.
+        self.earlier_finding: dict[str, Any] | None = None
+        self.stopping = Stopping(self.settings, self.guest, self.note, self.save)
         self.steps = 0
         self.updates = 0
         self.skipped_steps = 0
         self.finding: dict[str, Any] | None = None
         self._bad_steps: list[int] = []
-        self._bad_step_count = 0
+        self._bad_step_count = self._bad_count_at_finding = 0
         self._notes: dict[str, str] = {}
         self._activity: str | None = None
         self._failure: dict[str, str] | None = None
@@ -76,7 +86,8 @@ class Session:
         """This process is one rank of a job. A launcher that restarts the job gives it another `attempt`."""
         self.rank = {"rank": peers.rank, "size": peers.size, "job": None, "own": None}
         with contextlib.suppress(Silence):
-            self.council = Council(peers, attempt, self._hear_while_stuck)
+            self.council = Council(peers, attempt, self._hear_while_stuck, self.stopping.prepare_to_stop)
+            self.stopping.council = self.council
             self.rank["job"] = self.council.job
             evidence.leave_mark(self.settings.run_folder, evidence.JOB_MARK + self.council.job)
 
@@ -97,6 +108,11 @@ class Session:
             if len(self._bad_steps) < _MOST_BAD_STEPS_LISTED:
                 self._bad_steps.append(step)
 
+    def update_skipped(self, key: Hashable) -> None:
+        """Until there is a finding, it is a loss scaler's routine. May raise the stop."""
+        if self.finding is not None:
+            self.stopping.skipped(key)
+
     def note(self, topic: str, text: str) -> None:
         """Something the user should hear at the end. A later note on a topic replaces the earlier."""
         self._notes[topic] = text
@@ -109,6 +125,8 @@ class Session:
         self.note("unused", f"Gradients were not finite from step {step} on, and no update took them.")
 
     def end_step(self) -> None:
+        """May raise the stop."""
+        self.stopping.end_step()
         if self.settings.steps is not None and self.steps >= self.settings.steps:
             self.finish()
             process.exit_now(0)
@@ -119,17 +137,28 @@ class Session:
 
     @property
     def ends_at_a_finding(self) -> bool:
-        return self.settings.stop and not self.settings.heal
+        return self.settings.stop == AT_FINDING and not self.settings.heal
 
     @property
     def wants_diagnosis(self) -> bool:
         """If not, `diagnose` would only count the step."""
-        return self.finding is None or (self._comparing and self.experiments_allowed)
+        may_compare = self._comparing and self._comparing_seconds > 0 and self.rank is None
+        return self.finding is None or (may_compare and self.stopping.weights_finite)
+
+    @property
+    def wants_fatal_diagnosis(self) -> bool:
+        """The script has survived its finding, and what now spoils its weights may be another fault."""
+        is_rationed = self._fatal_diagnoses >= _MOST_FATAL_DIAGNOSES or not self.experiments_allowed
+        if self.finding is None or is_rationed or self.rank is not None or not self.stopping.weights_finite:
+            return False
+        bad_since = self._bad_step_count - self._bad_count_at_finding
+        return bool(self.steps - 1 - self.finding["step"] > bad_since) and not self.finding["weights_hit"]
 
     def examine(self, lab: Lab, sighting: Sighting, experiments: Callable[[Bench], None] = plan.investigate) -> Bench:
         """Experiment, and report nothing yet."""
         bench = self._bench(lab, sighting)
-        experiments(bench)
+        with signals.deferred():
+            experiments(bench)
         return bench
 
     def _bench(self, lab: Lab, sighting: Sighting) -> Bench:
@@ -144,12 +173,19 @@ class Session:
             self.conclude(self._bench(lab, sighting), plan.investigate, amend)
             return
         self.count_bad_step(sighting.step)
+        if sighting.weights_hit and self.wants_fatal_diagnosis:
+            self.diagnose_fatal(lab, sighting, amend)
+            return
         # Once the weights are hit, every later step fails for that reason alone.
         self._comparing = self._comparing and not sighting.weights_hit and len(self._examined) < _MOST_STEPS_EXAMINED
         # Other ranks would wait for each examination, and most bad steps here are theirs.
-        may_compare = self._comparing and self.experiments_allowed and self.rank is None
-        if may_compare and sighting.step > self._examined[-1]["step"]:
-            later = finding.to_json(self.examine(lab, sighting).facts)
+        if self.wants_diagnosis and sighting.step > self._examined[-1]["step"]:
+            bench, began = self._bench(lab, sighting), time.monotonic()
+            lab.deadline = min(lab.deadline, began + self._comparing_seconds)
+            with signals.deferred():
+                plan.investigate(bench)
+            self._comparing_seconds -= time.monotonic() - began
+            later = finding.to_json(bench.facts)
             self._comparing = not later["weights_hit"]
             if self._comparing:
                 self._examined.append({field: later[field] for field in recurrence.FIELDS})
@@ -157,21 +193,42 @@ class Session:
             shared = recurrence.describe(self._examined, self._bad_steps)
             self.finding["recurrence"] = {"examined": self._examined, "shared": shared}
 
+    def diagnose_fatal(self, lab: Lab, sighting: Sighting, amend: finding.Amendment | None = None) -> None:
+        """The step that kills the run becomes its finding, unless it only repeats the first."""
+        first, self._fatal_diagnoses = self.finding, self._fatal_diagnoses + 1
+        assert first is not None
+        bench = self.examine(lab, sighting)
+        later = finding.to_json(bench.facts)
+        if later["cause"] == "unknown" or all(later[field] == first[field] for field in ("cause", "file", "line")):
+            return
+        self.note("earlier", f"Earlier, the script survived another fault; {finding.in_one_line(first)}")
+        self.earlier_finding, self.finding, self._comparing = first, None, False
+        self.conclude(bench, None, amend)
+
+    def set_finding_aside(self) -> None:
+        """Under healing, the script has skipped a bad batch by itself. Later faults are still to be healed."""
+        if self.finding is not None and self.healer is not None and self.council is None:
+            self.earlier_finding, self.finding = self.earlier_finding or self.finding, None
+            self.healer.refusal = None
+            self.save()
+
     def conclude(
         self, bench: Bench, experiments: Callable[[Bench], None] | None = None, amend: finding.Amendment | None = None
     ) -> None:
-        """Heal the step, or make it the run's finding and stop the process unless told not to."""
+        """Heal the step, or make it the run's finding. May raise the stop."""
         self.count_bad_step(bench.facts.sighting.step)
-        self._found_at = time.time()
-        try:
-            if Inquest(self, bench, experiments, amend).hold():
-                return
-        except Exception as error:
-            self._activity = None
-            self.finding = self.finding or finding.to_json(bench.facts)
-            self.fail(error)
-        # The bad step is real even if explaining it failed.
-        self._stop_unless_told_not_to()
+        self._found_at, self._bad_count_at_finding = time.time(), self._bad_step_count
+        with signals.deferred():
+            try:
+                if Inquest(self, bench, experiments, amend).hold():
+                    return
+            except Exception as error:  # the bad step is real even if explaining it failed
+                self._activity = None
+                self.finding = self.finding or finding.to_json(bench.facts)
+                self.fail(error)
+        if self.council is not None:
+            self.council.end_hearings()
+        self.stopping.found(is_before_backward=bench.facts.sighting.step >= self.steps)
 
     def publish(self, found: dict[str, Any], activity: str | None, is_hearsay: bool = False) -> None:
         """With an `activity`, the finding is still being worked on."""
@@ -190,21 +247,14 @@ class Session:
             self.history.correct_last(*mended)
 
     def _hear_while_stuck(self, found: dict[str, Any]) -> None:
-        if self.settings.stop and self.active and not self.guest.is_temporary:
+        if self.active and self.finding is None:
             self.publish(found, None, is_hearsay=True)
-            self._stop_unless_told_not_to()
-
-    def _stop_unless_told_not_to(self) -> None:
-        if self.council is not None:
-            if self.settings.stop:
-                with contextlib.suppress(Silence):
-                    self.council.adjourn()
-            self.council.close()
-        if self.settings.stop:
-            self.guest.stop(FOUND_EXIT_STATUS)
+            self.stopping.heard_of_finding()
 
     def fail(self, error: BaseException) -> None:
-        """Stop watching, and say so once."""
+        """Stop watching, and say so once. What is meant for the script is raised again."""
+        if isinstance(error, TaskStoppedByWhynan) or signals.came_from_handler(error):
+            raise error
         if not self.active:
             return
         self.active = False
@@ -231,6 +281,8 @@ class Session:
         if self.active and (self.steps or self.finding):
             self.save(finished=True)
         self.active = False
+        self.stopping.old_checkpoints.switch(False)
+        self.stopping.wait_for_other_ranks()
 
     def _own_account(self) -> dict[str, Any] | None:
         if self.council is None or self.finding is None:
@@ -239,6 +291,7 @@ class Session:
         return {"loss": evidence.number(own.loss), "gradient_norm": evidence.number(own.gradient_norm)}
 
     def save(self, finished: bool = False) -> None:
+        earlier = self.earlier_finding
         content = {
             "format": evidence.FORMAT,
             "host": platform.node(),
@@ -254,7 +307,8 @@ class Session:
             "bad_step_count": self._bad_step_count,
             "found_at": self._found_at,
             "activity": self._activity,
-            "finding": self.finding,
+            "finding": self.finding or (None if self.healer and self.healer.last_step is not None else earlier),
+            **self.stopping.to_json(),
             "heal": self.healer and self.healer.to_json(),
             "failure": self._failure,
             "notes": list(self._notes.values()),

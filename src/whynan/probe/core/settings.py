@@ -6,14 +6,15 @@ import json
 import os
 from dataclasses import asdict, dataclass, field
 
-FOUND_EXIT_STATUS = 86
+from .stop_policy import WHEN_DEAD
+
 DEFAULT_BUDGET_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
 class Settings:
     run_folder: str
-    stop: bool = True
+    stop: str = WHEN_DEAD
     budget_seconds: float = DEFAULT_BUDGET_SECONDS
     audit: bool = False
     heal: bool = False

@@ -102,6 +102,16 @@ class Locator:
         return _MACHINERY if file.startswith(_STANDARD_LIBRARY) else _USER
 
 
+def is_users_file(file: str) -> bool:
+    is_installed = "site-packages" in file or "dist-packages" in file
+    return not (is_installed or file.startswith((PROBE_FOLDER, _STANDARD_LIBRARY, "<frozen")))
+
+
+def is_standard_module(name: str) -> bool:
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or _STANDARD_LIBRARY
+    return name != "__main__" and file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+
+
 def site_of(position: Position) -> Site | None:
     return position and _resolve(position[0].co_filename, *position)
 

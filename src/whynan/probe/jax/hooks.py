@@ -160,11 +160,9 @@ class _Probe:
             target = self._file_being_written() if target is None else target
             self._thread.is_saving = True
             try:
-                is_good = self.guarded(lambda: self.watch.before_save(_opened(content), target))
-                result = original(*args, **kwargs)
-                if is_good:
-                    self.guarded(self.session.stopping.old_checkpoints.release, target)
-                return result
+                if self.guarded(lambda: self.watch.before_save(_opened(content), target)):
+                    self.guarded(self.session.stopping.old_checkpoints.note, target, True)
+                return original(*args, **kwargs)
             finally:
                 self._thread.is_saving = False
 

@@ -121,7 +121,7 @@ class Call:
     __slots__ = (
         "__weakref__", "autocast", "backward_passes", "default_device", "failure", "func", "grad_enabled", "held",
         "in_graph", "links", "may_hold_strangers", "memories", "modules", "name", "nodes", "opaque", "order", "outputs",
-        "random_state", "results", "size", "template", "where", "writes",
+        "random_state", "results", "scalar", "size", "template", "where", "writes",
     )  # fmt: skip
     # Set for a call in the ring: the bytes that it alone keeps alive, and those of each memory that it may share.
     size: int
@@ -149,6 +149,8 @@ class Call:
         self.failure: type[BaseException] | None = None
         # Kept only for calls outside the graph, by slot.
         self.results: dict[int, Held] = {}
+        # Its result, if that is one number of the graph.
+        self.scalar: Tensor | None = None
         self.outputs: dict[int, weakref.ref[Tensor]] | None = None
 
     @property
@@ -173,7 +175,7 @@ class Call:
 
     def forget(self) -> None:
         """A script that sums its losses keeps every graph alive, and every call with it."""
-        self.func = self.template = self.modules = None
+        self.func = self.template = self.modules = self.scalar = None
         self.links, self.held, self.random_state = [], [], []
 
 
@@ -188,6 +190,11 @@ def with_ancestors(calls: Iterable[Call | None]) -> list[Call]:
             for link in call.links:
                 unvisited.append(link.call)
     return [found[order] for order in sorted(found)]
+
+
+def site_key(call: Call) -> Any:
+    user, inner = call.where
+    return user and (id(user[0]), user[1]), inner and (id(inner[0]), inner[1])
 
 
 def modules_of(calls: Iterable[Call]) -> list[nn.Module]:

@@ -95,6 +95,26 @@ def unbound_apply() -> Callable[..., Any]:
     return getattr(method, "__func__", method)
 
 
+class _NativeApply:
+    """A C++ method has no `__func__` for cloudpickle to name, so this is sent as a look-up in the class."""
+
+    def __init__(self, apply: Callable[..., Any]) -> None:
+        self._apply, self.__name__ = apply, "apply"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._apply(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return inspect.getattr_static, (torch.autograd.Function, "apply")
+
+
+def picklable_apply(apply: Callable[..., Any]) -> Callable[..., Any]:
+    if isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+        return apply
+    never_compile(_NativeApply.__call__)
+    return _NativeApply(apply)
+
+
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
@@ -372,6 +392,12 @@ def call_with_mode_inside(mode: Any, func: FunctionType, types: Any, args: Any, 
     copy.__kwdefaults__ = func.__kwdefaults__
     with mode:
         return copy(*args, **kwargs)
+
+
+def load_lazily(path: str) -> Any:
+    """Where the release can, the file is mapped, and takes no memory of its own."""
+    options: dict[str, Any] = {"mmap": True} if "mmap" in inspect.signature(torch.serialization.load).parameters else {}
+    return torch.serialization.load(path, "cpu", weights_only=True, **options)
 
 
 def built_for() -> list[str]:

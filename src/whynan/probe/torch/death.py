@@ -13,31 +13,28 @@ from torch import Tensor
 from ..core import process
 from . import devices, internals, measure
 from .arguments import tensors_in
-from .calls import Call, Held, Link, with_ancestors
+from .calls import Call, Held, Link, site_key, with_ancestors
 from .program import Program
-from .step import site_key
 from .watch import Watch
 
 _SPEAKS_OF_NAN = re.compile(
     r"(?<![a-z])(is_?)?(nans?|infs?|infinit[ey]|(non-?)?finite)(?![a-z])"
-    r"|invalid (values|numeric)|between 0 and 1|positive.definite|failed to converge",
+    r"|invalid (values|numeric)|between 0 and 1|positive.definite|failed to converge|loss.scale",
     re.IGNORECASE,
 )
 
 
 def examine(watch: Watch) -> None:
+    watch.updates.measure_again()
     if watch.session.finding is not None:
+        watch.updates.check_weights_updated_by_hand()
         return
     error = process.fatal_error()
     if error is not None and devices.has_asserted(error):
         raise error  # as any read of the device would
     watch.report_doubted_loss()
     blames_nan = error is not None and _blames_nan(error)
-    if watch.suspects.pending is not None:
-        if blames_nan:
-            watch.suspects.report(watch.suspects.pending)
-        else:
-            watch.session.note_unused(watch.suspects.pending.sighting.step)
+    watch.skips.finish(blames_nan)
     watch.updates.check_weights_updated_by_hand()
     if watch.session.finding is not None:
         return

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import gc
+import operator
+import sys
 import weakref
 from typing import Any, Callable
 
@@ -13,6 +15,7 @@ from torch import nn
 from ..core import process
 from ..core.lab import NotRun
 from ..core.session import Session
+from ..startup import when_imported
 from . import (
     compat,
     cpu_only,
@@ -32,6 +35,13 @@ from .update_watch import SOUND_STATE
 from .watch import Watch
 
 Function = Callable[..., Any]
+# By module: the functions that save what they are given first, and those that read a checkpoint.
+_CHECKPOINT_FUNCTIONS = {
+    "torch": (["save"], ["load"]),
+    "safetensors.torch": (["save_file"], ["load_file"]),
+    "torch.distributed.checkpoint.state_dict_saver": (["save", "async_save"], []),
+}
+_CONTENT_NAMES, _TARGET_NAMES = ("obj", "tensors", "state_dict"), ("f", "filename", "checkpoint_id")
 
 
 def install(session: Session) -> None:
@@ -48,16 +58,18 @@ def install(session: Session) -> None:
     probe.patch(torch.cuda.CUDAGraph, "capture_end", probe.capture_ending)
     probe.patch(torch.cuda.CUDAGraph, "replay", probe.graph_replay)
     probe.patch(torch, "compile", probe.compiler)
-    probe.patch(torch, "save", probe.saving)
+    probe.patch(nn.Module, "load_state_dict", probe.module_loading)
+    for name, (savers, loaders) in _CHECKPOINT_FUNCTIONS.items():
+        when_imported(name, functools.partial(probe.follow_checkpoints, savers, loaders), guest)
     probe.patch(torch.utils.data._utils.worker, "_worker_loop", probe.loader_worker)
-    if session.ends_at_a_finding:
+    if not session.settings.heal:
         probe.patch(internals.BatchFetcher, "fetch", probe.fetching)
-    probe.patch(torch.overrides, "has_torch_function", probe.override_test)
+    guest.replace(torch.overrides, "has_torch_function", _OverrideTest(probe.tape, torch.overrides.has_torch_function))
     for module in internals.PYTHON_OPERATORS:
         probe.patch(module, "handle_torch_function", probe.python_dispatch)
     guest.on_leaving(internals.scripts_as(torch.overrides.has_torch_function, "aten::has_torch_function"))
-    apply = compat.unbound_apply()
-    guest.replace(torch.autograd.Function, "apply", classmethod(_wrapped(apply, probe.function_apply)))
+    apply = _wrapped(compat.unbound_apply(), probe.function_apply)
+    guest.replace(torch.autograd.Function, "apply", classmethod(compat.picklable_apply(apply)))
     compat.show_indexing_to_modes(guest)
     if torch.distributed.is_available():
         parallel_internals.on_receipt(probe.tape.note_received, guest)
@@ -79,6 +91,38 @@ def _wrapped(original: Function, wrap: Callable[[Function], Function]) -> Functi
     wrapper = wrap(original)
     compat.never_compile(wrapper)
     return functools.wraps(original)(wrapper)
+
+
+def _argument(args: Any, kwargs: dict[str, Any], place: int, names: tuple[str, ...]) -> Any:
+    return args[place] if len(args) > place else next((kwargs[name] for name in names if name in kwargs), None)
+
+
+class _OverrideTest:
+    """The Transformer layers leave their fast path under any function mode, which changes padded outputs.
+
+    It equals the original, because the compiler makes a table of what stands in this place, and meets both.
+    """
+
+    def __init__(self, tape: Tape, original: Function) -> None:
+        self._tape, self._original, self.__name__ = tape, original, original.__name__
+
+    def __call__(self, values: Any) -> Any:
+        if is_compiling() or internals.function_modes() != [self._tape]:
+            return self._original(values)
+        paused = self._tape.pause()
+        try:
+            return self._original(values)
+        finally:
+            self._tape.resume(paused)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, ((self._original,), 0)
 
 
 class _Probe:
@@ -243,10 +287,10 @@ class _Probe:
                     )
                 except RuntimeError as error:
                     if begun is not None:
-                        guarded(watch.backward_raised, begun[0], error)
+                        guarded(watch.backward_raised, begun, error)
                     raise
                 if begun is not None:
-                    guarded(watch.after_backward, *begun, result, args[1])
+                    guarded(watch.after_backward, begun, result, args[1])
                 return result
             finally:
                 self.tape.resume(paused)
@@ -258,6 +302,7 @@ class _Probe:
             original(optimizer)
             self._adopt(optimizer)
             self.guarded(self.tape.weaken_models)  # a new fold or trial may be starting
+            self.guarded(self.watch.updates.optimizer_made)
 
         return patch_step
 
@@ -354,30 +399,48 @@ class _Probe:
 
         return replay_graph
 
-    def saving(self, original: Function) -> Function:
-        def save(*args: Any, **kwargs: Any) -> Any:
-            self.guarded(self.watch.updates.check_weights_updated_by_hand)
-            paused = self.tape.pause()
-            try:
-                return original(*args, **kwargs)
-            finally:
-                self.tape.resume(paused)
+    def follow_checkpoints(self, savers: list[str], loaders: list[str], module: str) -> None:
+        for names, wrap in ((savers, self.saving), (loaders, self.loading)):
+            for name in names:
+                if hasattr(sys.modules[module], name):
+                    self.patch(sys.modules[module], name, wrap)
 
+    def saving(self, original: Function) -> Function:
+        unrecorded = self.unrecorded(original)
+
+        def save(*args: Any, **kwargs: Any) -> Any:
+            if not is_compiling():
+                self.guarded(self._before_save, args, kwargs)
+            return unrecorded(*args, **kwargs)
+
+        compat.never_compile(unrecorded)
         return save
 
-    def override_test(self, original: Function) -> Function:
-        """The Transformer layers leave their fast path under any function mode, which changes padded outputs."""
+    def _before_save(self, args: Any, kwargs: dict[str, Any]) -> None:
+        updates, content = self.watch.updates, _argument(args, kwargs, 0, _CONTENT_NAMES)
+        target = _argument(args, kwargs, 1, _TARGET_NAMES) or getattr(kwargs.get("storage_writer"), "path", None)
+        updates.measure_again()
+        updates.check_weights_updated_by_hand()
+        self.watch.checkpoints.before_save(content, target, updates.updated_by_hand)
 
-        def has_torch_function(values: Any) -> Any:
-            if is_compiling() or internals.function_modes() != [self.tape]:
-                return original(values)
-            paused = self.tape.pause()
-            try:
-                return original(values)
-            finally:
-                self.tape.resume(paused)
+    def loading(self, original: Function) -> Function:
+        def load(*args: Any, **kwargs: Any) -> Any:
+            content = original(*args, **kwargs)
+            if not is_compiling():
+                self.guarded(self.watch.checkpoints.file_read, _argument(args, kwargs, 0, _TARGET_NAMES))
+            return content
 
-        return has_torch_function
+        return load
+
+    def module_loading(self, original: Function) -> Function:
+        def load_state_dict(module: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(module, *args, **kwargs)
+            if not is_compiling():
+                self.guarded(self.watch.checkpoints.module_loaded, module)
+                self.guarded(self.watch.updates.measure_again)
+            return result
+
+        return load_state_dict
 
     def python_dispatch(self, original: Function) -> Function:
         """PyTorch's way from an operator written in Python to a mode costs as much as recording the call."""
@@ -417,6 +480,7 @@ class _Probe:
         self.watch.restart()
 
     def finish(self) -> None:
+        self.session.stopping.begin_ending()
         self.guarded(death.examine, self.watch)
         self.tape.stop()
         self.session.finish()
@@ -433,6 +497,7 @@ def _is_training_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return asks_for_weights and not any(map(internals.is_batch_of_seeds, seeds))
 
 
+compat.never_compile(_OverrideTest.__call__)
 compat.never_compile(internals.in_backward)
 compat.never_compile(raw_kernels.apply_function)
 compat.never_compile(internals.function_modes)

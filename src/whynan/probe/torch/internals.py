@@ -29,6 +29,9 @@ MODULE_CALL_CODE: CodeType = nn.Module._call_impl.__code__
 NormWithRunningStatistics = nn.modules.batchnorm._NormBase
 BatchFetcher = torch.utils.data._utils.fetch._MapDatasetFetcher
 Op = torch._ops.OpOverload
+STORAGES = torch.storage.TypedStorage, torch.UntypedStorage
+# As it is before the probe's patch.
+save = torch.serialization.save
 # Each has imported `handle_torch_function` by name.
 PYTHON_OPERATORS = nn.functional, torch._tensor
 
@@ -184,6 +187,10 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or post_accumulate_hooks(leaf))
 
 
+def global_module_hooks() -> list[Any]:
+    return [hooks for name, hooks in vars(nn.modules.module).items() if name.startswith("_global_")]
+
+
 def gradient_hooks(leaf: Tensor) -> list[Any]:
     return list((leaf._backward_hooks or {}).values())
 
@@ -226,6 +233,10 @@ def storage_of(tensor: Tensor) -> StorageWeakRef | None:
     """A name for the tensor's memory, shared by its views and never reused while it is held."""
     plain = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
     return StorageWeakRef(tensor.untyped_storage()) if plain and not tensor._is_zerotensor() else None
+
+
+def is_storage_of(storage: Any, tensor: Tensor) -> bool:
+    return bool(getattr(storage, "_untyped_storage", storage)._cdata == memory_of(tensor)[0])
 
 
 def memory_of(tensor: Tensor) -> tuple[int, int]:

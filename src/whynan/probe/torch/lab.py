@@ -108,7 +108,7 @@ class TorchLab(Inspecting[Specimen, Result]):
         return list({id(m): m for m in modules_of(calls)}.values())
 
     def may_fetch_again(self) -> None:
-        """That can disturb a data set, so it is for a run that is about to end."""
+        """For a finding only, since it runs the data set's code."""
         if self._program is not None:
             self._program.extend = partial(loaders.follow_bad_batches, earlier=self._ring.calls())
 
@@ -237,13 +237,14 @@ class TorchLab(Inspecting[Specimen, Result]):
         has_luck = "attention" in op.name and self._draws.in_attention and op is not self._wrong_op
         return [] if has_luck else [OtherKernel(name, op) for name in kernels.switches_for(op)]
 
-    def fails_at_any_loss_scale(self) -> bool:
+    def fails_at_any_loss_scale(self) -> bool | None:
+        """None if the step cannot be replayed."""
         intervention = Intervention()
         intervention.seed_factor = _TINY_SEED
         try:
             return not self.run(intervention).finite
         except NotRun:
-            return False
+            return None
 
     def shows_nonfinite(self) -> bool:
         try:

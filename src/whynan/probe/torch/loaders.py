@@ -1,12 +1,14 @@
 """Spare a DataLoader's work on each sample from being recorded.
 
 Recording a call takes several times as long as indexing a tensor, and a batch takes hundreds of calls. So a fetch is
-one entry on the tape. When a finding is about to end the run, a bad batch is fetched again, and recorded call by call.
+one entry on the tape. For a finding, a bad batch is fetched again and recorded call by call, and the data set is then
+put back as it was. One that could not be, because it holds an iterator or an open file, is recorded all along.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 from collections.abc import Sequence
 from functools import partial
@@ -15,13 +17,15 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor
 
+from ..core.muting import muted
+from ..core.object_state import ObjectState
 from ..core.sites import Where
 from . import ambient, internals, measure
 from .arguments import tensors_in
 from .calls import Call, size_in_bytes
+from .intercept import Interceptor
 from .program import Program
 from .ring import MOST_BYTES
-from .sandbox import muted
 from .tape import ORDERS_APART, Tape
 
 # A fetch that makes no more calls than this is cheap to record.
@@ -61,8 +65,12 @@ class Fetch:
         tape.on = True
         ambient.set_random_state(self._random_state)
         try:
-            with muted(), torch.set_grad_enabled(self._grad_enabled), ambient.autocast_as(self._autocast), tape:
-                outcome = fetcher.fetch(self._indices)
+            with contextlib.ExitStack() as undo:
+                undo.enter_context(_state_of((self._source.dataset(), self._source.collate())).preserved())
+                undo.enter_context(muted())
+                writes = Interceptor([], math.inf, undo)  # takes back what it writes to the set's tensors
+                with torch.set_grad_enabled(self._grad_enabled), ambient.autocast_as(self._autocast), writes, tape:
+                    outcome = fetcher.fetch(self._indices)
         except Exception as error:
             outcome = error
         ambient.set_random_state(present_state)
@@ -75,8 +83,9 @@ class Fetch:
 
 
 class Loaders:
-    def __init__(self, tape: Tape, guarded: Callable[..., Any]) -> None:
-        self._tape, self._guarded = tape, guarded
+    def __init__(self, tape: Tape, guarded: Callable[..., Any], ends_at_a_finding: bool) -> None:
+        self._tape, self._guarded, self._ends_at_a_finding = tape, guarded, ends_at_a_finding
+        self._unrepeatable: set[tuple[int, int]] = set()
         self._spared: dict[tuple[int, int], _Source] = {}
         # The latest fetch, if it raised, and the id of its error.
         self._failed: tuple[Fetch, int] | None = None
@@ -88,7 +97,7 @@ class Loaders:
         if source is None:
             began_at = tape.next_order()
             batch = original(fetcher, indices)
-            if tape.next_order() - began_at > (_FEW_CALLS + 1) * ORDERS_APART:
+            if tape.next_order() - began_at > (_FEW_CALLS + 1) * ORDERS_APART and key not in self._unrepeatable:
                 self._guarded(self._consider, key, (dataset, collate), batch, began_at)
             return batch
         paused = tape.pause()
@@ -109,6 +118,9 @@ class Loaders:
         """A fetch that takes part in the graph, or runs a model, is part of the step and stays recorded."""
         calls = (call for call in self._tape.ring.calls() if call.order > began_at)
         if any(call.involves_a_model for call in calls):
+            return
+        if not self._ends_at_a_finding and _state_of(owners).is_partial:
+            self._unrepeatable.add(key)
             return
         with internals.no_function_modes(), contextlib.suppress(TypeError):  # a list cannot be held weakly
             if not any(tensor.requires_grad for tensor in tensors_in(batch)):
@@ -141,6 +153,10 @@ def follow_bad_batches(program: Program, earlier: list[Call]) -> None:
                 if measure.is_same(new, held.tensor):
                     held.stand_for(new)
             program.follow([call], [*earlier, *calls])
+
+
+def _state_of(owners: Sequence[Any]) -> ObjectState:
+    return ObjectState(owners, enters_libraries=True)
 
 
 def _plain_tensors_in(batch: Any) -> list[Tensor]:

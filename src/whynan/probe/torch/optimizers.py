@@ -40,6 +40,10 @@ class Record:
     touched: Touched | None = None
     may_earn_leeway: bool = False
     leeway: Leeway | None = None
+    # Its name for the stop policy, and the count of all optimizers' updates at its latest.
+    key: object = field(default_factory=object)
+    updated_at: int | None = None
+    is_spoiled: bool = False
 
 
 class Optimizers:
@@ -53,6 +57,8 @@ class Optimizers:
         # Weights that held nothing but zeros when they were last found sound.
         self.all_zeros: set[int] = set()
         self.any_was_made = False
+        self._updates = self._updates_when_newest_began = 0
+        self.latest_key: object = None
         self.any_may_earn_leeway = False
         self._has_unmeasured = False
         # Of all the optimizers' weights, as last measured.
@@ -87,6 +93,26 @@ class Optimizers:
 
     def weights(self) -> list[Tensor]:
         return [weight for each, _ in self._ready() for weight in weights_of(each)]
+
+    def in_use(self) -> list[Optimizer]:
+        """Without those of a sweep's earlier trials."""
+        began = self._updates_when_newest_began
+        return [each for each, known in self._ready() if known.updated_at is None or known.updated_at >= began]
+
+    def note_update(self, record: Record) -> None:
+        self._updates += 1
+        if record.updated_at is None:
+            self._updates_when_newest_began = self._updates
+        record.updated_at, self.latest_key = self._updates, record.key
+
+    def spoiled(self) -> list[tuple[Optimizer, Record]]:
+        return [(each, known) for each, known in self._ready() if known.is_spoiled]
+
+    def key_of(self, weight: Tensor | None) -> object:
+        """That of the optimizer which holds it; else of the one that last stepped, or of any."""
+        ready = self._ready()
+        owners = (known.key for each, known in ready if any(weight is member for member in weights_of(each)))
+        return next(owners, None) or (ready[-1][1].key if len(ready) == 1 else self.latest_key)
 
     def partly_read(self) -> list[Tensor]:
         optimizers = (each for each, known in self._ready() if known.touched or known.leeway)

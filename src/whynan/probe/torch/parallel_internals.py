@@ -128,6 +128,19 @@ def is_distributed_tensor(tensor: Tensor) -> bool:
     return hasattr(tensor, "_local_tensor")
 
 
+def is_split(weight: Tensor) -> bool:
+    """By FSDP2, tensor parallelism or ZeRO 3."""
+    return is_distributed_tensor(weight) or hasattr(weight, "ds_tensor")
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The model inside a wrapper whose own `state_dict` would put a prefix on every name."""
+    names = {kind.__name__ for kind in type(module).__mro__}
+    if not names.isdisjoint(("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")):
+        return module.module  # type: ignore[return-value]
+    return module._modules.get("_orig_mod") if "OptimizedModule" in names else None
+
+
 def sharded_parameters(module: Any) -> list[tuple[Tensor, torch.dtype]]:
     """Each with the dtype that it computes in. Those split by tensor parallelism too are left out."""
     state = module._get_fsdp_state()

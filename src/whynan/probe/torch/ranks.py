@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..core.facts import Experiment
 from ..core.lab import Lab, NotRun
-from . import measure, parallel_internals, reduction, sharding
+from . import ambient, measure, parallel_internals, reduction, sharding
 from .calls import modules_of
 from .lab import TorchLab
 from .step import Step
@@ -45,6 +45,14 @@ class TorchPeers:
         frame = sys._current_frames().get(self._thread)
         # NCCL's collectives return at once, and the rank then waits wherever it next reads a result.
         return self._is_asynchronous or (frame is not None and frame.f_code.co_filename.startswith(_BLOCKING_CODE))
+
+    def is_blocked(self) -> bool:
+        frame = sys._current_frames().get(self._thread)
+        if frame is not None and frame.f_code.co_filename.startswith(_BLOCKING_CODE):
+            return os.path.join("distributed", "checkpoint") not in frame.f_code.co_filename
+        # The stream of a rank that waits for NCCL never empties.
+        cards = [device for device in ambient.accelerators_met() if device.type == "cuda"]
+        return self._is_asynchronous and not all(torch.cuda.default_stream(card).query() for card in cards)
 
     def try_alone(self, lab: Lab) -> tuple[bool | None, bool]:
         assert isinstance(lab, TorchLab)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..core.lab import NotRun
 from . import thrift
+from .arguments import Placeholder, strangers_in
 from .calls import Held, modules_of
 from .execution import Run, active
 from .intervention import Intervention, Result
@@ -32,7 +33,12 @@ class Replay:
         calls = program.with_makers(program.calls)
         self.world = World(
             known=modules_of(calls),
-            passed=(value for call in calls for value in call.template[1].values()),
+            passed=[
+                value
+                for call in calls
+                for value in (call.func, *call.template[0], *call.template[1].values(), *strangers_in(call.template))
+                if not isinstance(value, Placeholder)
+            ],
         )
         self.untraced: set[Held] = set()
         # Live tensors that the step itself has spoiled.

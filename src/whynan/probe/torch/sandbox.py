@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import io
-import operator
 import sys
-import warnings
-from collections import deque
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..core import signals
 from ..core.lab import NotRun
+from ..core.muting import muted
+from ..core.object_state import ObjectState
 from . import ambient, compat, internals, parallel_internals, sharding, solitude
+
+_LONGEST_WAIT_SECONDS = 120.0
 
 
 class World:
     """The process's modules and generators. A replay reaches some through closures, so the tape cannot list them."""
 
-    def __init__(self, known: Iterable[nn.Module], passed: Iterable[Any]) -> None:
+    def __init__(self, known: Iterable[nn.Module], passed: Sequence[Any]) -> None:
+        """`passed` holds the functions that the step called, and what it gave them apart from tensors."""
         objects = gc.get_objects()
         kinds = set(map(type, objects))
         module_kinds = {kind for kind in kinds if issubclass(kind, nn.Module)}
@@ -41,6 +44,8 @@ class World:
             for _, parameter in internals.parameters_of(module).items()
             if parameter is not None and not nn.parameter.is_lazy(parameter)
         ]
+        hooks = [*internals.global_module_hooks(), *(h for w in self.parameters for h in internals.gradient_hooks(w))]
+        self._objects = ObjectState([*self.modules, *passed, *hooks], (nn.Module,), "torch")
         self.paths = self._name_modules()
         # Live tensors that the step writes in place, learned from the first replay that watches every op.
         self.written: list[Tensor] | None = None
@@ -102,10 +107,13 @@ class World:
     @contextlib.contextmanager
     def sandbox(self, leaves: list[Tensor]) -> Iterator[contextlib.ExitStack]:
         with contextlib.ExitStack() as undo:
+            undo.enter_context(signals.deferred())
+            _hold_back_other_threads(undo)
             generators = [part for held in self._generators for part in ambient.own_generator_state(held)]
             undo.callback(ambient.set_random_state, ambient.random_state_now() + generators)
+            undo.enter_context(self._objects.preserved())
             for module in self.modules:
-                _preserve_module(module, undo)
+                _prepare_module(module, undo)
             for leaf in {id(leaf): leaf for leaf in (*self.parameters, *leaves)}.values():
                 preserve_leaf(leaf, undo)
             if self.is_in_job:
@@ -122,23 +130,28 @@ class World:
             yield undo
 
 
-@contextlib.contextmanager
-def muted() -> Iterator[None]:
-    unread = io.StringIO()
-    with contextlib.redirect_stdout(unread), contextlib.redirect_stderr(unread), warnings.catch_warnings():
-        yield
-
-
-def _preserve_module(module: nn.Module, undo: contextlib.ExitStack) -> None:
-    fields = vars(module)
-    containers = [value for value in fields.values() if issubclass(type(value), (dict, list, deque))]
-    saved = [(container, _contents(container)) for container in (fields, *containers)]
-    undo.callback(_refill, saved)
+def _prepare_module(module: nn.Module, undo: contextlib.ExitStack) -> None:
     if isinstance(module, torch.jit.ScriptModule):  # its buffers live in C++
         for name, buffer in internals.buffers_of(module).items():
             undo.callback(setattr, module, name, buffer)
     if isinstance(module, nn.parallel.DistributedDataParallel):
-        fields["forward"] = partial(_forward_alone, module)  # the wrapper's own would talk to the other ranks
+        vars(module)["forward"] = partial(_forward_alone, module)  # the wrapper's own would talk to the other ranks
+
+
+def _hold_back_other_threads(undo: contextlib.ExitStack) -> None:
+    """One that saves checkpoints must not take the weights while they are the replay's."""
+    state_dict, is_over = nn.Module.state_dict, threading.Event()
+    others = {each.ident for each in threading.enumerate() if type(each).__name__ != "_DummyThread"}
+    others.discard(threading.get_ident())
+
+    def wait_for_replay(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() in others:
+            is_over.wait(_LONGEST_WAIT_SECONDS)
+        return state_dict(*args, **kwargs)
+
+    undo.callback(is_over.set)
+    undo.callback(setattr, nn.Module, "state_dict", state_dict)
+    nn.Module.state_dict = wait_for_replay  # type: ignore[method-assign]
 
 
 def _forward_alone(wrapper: nn.parallel.DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
@@ -146,22 +159,6 @@ def _forward_alone(wrapper: nn.parallel.DistributedDataParallel, *args: Any, **k
         device = torch.device(wrapper.device_type, wrapper.device_ids[0])
         args, kwargs = internals.tree_map(lambda v: v.to(device) if isinstance(v, Tensor) else v, (args, kwargs))
     return wrapper.module(*args, **kwargs)
-
-
-def _contents(container: Any) -> list[Any]:
-    return [part for item in container.items() for part in item] if isinstance(container, dict) else list(container)
-
-
-def _refill(saved: list[tuple[Any, list[Any]]]) -> None:
-    for container, contents in saved:
-        now = _contents(container)
-        if len(now) == len(contents) and all(map(operator.is_, now, contents)):
-            continue
-        container.clear()
-        if isinstance(container, dict):
-            container.update(zip(contents[::2], contents[1::2]))
-        else:
-            container.extend(contents)
 
 
 def preserve_leaf(leaf: Tensor, undo: contextlib.ExitStack) -> None:

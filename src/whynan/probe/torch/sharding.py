@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from . import internals, parallel_internals
 from .burn_memory import free_bytes
+from .calls import Call
 
 # The weights, their gradients, and room for the step.
 _COPIES_NEEDED = 3
@@ -18,6 +20,22 @@ _COPIES_NEEDED = 3
 
 def is_foreign_engine(module: nn.Module) -> bool:
     return any(kind.__name__ in ("FullyShardedDataParallel", "DeepSpeedEngine") for kind in type(module).__mro__)
+
+
+def deepspeed_engine(calls: Iterable[Call]) -> Any:
+    """The engine that these calls went through, or None."""
+    if "deepspeed" not in sys.modules:
+        return None
+    roots = (root for call in calls if call.modules is not None for root in call.modules.modules()[:1])
+    return next(
+        (root for root in roots if any(kind.__name__ == "DeepSpeedEngine" for kind in type(root).__mro__)), None
+    )
+
+
+def splits_weights(root: nn.Module) -> bool:
+    """Each rank then holds only a part of them."""
+    is_wrapped = any(type(module).__name__ == "FullyShardedDataParallel" for module in root.modules())
+    return is_wrapped or any(map(parallel_internals.is_split, root.parameters()))
 
 
 def sharded_modules(modules: Iterable[nn.Module]) -> list[Any]:

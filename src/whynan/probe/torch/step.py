@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ..core.sites import Where
 from . import internals, measure, parallel_internals
-from .calls import Call, Link, with_ancestors
+from .calls import Call, Link, site_key, with_ancestors
+from .loss_scales import LossScales
 from .optimizers import Optimizers
 from .program import Program
 from .tape import Tape
@@ -25,7 +26,8 @@ class Step:
     """Built before the pass runs, and used only until the probe has looked at its results."""
 
     def __init__(self, tape: Tape, optimizers: Optimizers, roots: Sequence[Tensor], seeds: Sequence[Any]) -> None:
-        self._roots, self._seeds = roots, seeds
+        self._roots: Sequence[Any] = roots
+        self._seeds = seeds
         self._enclosing = tape.thread.open_call
         self.losses: list[Tensor] = []
         self._makers: list[Call | None] = []
@@ -39,12 +41,29 @@ class Step:
         self.calls = with_ancestors(self._makers or [self._enclosing])
         self.leaves = self._find_leaves(optimizers, roots)
         self.is_sharded = False
+        # What the loss was multiplied by, and whether `losses` still has that in it.
+        self.scale: float | Tensor | None = None
+        self.is_loss_scaled = False
         self._gradients_were_fresh = not [leaf for leaf in self.leaves if leaf.grad is not None]
 
     @property
     def where(self) -> Where:
         """The script is still inside its call of the pass, so a sound step need not look."""
         return internals.LOCATOR.here()
+
+    def take_out_scale(self, scales: LossScales) -> None:
+        """From here on, the step is that of the loss itself."""
+        is_one_loss = len(self._roots) == len(self.losses) == len(self._makers) == 1
+        scaling = scales.behind(self._makers[0], self.calls, self.leaves) if is_one_loss else None
+        if scaling is not None:
+            self.scale, self._roots, self._seeds, self._makers = (
+                scaling.factor,
+                [scaling.loss],
+                [None],
+                [scaling.loss.call],
+            )
+            self.calls, self.is_loss_scaled = with_ancestors(self._makers), scaling.value is None
+            self.losses = self.losses if scaling.value is None else [scaling.value]
 
     def find_shards(self) -> None:
         """FSDP2 swaps its parameters during the pass. Afterwards the modules hold the shards, with the gradients."""
@@ -122,11 +141,6 @@ def _weights_in(calls: list[Call]) -> dict[int, Tensor]:
 def _gets_gradient(weight: Tensor) -> bool:
     """Not one that the script has computed, nor that of a lazy layer which has not run."""
     return weight.is_leaf if type(weight) is Tensor else not nn.parameter.is_lazy(weight)
-
-
-def site_key(call: Call) -> Any:
-    user, inner = call.where
-    return user and (id(user[0]), user[1]), inner and (id(inner[0]), inner[1])
 
 
 def program_for(tape: Tape, link: Link) -> Program:

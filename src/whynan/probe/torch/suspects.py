@@ -15,7 +15,6 @@ from ..core import finding, plan
 from ..core.breakage import Kind
 from ..core.facts import Facts
 from ..core.lab import Sighting
-from ..core.overflows import Overflows
 from ..core.session import Session
 from ..core.sites import Where
 from . import parallel_internals, update
@@ -23,6 +22,7 @@ from .lab import TorchLab
 from .optimizers import Optimizers
 from .program import Program
 from .ranks import OwnGradients, TorchPeers
+from .rescue import Models
 from .tape import Tape
 
 # How long, and how often, a rank with bad gradients waits to hear whether another has stopped over them.
@@ -40,10 +40,10 @@ class Suspects:
         self.session, self.tape, self.optimizers, self._guarded = session, tape, optimizers, guarded
         # Bad gradients under a finite loss. They do harm only if an update takes them: the script may skip it.
         self.pending: Suspect | None = None
-        self.overflows = Overflows()
         # How each came by its NaN. A later finding may go back to one.
         self.spoiled_buffers: dict[str, Facts] = {}
         self.own_gradients: OwnGradients | None = None
+        self.models = Models(optimizers)
         self._summons_awaited = 0
 
     def join_job(self) -> None:
@@ -70,10 +70,15 @@ class Suspects:
 
     def report(self, suspect: Suspect, **changes: Any) -> None:
         self.pending = None
-        if self.session.ends_at_a_finding:
-            suspect.lab.may_fetch_again()
-        spoiler_of = lru_cache(maxsize=None)(partial(self._spoiler_of, suspect))
-        self.session.diagnose(suspect.lab, replace(suspect.sighting, **changes), finding.traced_to(spoiler_of))
+        self.session.diagnose(suspect.lab, replace(suspect.sighting, **changes), self._prepared(suspect))
+
+    def report_fatal(self, suspect: Suspect) -> None:
+        """An update is about to take its gradients, in a run that has survived its finding."""
+        self.session.diagnose_fatal(suspect.lab, suspect.sighting, self._prepared(suspect))
+
+    def _prepared(self, suspect: Suspect) -> finding.Amendment:
+        suspect.lab.may_fetch_again()
+        return finding.traced_to(lru_cache(maxsize=None)(partial(self._spoiler_of, suspect)))
 
     def _spoiler_of(self, suspect: Suspect, name: str) -> Facts | None:
         """The script may have written a weight since the last step, as a moving average or a renormalisation does."""
@@ -98,9 +103,3 @@ class Suspects:
             return council.is_summoned(_SUMMONS_SECONDS)
         self._summons_awaited += wait
         return council.is_summoned(_SUMMONS_SECONDS * (wait and self._summons_awaited <= _MOST_SUMMONS_AWAITED))
-
-    def gradients_sound(self) -> None:
-        self.overflows.end_streak()
-        if self.pending is not None:
-            self.session.note_discarded(self.pending.sighting.step)
-            self.pending = None

@@ -365,7 +365,8 @@ class Tape(TorchFunctionMode):
                 in_graph = True
                 node.metadata.setdefault(_TAG, {})[tensor.output_nr] = (call, slot)
                 if not tensor.dim():
-                    self.last_scalar = Link(call, slot), tensor.data
+                    call.scalar = tensor.data
+                    self.last_scalar = Link(call, slot), call.scalar
         if call.opaque:
             call.nodes = range(call.nodes.start, compat.next_node_number())
             if len(call.nodes) > compat.NODES_MADE_BY_ASKING and call.grad_enabled:

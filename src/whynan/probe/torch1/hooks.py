@@ -193,11 +193,9 @@ class _Probe:
         def call(*args: Any, **kwargs: Any) -> Any:
             given = {**dict(zip(("obj", "f"), args)), **kwargs}
             self._guarded(self.watch.check_weights_updated_by_hand)
-            is_good = self._guarded(self.watch.checkpoints.before_save, given.get("obj"), given.get("f"))
-            result = original(*args, **kwargs)
-            if is_good:
-                self._guarded(self.session.stopping.old_checkpoints.release, given.get("f"))
-            return result
+            if self._guarded(self.watch.checkpoints.before_save, given.get("obj"), given.get("f")):
+                self._guarded(self.session.stopping.old_checkpoints.note, given.get("f"), True)
+            return original(*args, **kwargs)
 
         return call
 

@@ -87,7 +87,8 @@ class Monitor:
         weights_hit = seen.weights_are_sound is False
         is_bad = not (gradients_are_sound and math.isfinite(seen.loss or 0))
         follows_bad = self._awaits_update and seen.shares_update
-        if self._awaits_update and not follows_bad:
+        # A skip that is counted after the next trial has begun would make the last one current again.
+        if self._awaits_update and not follows_bad and session.stopping.policy.is_current(self._model):
             self._skipped()
         self._model = seen.model
         self._keep_state(seen, is_at_risk=weights_hit or (is_bad and seen.weights_are_sound is None))

@@ -1,0 +1,51 @@
+"""How a run with a finding ended, and what is left to go on from."""
+
+from rich.text import Text
+
+from whynan.render.console import count, plain
+from whynan.store import Json
+
+
+def death(report: Json) -> str:
+    state = "its updates are all being skipped" if report["weights_finite"] else "its weights are no longer finite"
+    return " ".join([f"the run is dead: {state}.", *_rescued(report)])
+
+
+def outcome(report: Json) -> list[str]:
+    """Reports of earlier releases lack the fields that are read with `get`."""
+    step, steps = report["finding"]["step"], count(report["steps_watched"], "step")
+    if report.get("stopped_because"):
+        sentences = [f"stopped the run after {steps}: {report['stopped_because']}."]
+    elif report["stopped"] or report["activity"]:
+        sentences = [f"the run ended at step {step}."]
+    else:
+        first = min([step, *report["bad_steps"]])
+        sentences = [f"{report['bad_step_count']:,} of {steps} were bad, from step {first}."]
+        if report.get("weights_finite") is False:
+            sentences.append("It ended with weights that are not finite.")
+        elif report.get("dead"):
+            sentences.append("Its last updates were all skipped.")
+    if report["heal"] and report["heal"]["refusal"]:
+        sentences.append(f"It was not healed: {report['heal']['refusal']}.")
+    if report["stopped"] and report["bad_step_count"] == 1 and report["finding"]["cause"] in ("unknown", "hardware"):
+        sentences.append("In a run that goes on, whynan compares several bad steps.")
+    sentences += [
+        note for note in report["notes"] if note.startswith(("No rescue file", "Earlier, ", "The unfinished"))
+    ]
+    for path, copy in report.get("kept_checkpoints", {}).items():
+        sentences.append(f"The script then replaced or deleted {path}; the old one is kept as {copy}.")
+    return sentences + _rescued(report)
+
+
+def _rescued(report: Json) -> list[str]:
+    rescue = report.get("rescue")
+    if not rescue:
+        return []
+    return [f"The last finite weights, from after {count(rescue['updates'], 'update')}, are in the rescue file."]
+
+
+def load_lines(report: Json) -> list[Text]:
+    rescue = report.get("rescue")
+    if not rescue:
+        return []
+    return [Text("  To go on from the rescue file:", "dim"), *(plain(f"    {line}", "cyan") for line in rescue["load"])]
