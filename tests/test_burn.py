@@ -14,7 +14,7 @@ from whynan.probe.core.burn_verdict import label_of
 BRIEFLY = ("burn", "--minutes", "0.005")
 OPENCL_FAULT = """\
 import collections, ctypes, sys
-if "whynan.burn.opencl" in sys.orig_argv:
+if any("whynan.burn.opencl" in word for word in sys.orig_argv):
     import numpy as np, pyopencl as cl
     from whynan.burn.opencl_rig import Rig
     counts, launch, download = collections.Counter(), Rig.launch, Rig.download

@@ -227,7 +227,7 @@ def test_hand_written_softmax(job):
     assert_blames(ran, "precision", "exp", step=7)
 
 
-def test_adam_on_half_weights_is_stopped_before_the_checkpoint(job):
+def test_adam_on_half_weights_leaves_a_finite_checkpoint(job):
     ran = job.run("""
         model = mlp().half()
         optimizer = torch.optim.Adam(model.parameters())
@@ -236,10 +236,11 @@ def test_adam_on_half_weights_is_stopped_before_the_checkpoint(job):
             optimizer.step()  # guilty
         finally:
             torch.save(model.state_dict(), "model.pt")
+            print(all(each.isfinite().all() for each in torch.load("model.pt").values()))
     """)
     assert_blames(ran, "precision", "addcdiv", phase="update", weights_hit=True)
     assert "eps=0.0001" in ran.working_fixes[0]
-    assert not (job.folder / "model.pt").exists()
+    assert ran.stdout == "True\n"
 
 
 def test_divergence_blames_the_update_and_tries_a_lower_rate(job):

@@ -37,7 +37,7 @@ def test_two_torchrun_agents_as_two_machines(job):
     merged = job.whynan("report", "m0", "m1", "--format", "json")
     merged.report = json.loads(merged.stdout)
     assert_blames(merged, "data", rank=3, samples=[5])
-    assert [row["rank"] for row in merged.report["ranks"]] == [0, 1, 2, 3] and merged.report["steps_watched"] == 4
+    assert [row["rank"] for row in merged.report["ranks"]] == [0, 1, 2, 3] and merged.report["steps_watched"] == 8
     assert "2 more" in job.whynan("report", "m0").stdout
 
 
@@ -68,7 +68,9 @@ def test_accelerate_launch(job):
             optimizer.zero_grad()
     """)
     launch = ["accelerate", "launch", "--multi_gpu", "--num_processes=2", f"--main_process_port={free_port()}"]
-    ran = job.whynan("run", "--", *launch, "--main_process_ip=127.0.0.1", "train.py", environment=LOOPBACK)
+    ran = job.whynan(
+        "run", "--fail-fast", "--", *launch, "--main_process_ip=127.0.0.1", "train.py", environment=LOOPBACK
+    )
     assert_blames(ran, "math", "log", rank=1, step=2)
 
 
