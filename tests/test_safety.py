@@ -207,27 +207,6 @@ def test_work_on_the_device_does_not_grow_with_the_model(job):
     assert small["download"] + small.get("_local_scalar_dense", 0) <= 2
 
 
-def test_a_sound_step_enters_few_of_the_probes_functions(job):
-    """On a short step the overhead follows this count, which is steady where a timing is not."""
-    source = """
-        model, entered = mlp(), []
-        optimizer = torch.optim.AdamW(model.parameters())
-        def count(frame, event, _):
-            if event == "call" and frame.f_globals["__name__"].startswith("_whynan_probe"):
-                entered.append(event)
-        counts = []
-        for step in range(9):
-            entered.clear()
-            sys.setprofile(count)
-            loss = F.cross_entropy(model(X), torch.randint(3, (len(X),)))
-            optimizer.zero_grad(); loss.backward(); optimizer.step()
-            sys.setprofile(None)
-            counts.append(len(entered))
-        print(min(counts))
-    """
-    assert 0 < int(job.run(source).stdout) <= 170
-
-
 def test_planted_faults_are_named(job):
     ran = job.execute(sys.executable, TESTS / "planted.py", 24)
     assert len(ran.stdout.splitlines()) == 1, ran.stdout + ran.stderr

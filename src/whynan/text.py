@@ -29,15 +29,23 @@ def without_escapes(text: str) -> str:
 
 
 def read_text(path: Path, most_bytes: int) -> str:
-    """A whole small file, with plain line ends and no colour codes."""
     try:
         with path.open("rb") as file:
-            content = file.read(most_bytes + 1)
+            return text_of(file, str(path), most_bytes)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def text_of(file: BinaryIO, name: str, most_bytes: int) -> str:
+    """A whole small file, with plain line ends and no colour codes."""
+    content = file.read(most_bytes + 1)
     if len(content) > most_bytes:
-        raise UsageError(f"{path} is larger than the limit of {most_bytes:,} bytes.")
+        raise UsageError(f"{name} is larger than the limit of {most_bytes:,} bytes.")
     text = "".join(decode([content]))
-    if "\0" in text:
-        raise UsageError(f"{path} is not a text file.")
+    if is_binary(text):
+        raise UsageError(f"{name} is not a text file.")
     return without_escapes(text).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def is_binary(text: str) -> bool:
+    return "\0" in text

@@ -56,17 +56,12 @@ def _name(file: Path) -> str:
 
 
 def _read(file: Path) -> str:
-    from whynan.text import decode, read_text
+    from whynan.text import read_text, text_of
 
     if str(file) != "-":
         text = read_text(file, _MOST_BYTES)
     else:
-        content = sys.stdin.buffer.read(_MOST_BYTES + 1)
-        if len(content) > _MOST_BYTES:
-            raise UsageError(f"The standard input is larger than the limit of {_MOST_BYTES:,} bytes.")
-        text = "".join(decode([content]))
-        if "\0" in text:
-            raise UsageError("The standard input is not text.")
+        text = text_of(sys.stdin.buffer, "The standard input", _MOST_BYTES)
     if not text.strip():
         raise UsageError(f"There is nothing in {_name(file)}.")
     return text

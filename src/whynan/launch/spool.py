@@ -1,36 +1,34 @@
 """Read what a Python process prints once its probe has failed, so that its log can still be watched."""
 
-import codecs
 import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from whynan.probe.core.evidence import OUTPUT_SUFFIX
 from whynan.store import Json
+from whynan.text import decode_stream
 
 if TYPE_CHECKING:
     from whynan.logs.reader import LogReader
-
-_BLOCK_BYTES = 1 << 20
 
 
 class Spool:
     def __init__(self, run_folder: Path) -> None:
         self._folder = run_folder
-        self._logs: dict[Path, tuple[LogReader, codecs.IncrementalDecoder, int]] = {}
+        self._logs: dict[Path, tuple[LogReader, int]] = {}
 
     def _read_on(self) -> list["LogReader"]:
+        """The probe appends whole pieces of text, so no read ends inside a character."""
         from whynan.logs.reader import LogReader
 
         for path in self._folder.glob(f"*{OUTPUT_SUFFIX}"):
-            fresh = LogReader(), codecs.getincrementaldecoder("utf-8")("replace"), 0
-            reader, decoder, position = self._logs.get(path, fresh)
+            reader, position = self._logs.get(path) or (LogReader(), 0)
             with contextlib.suppress(OSError), path.open("rb") as file:
                 file.seek(position)
-                while block := file.read(_BLOCK_BYTES):
-                    reader.feed(decoder.decode(block))
-                self._logs[path] = reader, decoder, file.tell()
-        return [reader for reader, _, _ in self._logs.values()]
+                for text in decode_stream(file):
+                    reader.feed(text)
+                self._logs[path] = reader, file.tell()
+        return [reader for reader, _ in self._logs.values()]
 
     @property
     def fatal_streak(self) -> int:

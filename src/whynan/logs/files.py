@@ -8,7 +8,7 @@ from whynan.errors import UsageError
 from whynan.logs import events
 from whynan.logs.reader import LogReader
 from whynan.store import Json
-from whynan.text import decode_stream
+from whynan.text import decode_stream, is_binary
 
 _SNIFFED_CHARACTERS = 4096
 
@@ -37,7 +37,7 @@ def _diagnose(stream: io.BufferedReader, name: str) -> Json:
 def _feed_text(reader: LogReader, stream: BinaryIO, name: str) -> None:
     is_empty = True
     for text in decode_stream(stream):
-        if is_empty and "\0" in text[:_SNIFFED_CHARACTERS]:
+        if is_empty and is_binary(text[:_SNIFFED_CHARACTERS]):
             raise UsageError(
                 f"{name} is neither text nor a TensorBoard event file. "
                 "Unpack it if it is compressed, and save it as UTF-8 if it is text."

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import _random
 import contextlib
-import ctypes
 import hashlib
 import random
 import sys
@@ -27,15 +25,6 @@ _MOST_OBJECTS_SEARCHED, _MOST_ITEMS_SEARCHED = 1000, 32
 # The accelerators that the tape has met. Asking any other for its state could initialise it.
 _accelerators: set[torch.device] = set()
 _autocasts: dict[str, compat.AutocastSwitch] = {}
-_last_numpy_state: tuple[bytes, Any] = b"", None
-_numpy_generator: Any = None
-_numpy_generator_bytes: Any = None
-_MT19937_BYTES = 625 * 4  # its key and its position
-_last_python_state: tuple[bytes, Any] = b"", None
-_PYTHON_GENERATOR: Any = vars(random)["_inst"]
-_PYTHON_GENERATOR_BYTES = (ctypes.c_char * (_random.Random.__basicsize__ - object.__basicsize__)).from_address(
-    id(_PYTHON_GENERATOR) + object.__basicsize__
-)
 
 
 def meet(device: torch.device) -> None:
@@ -81,42 +70,16 @@ def default_device_as(wanted: torch.device | None) -> contextlib.AbstractContext
 def random_state_now() -> RandomState:
     state: RandomState = [
         (torch.set_rng_state, torch.default_generator.get_state()),
-        (random.setstate, _python_state()),
+        (random.setstate, random.getstate()),
     ]
     numpy_random = sys.modules.get("numpy.random")
     if numpy_random is not None:
-        state.append((numpy_random.set_state, _numpy_state(numpy_random)))
+        state.append((numpy_random.set_state, numpy_random.get_state(legacy=False)))
     for device in _accelerators:
         backend = getattr(torch, device.type, None)
         if hasattr(backend, "get_rng_state"):
             state.append((partial(backend.set_rng_state, device=device), backend.get_rng_state(device)))  # type: ignore[union-attr]
     return state
-
-
-def _python_state() -> Any:
-    """Asking makes 625 objects, and most steps draw nothing. The generator's own bytes tell whether one has."""
-    global _last_python_state
-    raw, state = _last_python_state
-    # Unlike `==`, `startswith` compares them where they lie.
-    if not raw.startswith(_PYTHON_GENERATOR_BYTES) or state[-1] != _PYTHON_GENERATOR.gauss_next:
-        _last_python_state = _PYTHON_GENERATOR_BYTES.raw, _PYTHON_GENERATOR.getstate()
-    return _last_python_state[1]
-
-
-def _numpy_state(numpy_random: Any) -> Any:
-    """Asking takes 50 microseconds, and most steps draw nothing from NumPy. Its raw state tells whether one has."""
-    global _last_numpy_state, _numpy_generator, _numpy_generator_bytes
-    generator = internals.numpy_generator(numpy_random)
-    if generator is not _numpy_generator:
-        if type(generator) is not numpy_random.MT19937:
-            return numpy_random.get_state(legacy=False)
-        _numpy_generator = generator
-        _numpy_generator_bytes = (ctypes.c_char * _MT19937_BYTES).from_address(generator.ctypes.state_address)
-    raw, state = _last_numpy_state
-    # With a normal number in reserve, a draw leaves the raw state as it is.
-    if not raw.startswith(_numpy_generator_bytes) or state["has_gauss"]:
-        _last_numpy_state = _numpy_generator_bytes.raw, numpy_random.get_state(legacy=False)
-    return _last_numpy_state[1]
 
 
 def own_generator_state(value: Any) -> RandomState:

@@ -12,7 +12,7 @@ from .arguments import strangers_in
 from .calls import Call, Held
 
 # Memory up to this size is counted for each call that holds it, which is quicker than to count it once.
-MOST_UNSHARED_BYTES = 32 << 10
+_MOST_UNSHARED_BYTES = 32 << 10
 _BYTES_A_MODULE, _BYTES_OF_RANDOM_STATE, _BYTES_AN_ITEM = 256, 8 << 10, 64
 # For an object that does not tell, such as a decoded picture.
 _BYTES_GUESSED = 2 << 20
@@ -27,7 +27,7 @@ def weigh(call: Call) -> None:
     size = _BYTES_OF_RANDOM_STATE * call.opaque + (0 if call.modules is None else _BYTES_A_MODULE * len(call.modules))
     shared = {}
     for key, count in sizes.items():
-        if count > MOST_UNSHARED_BYTES:
+        if count > _MOST_UNSHARED_BYTES:
             shared[key] = count
         else:
             size += count

@@ -23,6 +23,7 @@ from . import (
     devices,
     execution,
     internals,
+    legacy,
     parallel_internals,
     raw_kernels,
     remedies,
@@ -65,12 +66,10 @@ def install(session: Session) -> None:
     if not session.settings.heal:
         probe.patch(internals.BatchFetcher, "fetch", probe.fetching)
     guest.replace(torch.overrides, "has_torch_function", _OverrideTest(probe.tape, torch.overrides.has_torch_function))
-    for module in internals.PYTHON_OPERATORS:
-        probe.patch(module, "handle_torch_function", probe.python_dispatch)
     guest.on_leaving(internals.scripts_as(torch.overrides.has_torch_function, "aten::has_torch_function"))
     apply = _wrapped(compat.unbound_apply(), probe.function_apply)
     guest.replace(torch.autograd.Function, "apply", classmethod(compat.picklable_apply(apply)))
-    compat.show_indexing_to_modes(guest)
+    legacy.show_indexing_to_modes(guest, compat.with_function_modes, compat.never_compile)
     if torch.distributed.is_available():
         parallel_internals.on_receipt(probe.tape.note_received, guest)
     guest.follow(probe.forked, probe.finish, trampoline="handle_torch_function")
@@ -441,20 +440,6 @@ class _Probe:
             return result
 
         return load_state_dict
-
-    def python_dispatch(self, original: Function) -> Function:
-        """PyTorch's way from an operator written in Python to a mode costs as much as recording the call."""
-        tape = self.tape
-
-        def handle_torch_function(public_api: Function, relevant_args: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or not internals.remove_if_alone(tape):
-                return original(public_api, relevant_args, *args, **kwargs)
-            try:
-                return tape.__torch_function__(public_api, (), args, kwargs)
-            finally:
-                internals.insert_mode(tape)
-
-        return handle_torch_function
 
     def fetching(self, original: Function) -> Function:
         watch, tape, thread = self.watch, self.tape, self.tape.thread

@@ -15,7 +15,6 @@ from torch import Tensor
 from ..core.lab import NotRun
 from . import ambient, compat, internals
 from .sandbox import preserve_values
-from .thrift import Heap
 
 Run = Callable[[Any, Tuple[Any, ...], Dict[str, Any]], Any]
 # Called with the rest of the chain, then the op and its arguments.
@@ -71,7 +70,6 @@ class Interceptor(internals.DispatchMode):
             self._run = partial(hook, self._run)
         self._deadline = deadline
         self._undo = undo
-        self._heap = Heap()
         self._own: set[Any] = set()
         self._postponed: BaseException | None = None
         self._thread = threading.get_ident()
@@ -99,9 +97,7 @@ class Interceptor(internals.DispatchMode):
                 self._undo.callback(ambient.set_random_state, ambient.own_generator_state(kwargs["generator"]))
             result = self._run_hooks(func, args, kwargs)
             given = {internals.storage_of(tensor) for tensor in tensors_of((args, kwargs))}
-            made = {internals.storage_of(tensor): tensor for tensor in tensors_of(result)}
-            self._own.update(made.keys() - given)
-            self._heap.note(tensor for memory, tensor in made.items() if memory and memory not in given)
+            self._own.update({internals.storage_of(tensor) for tensor in tensors_of(result)} - given)
         return result
 
     def _run_hooks(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

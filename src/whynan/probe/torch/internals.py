@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, Callable
@@ -24,7 +23,6 @@ _C: Any = torch._C
 _PLAIN = Tensor, nn.Parameter
 
 LOCATOR = Locator(os.path.dirname(torch.__file__), generated_code=("torchinductor_", "<eval_with_key>"))
-NATIVE_LIBRARY: str = _C.__file__
 MODULE_CALL_CODE: CodeType = nn.Module._call_impl.__code__
 NormWithRunningStatistics = nn.modules.batchnorm._NormBase
 BatchFetcher = torch.utils.data._utils.fetch._MapDatasetFetcher
@@ -32,8 +30,6 @@ Op = torch._ops.OpOverload
 STORAGES = torch.storage.TypedStorage, torch.UntypedStorage
 # As it is before the probe's patch.
 save = torch.serialization.save
-# Each has imported `handle_torch_function` by name.
-PYTHON_OPERATORS = nn.functional, torch._tensor
 
 no_function_modes = _C.DisableTorchFunction
 running_node: Callable[[], Any] = _C._current_autograd_node
@@ -42,7 +38,6 @@ any_autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
 _count_modes: Callable[[], int] = _C._len_torch_function_stack
 _count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 _pop_mode, _push_mode = _C._pop_torch_function_stack, _C._push_on_torch_function_stack
-_modes_are_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled
 _tracing_state, _transforms_are_active = _C._get_tracing_state, _C._are_functorch_transforms_active
 _running_graph_task: Callable[[], int] = _C._current_graph_task_id
 _HAS_CUDA = torch.backends.cuda.is_built()
@@ -112,11 +107,6 @@ def remove_mode(mode: object) -> int | None:
     found = remove_mode(mode)
     _push_mode(top)
     return found
-
-
-@compat.hidden_from_compiler
-def remove_if_alone(mode: object) -> bool:
-    return _count_modes() == 1 and _modes_are_enabled() and remove_mode(mode) is not None
 
 
 @compat.hidden_from_compiler
@@ -276,20 +266,10 @@ def optimizer_shell(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any
     return shell
 
 
-def has_step_hooks(optimizer: Any) -> bool:
-    shared = sys.modules[torch.optim.Optimizer.__module__]
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or shared._global_optimizer_pre_hooks or shared._global_optimizer_post_hooks)
-
-
 def parts_of_fetcher(fetcher: Any) -> tuple[Any, Any, Any]:
     """Its data set, its collate function, and whether it takes a list of indices. This never raises."""
     field = vars(fetcher).get
     return field("dataset"), field("collate_fn"), field("auto_collation")
-
-
-def numpy_generator(numpy_random: Any) -> Any:
-    return numpy_random.mtrand._rand._bit_generator
 
 
 def modules_running(frame: FrameType | None, stop_at: frozenset[int]) -> Iterator[nn.Module]:

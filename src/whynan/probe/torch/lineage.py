@@ -6,8 +6,6 @@ A rollout or a table of pseudo-labels is read many steps later, and would pass f
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -50,13 +48,6 @@ class Lineage:
                 self._mark(internals.base_of(result.tensor), model)
             if call.writes or result.identity not in read:
                 self._mark(result.tensor, model)
-
-    def note_jot(self, args: Sequence[Any], result: Tensor) -> None:
-        for part in args:
-            mark = self.marks.get(id(part))
-            if mark is not None and mark() is part and result is not args[0]:
-                self._mark(result, mark.model)
-                return
 
     def _mark(self, tensor: Tensor | None, model: Where) -> None:
         if type(tensor) is not Tensor or not tensor.is_floating_point() or tensor.requires_grad:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import blas, compat, internals
+from . import compat, internals
 
 _ACCUMULATE_IN = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 _REAL = frozenset({*_ACCUMULATE_IN, torch.float32, torch.float64})
@@ -18,8 +18,6 @@ _MEASURABLE = _REAL | {torch.complex64, torch.complex128}
 GARBAGE_FROM = 1e12
 _LARGE = 1 << 18
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
-# The address of a tensor whose memory was freed under it is only its offset.
-_SURELY_ALLOCATED = 1 << 40
 _KIND = operator.attrgetter("dtype", "layout", "device", "is_nested")
 
 
@@ -62,28 +60,12 @@ def looks_unwritten(weight: Tensor) -> bool:
 
 def read(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[float], list[float]]:
     """The value of each scalar and the norm of each tensor. A norm is finite exactly when its tensor is."""
-    values, norms = _read_on_cpu(scalars, tensors) or _read_anywhere(scalars, tensors)
-    if not sum(norms) < math.inf:
-        with compat.no_autograd(), compat.no_autocast():
-            norms = [norm if math.isfinite(norm) else _careful_norm(t) for norm, t in zip(norms, tensors)]
-    return values, norms
-
-
-def _read_on_cpu(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[float], list[float]] | None:
-    """There a number costs nothing to fetch, so nothing is gathered first."""
-    try:
-        for tensor in (*scalars, *tensors):
-            if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.data_ptr() < _SURELY_ALLOCATED:
-                return None
-        return [scalar.item().real for scalar in scalars] if scalars else [], blas.norms_of(tensors)
-    except RuntimeError:  # one is sparse, nested or of integers
-        return None
-
-
-def _read_anywhere(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[float], list[float]]:
     with compat.no_autograd(), compat.no_autocast():
         numbers = _read_alike(scalars, tensors) or _read_mixed(scalars, tensors)
-    return numbers[: len(scalars)], numbers[len(scalars) :]
+        values, norms = numbers[: len(scalars)], numbers[len(scalars) :]
+        if not sum(norms) < math.inf:
+            norms = [norm if math.isfinite(norm) else _careful_norm(t) for norm, t in zip(norms, tensors)]
+    return values, norms
 
 
 def _read_alike(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[float] | None:

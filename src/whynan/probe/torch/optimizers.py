@@ -15,7 +15,6 @@ from ..core.lab import NotRun
 from ..core.sites import Where
 from . import measure
 from .calls import size_in_bytes
-from .leeway import Leeway, may_earn_leeway
 from .ring import Ring
 from .touched import Touched, follows_gradients
 
@@ -38,8 +37,6 @@ class Record:
     first_weights: dict[int, Tensor] = field(default_factory=dict)
     # While its updates leave some weights or rows alone.
     touched: Touched | None = None
-    may_earn_leeway: bool = False
-    leeway: Leeway | None = None
     # Its name for the stop policy, and the count of all optimizers' updates at its latest.
     key: object = field(default_factory=object)
     updated_at: int | None = None
@@ -59,7 +56,6 @@ class Optimizers:
         self.any_was_made = False
         self._updates = self._updates_when_newest_began = 0
         self.latest_key: object = None
-        self.any_may_earn_leeway = False
         self._has_unmeasured = False
         # Of all the optimizers' weights, as last measured.
         self.weight_norm = 0.0
@@ -115,7 +111,7 @@ class Optimizers:
         return next(owners, None) or (ready[-1][1].key if len(ready) == 1 else self.latest_key)
 
     def partly_read(self) -> list[Tensor]:
-        optimizers = (each for each, known in self._ready() if known.touched or known.leeway)
+        optimizers = (each for each, known in self._ready() if known.touched)
         return [weight for each in optimizers for weight in weights_of(each) if weight.requires_grad]
 
     def meet_new(self, ring: Ring) -> None:
@@ -126,29 +122,21 @@ class Optimizers:
         for optimizer, known in ready:
             if known.weight_norm is None:
                 weights = weights_of(optimizer)
-                are_plain = all(map(_is_plain, weights))
-                known.may_earn_leeway = are_plain and may_earn_leeway(optimizer, weights)
-                self.any_may_earn_leeway |= known.may_earn_leeway
                 self.bad_from_start.update(map(id, self.measure(optimizer)))
                 if self.weight_norm >= measure.GARBAGE_FROM:
                     garbage = filter(measure.looks_unwritten, weights)
                     self.garbage_from_start.update({id(weight): ring.writer_of(weight) for weight in garbage})
-                if are_plain and sum(map(size_in_bytes, weights)) <= _MOST_BYTES_REMEMBERED:
+                if all(map(_is_plain, weights)) and sum(map(size_in_bytes, weights)) <= _MOST_BYTES_REMEMBERED:
                     known.first_weights = {id(weight): weight.detach().to("cpu", copy=True) for weight in weights}
 
     def measure(self, optimizer: Optimizer, after_update: bool = False) -> list[Tensor]:
         """Returns the weights that have gone bad."""
         known = self._known[id(optimizer)]
-        if after_update and known.leeway is not None and known.leeway.covers_update:
-            known.leeway.after_update(optimizer)
-            return []
         trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
         trained.reverse()  # the last to be updated are still in the processor's cache, and the first are needed next
         is_partial = after_update and [w for w in trained if (gradient := w.grad) is None or gradient.is_sparse]
         known.touched = (known.touched or Touched(optimizer)) if is_partial and follows_gradients(optimizer) else None
         known.weight_norm, bad = self.check(trained, known.touched)
-        is_vouched_for = known.may_earn_leeway and after_update and not (bad or is_partial or self.bad_from_start)
-        known.leeway = Leeway(optimizer, known.weight_norm) if is_vouched_for else None
         self._sum_norms()
         bad.reverse()
         return bad

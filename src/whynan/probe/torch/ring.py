@@ -12,7 +12,6 @@ from ..core.sites import Where
 from . import burden, internals, measure
 from .calls import Call
 from .chance import Chance
-from .jots import Jot
 from .lineage import Lineage
 
 MOST_BYTES = 32 << 20
@@ -26,7 +25,7 @@ class Ring:
 
     def __init__(self) -> None:
         # By their order: all the entries, and those that hold a large memory.
-        self._entries: OrderedDict[int, Call | Jot] = OrderedDict()
+        self._entries: OrderedDict[int, Call] = OrderedDict()
         self._heavy: OrderedDict[int, None] = OrderedDict()
         # For each memory that entries may share: how many hold it, and its size.
         self._shared: dict[int, tuple[int, int]] = {}
@@ -36,8 +35,6 @@ class Ring:
         self._spoiled_in_setup: list[Call] = []
         # Until the first step: which call last wrote the memory at an address. It explains bad initial weights.
         self._setup_writers: dict[int, tuple[str, Where]] = {}
-        # Apart from the entries, since a replay's threads read the ring without the tape's lock.
-        self._expanded: dict[int, Call] = {}
         # For the latest steps, the id and size of each gradient read. A weak reference would bar `swap_tensors`.
         self._gradients: deque[set[tuple[int, int]]] = deque([set()], maxlen=3)
         self.lineage = Lineage()
@@ -58,9 +55,9 @@ class Ring:
         if call.opaque or self.lineage.marks:
             self.lineage.note_call(call)
         burden.weigh(call)
-        self.append(call)
+        self._append(call)
 
-    def append(self, entry: Call | Jot) -> None:
+    def _append(self, entry: Call) -> None:
         entries = self._entries
         # Python collects garbage when objects pile up. Freeing one entry for each new one keeps their count level.
         if entries and (oldest := next(iter(entries))) < self._expired_before:
@@ -81,18 +78,16 @@ class Ring:
         self._bytes -= entry.size
         if entry.memories:
             self._release(entry)
-        if self._expanded:
-            self._expanded.pop(order, None)
 
     def _lighten(self, order: int, byte_limit: int) -> None:
-        call = self._entries[order] = self._as_call(self._entries[order])
+        call = self._entries[order]
         self._bytes -= call.size
         self._release(call)
         burden.lighten(call, byte_limit)
         self._bytes += call.size
         self._hold(call)
 
-    def _hold(self, entry: Call | Jot) -> None:
+    def _hold(self, entry: Call) -> None:
         for key, size in entry.memories.items():
             holders, counted = self._shared.get(key) or (0, size)
             self._shared[key] = holders + 1, counted
@@ -101,7 +96,7 @@ class Ring:
             if size > _LARGE_BYTES:
                 self._heavy[entry.order] = None
 
-    def _release(self, entry: Call | Jot) -> None:
+    def _release(self, entry: Call) -> None:
         self._heavy.pop(entry.order, None)
         for key in entry.memories:
             holders, counted = self._shared.pop(key)
@@ -113,11 +108,6 @@ class Ring:
     def _count(self, size: int, sign: int) -> None:
         self._bytes += sign * size
         self._large_bytes += sign * size * (size > _LARGE_BYTES)
-
-    def _as_call(self, entry: Call | Jot) -> Call:
-        if isinstance(entry, Call):
-            return entry
-        return self._expanded.get(entry.order) or self._expanded.setdefault(entry.order, entry.expand())
 
     def end_step(self, order: int) -> None:
         """Keep this step's calls for one more, since loaders fetch a batch ahead."""
@@ -135,10 +125,7 @@ class Ring:
         return call.order > self._step_began_at
 
     def calls(self) -> list[Call]:
-        with internals.no_function_modes():
-            recent = [
-                self._as_call(entry) for entry in [*self._entries.values()] if entry.order >= self._expired_before
-            ]
+        recent = [call for call in [*self._entries.values()] if call.order >= self._expired_before]
         return sorted([*self._spoiled_in_setup, *recent], key=lambda call: call.order)
 
     def last_write(self, tensor: Tensor) -> Call | None:

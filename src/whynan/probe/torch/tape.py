@@ -23,8 +23,6 @@ from ..core.sites import Where
 from . import ambient, compat, internals, standing
 from .arguments import ATOMS, Placeholder, capture, tensors_in
 from .calls import BASE_OF_WRITTEN, NUMBER_TAKEN, WRITTEN, Call, Escaped, Held, Link
-from .custody import Custody
-from .jots import jot_down
 from .module_state import ModuleState
 from .ring import Ring
 from .traits import VIEW_ATTRIBUTES, Traits, traits_of
@@ -55,7 +53,6 @@ class Tape(TorchFunctionMode):
         self.on = False
         self.thread = _ThreadState()
         self.ring = Ring()
-        self.custody = Custody()
         # The watch listens for a scalar of the graph being looked at, and for a module run without gradients.
         self.on_inspection: Callable[[Tensor], None] | None = None
         self.on_inference: Callable[[Call, Any], None] | None = None
@@ -133,10 +130,6 @@ class Tape(TorchFunctionMode):
         if place is not None and self.on:
             internals.insert_mode(self, place)
 
-    @property
-    def recorded_until_this_pause(self) -> bool:
-        return self.thread.taping and self._busy_threads == 1
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if compat.is_compiling() or not self.on or self.thread.busy:
@@ -144,8 +137,6 @@ class Tape(TorchFunctionMode):
         name = getattr(func, "__name__", "function")
         is_recorded, inspects, writes, draws = self._traits.get(name) or self._traits.setdefault(name, traits_of(name))
         writes = writes or ("inplace" in kwargs and bool(kwargs["inplace"]))
-        if self.custody.versions:
-            self._guarded(self.custody.note_call, name, args, kwargs, writes)
         if not is_recorded:
             result = func(*args, **kwargs)
             if draws and type(result) is Tensor:
@@ -176,25 +167,8 @@ class Tape(TorchFunctionMode):
                 if name == "grad" and type(result) is Tensor:
                     self.ring.note_gradient(result)
                 return
-        if type(result) is not Tensor or result.requires_grad or self._received or self.ring.is_in_setup:
-            if _may_hold_tensors(result):
-                self._guarded(self._record_finished, func, name, args, kwargs, result)
-            return
-        if not internals.values_are_real():
-            return
-        try:  # as `_guarded` does, but no mode of the user's lies beneath this one to see what a jot reads
-            with self._lock:
-                jot = jot_down(self.next_order, func, name, args, kwargs, result, sys._getframe(2))
-                if jot is not None:
-                    self.ring.append(jot)
-                    if self.ring.lineage.marks:
-                        self.ring.lineage.note_jot(args, result)
-                    if self._last_graph_order and jot.order - self._last_graph_order > _LINGER:
-                        self._release()
-                    return
-        except Exception as error:
-            self._on_failure(error)
-        self._guarded(self._record_finished, func, name, args, kwargs, result)
+        if _may_hold_tensors(result):
+            self._guarded(self._record_finished, func, name, args, kwargs, result)
 
     def call_opaque(self, func: Any, name: str, args: Any, kwargs: Any, module: nn.Module | None = None) -> Any:
         if not self.thread.taping and not self._guarded(self._adopts_thread, module):
@@ -274,8 +248,6 @@ class Tape(TorchFunctionMode):
         self._record_finished(Tensor.detach, NUMBER_TAKEN, (scalar,), {}, scalar.detach())
 
     def _open_opaque(self, func: Any, name: str, args: Any, kwargs: Any, module: nn.Module | None) -> Call | None:
-        if self.custody.versions:
-            self.custody.give_up()
         if not internals.values_are_real():
             return None
         call = self._open(func, name, args, kwargs, opaque=True)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,7 +14,6 @@ from . import internals, measure
 from .calls import size_in_bytes
 
 _LARGE_WEIGHT_BYTES = 1 << 20
-_BYTES_BETWEEN_TRIMS = 1 << 27
 
 
 def is_large(weight: Tensor) -> bool:
@@ -79,17 +76,3 @@ class PassingCopies:
         with internals.no_function_modes():
             wide: Tensor = packed[0].detach().to(self._dtype).as_strided(*packed[1:])
         return wide
-
-
-class Heap:
-    """glibc keeps what is freed, and its holes seldom fit a replay's tensors. So they are handed back now and then."""
-
-    def __init__(self) -> None:
-        self._bytes = 0
-
-    def note(self, made: Iterable[Tensor]) -> None:
-        self._bytes += sum(size_in_bytes(tensor) for tensor in made if tensor.is_cpu)
-        if self._bytes >= _BYTES_BETWEEN_TRIMS and sys.platform == "linux":
-            self._bytes = 0
-            with contextlib.suppress(AttributeError):  # musl has no such function
-                ctypes.CDLL(None).malloc_trim(0)

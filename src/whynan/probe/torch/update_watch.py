@@ -108,25 +108,7 @@ class UpdateWatch:
         suspect = self.suspects.make(program, "update", "an update left a weight that is not finite", where, step)
         self.suspects.report(suspect, weights_hit=True, approximate=True)
 
-    def gradients_checked(self, step: Step, norm: float) -> None:
-        if self.tape.thread.open_call is None and self.session.healer is None:
-            self.tape.custody.take(step.leaves, norm)
-        else:
-            self.tape.custody.give_up()
-
-    def _weigh_leeway(self, optimizer: Optimizer) -> None:
-        record = self.optimizers.record_of(optimizer)
-        leeway = None if record is None else record.leeway
-        if not self.tape.recorded_until_this_pause:
-            self.tape.custody.give_up()
-        if leeway is not None:
-            leeway.before_update(optimizer, self.tape.custody)
-        if leeway is None or not leeway.covers_update:  # it may change the gradients, and hand them to another
-            self.tape.custody.give_up()
-
     def before_update(self, optimizer: Optimizer) -> None:
-        if self.optimizers.any_may_earn_leeway:
-            self._weigh_leeway(optimizer)
         if self.skipped:
             self.skipped.withhold(weights_of(optimizer))
         # A fused optimizer is told of overflows by the scaler, and skips them itself.
@@ -153,7 +135,7 @@ class UpdateWatch:
     @property
     def is_idle(self) -> bool:
         """Then `before_update` has nothing to do."""
-        return not (self._skips.has_bad_gradients or self.session.healer or self.optimizers.any_may_earn_leeway)
+        return not (self._skips.has_bad_gradients or self.session.healer)
 
     def begin_update(self, optimizer: Optimizer, record: Record, has_closure: bool) -> tuple[bool, bool]:
         """Whether the optimizer has state from before, and whether that is bad: a checkpoint may have brought it."""

@@ -149,8 +149,6 @@ class Watch:
         self.skips.scale = loss_scale or None
         self.checkpoints.step_taken()
         self.updates.keep_state(step, gradient_norm, is_loss_bad or has_bad_gradients or has_bad_buffer)
-        if self.optimizers.any_may_earn_leeway:
-            self.updates.gradients_checked(step, math.inf if returned or loss_scale else gradient_norm)
         if spoiled_weights:
             self.updates.weights_spoiled_by_hand(spoiled_weights[0], step.where, number - 1)
         if self._patient is not None:
