@@ -20,11 +20,11 @@ import test_dataset
 import test_env
 import test_log_formats
 
+from whynan.base.errors import UsageError
 from whynan.dataset.lint import lint
-from whynan.errors import UsageError
 from whynan.logs.files import diagnose_file
-from whynan.probe.core import capsule
-from whynan.render import console, linted, logged, markdown, pages, stack
+from whynan.probe.core.capsule import archive
+from whynan.render import console, dataset_lint, log_diagnosis, markdown, pages, stack
 from whynan.stack import audit
 
 STORED = Path(__file__).parent / "stored"
@@ -66,7 +66,7 @@ def log(folder, choose):
     result = diagnose_file(str(folder / "log"))
     json.dumps(result, allow_nan=False)
     markdown.markdown(pages.page_of({"kind": "log", **result}))
-    return logged.diagnosis(result)
+    return log_diagnosis.diagnosis(result)
 
 
 def env(folder, choose):
@@ -87,7 +87,7 @@ def dataset(folder, choose):
     test_dataset.write(
         folder, {**files, victim: mutated(files[victim].encode(), choose), "images/a.jpg": test_dataset.JPEG}
     )
-    return linted.findings(lint(folder / choose.choice([".", "obj.data", "data.yaml", "net.cfg"]), 1))
+    return dataset_lint.findings(lint(folder / choose.choice([".", "obj.data", "data.yaml", "net.cfg"]), 1))
 
 
 def open_capsule(folder, choose):
@@ -96,12 +96,12 @@ def open_capsule(folder, choose):
         (folder / "capsule.zip").write_bytes(mutated(sound, choose))
     else:  # with a digest to match, as an attacker would write it
         with zipfile.ZipFile(io.BytesIO(sound)) as old, zipfile.ZipFile(folder / "capsule.zip", "w") as new:
-            text = json.dumps(with_value_replaced(json.loads(old.read(capsule.MANIFEST)), choose)).encode()
-            changed = {capsule.MANIFEST: text, capsule.DIGEST: hashlib.sha256(text).hexdigest()}
+            text = json.dumps(with_value_replaced(json.loads(old.read(archive.MANIFEST)), choose)).encode()
+            changed = {archive.MANIFEST: text, archive.DIGEST: hashlib.sha256(text).hexdigest()}
             for name in old.namelist():
                 new.writestr(name, changed.get(name) or old.read(name))
-    with contextlib.suppress(capsule.CapsuleError):
-        capsule.read(str(folder / "capsule.zip"))
+    with contextlib.suppress(archive.CapsuleError):
+        archive.read(str(folder / "capsule.zip"))
 
 
 READERS = {"log": log, "env": env, "dataset": dataset, "capsule": open_capsule}

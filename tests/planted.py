@@ -20,8 +20,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from whynan.probe import startup
-from whynan.probe.core.guest import Guest, Halt
-from whynan.probe.core.settings import Settings
+from whynan.probe.core.base.patcher import Guest, Halt
+from whynan.probe.core.base.settings import Settings
 
 CAUSES = ("healthy", "data", "math", "precision", "divergence", "state", "backend", "hardware")
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU, "silu": nn.SiLU}

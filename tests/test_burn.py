@@ -9,7 +9,7 @@ import textwrap
 import pytest
 from harness import ENVIRONMENT, environment_folder, machine
 
-from whynan.probe.core.burn_verdict import label_of
+from whynan.probe.core.burn.verdict import label_of
 
 BRIEFLY = ("burn", "--minutes", "0.005")
 OPENCL_FAULT = """\

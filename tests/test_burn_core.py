@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from whynan.burn import cards
-from whynan.probe.core.burn import Burn, Check, Mismatch, Setup
-from whynan.probe.core.burn_verdict import judge
+from whynan.probe.core.burn.schedule import Burn, Check, Mismatch, Setup
+from whynan.probe.core.burn.verdict import judge
 
 WRONG, ELSEWHERE, ALL_WRONG = (Mismatch(count, 1000, at, "nan", "1.0") for count, at in ((1, 3), (1, 4), (1000, 0)))
 

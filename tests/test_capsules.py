@@ -12,7 +12,7 @@ from harness import Job, machine, on_faulty_device
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from whynan.probe.core import capsule
+from whynan.probe.core.capsule import archive
 
 FAULT = "if name == 'gelu': outputs[0][-1, :2] = math.inf"
 
@@ -138,7 +138,7 @@ def test_damaged_bytes_never_give_other_contents(saved, tmp_path, place, mask):
     content[at] ^= mask
     (tmp_path / "damaged.zip").write_bytes(content if mask else content[:at])
     try:
-        opened = capsule.read(str(tmp_path / "damaged.zip"))
-    except (capsule.CapsuleError, OSError):
+        opened = archive.read(str(tmp_path / "damaged.zip"))
+    except (archive.CapsuleError, OSError):
         return
-    assert opened == capsule.read(str(saved / "capsule.zip"))
+    assert opened == archive.read(str(saved / "capsule.zip"))

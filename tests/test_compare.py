@@ -7,7 +7,7 @@ import random
 import pytest
 from harness import DEVICE_TRAINING, machine, on_faulty_device
 
-from whynan.comparison import find_parting
+from whynan.report.compare_runs import find_parting
 
 
 def compare(job, *words):

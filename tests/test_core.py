@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from whynan.probe.core import evidence, source
-from whynan.probe.core.history import History, Reading
-from whynan.probe.core.sites import Site
+from whynan.probe.core.base import evidence, source
+from whynan.probe.core.base.locations import Site
+from whynan.probe.core.record.history import History, Reading
 
 
 def history_of(losses, gradients=None, weights=None):

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from whynan.base.errors import UsageError
 from whynan.dataset.lint import lint
-from whynan.errors import UsageError
 
 CFG = """\
 [net]

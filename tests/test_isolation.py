@@ -12,7 +12,7 @@ import pytest
 from harness import TESTS, WHYNAN
 
 import whynan
-from whynan.isolation import DEPENDENCIES
+from whynan.base.isolation import DEPENDENCIES
 
 SCRIPT = [shutil.which("whynan", path=str(Path(sys.executable).parent))]
 PACKAGES = sysconfig.get_path("purelib")

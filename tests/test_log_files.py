@@ -13,7 +13,7 @@ from tensorboardX import SummaryWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 
-from whynan.errors import UsageError
+from whynan.base.errors import UsageError
 from whynan.logs.files import diagnose_file
 from whynan.logs.reader import LogReader
 

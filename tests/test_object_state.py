@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 
-from whynan.probe.core.object_state import ObjectState
+from whynan.probe.core.replay.object_state import ObjectState
 
 CALLS = 0
 

@@ -12,7 +12,7 @@ from harness import WHYNAN, Job, on_faulty_device
 from playwright.sync_api import sync_playwright
 from ranks_job import LOOPBACK, bad_sample, forked
 
-from whynan.probe.core.history import History, Reading
+from whynan.probe.core.record.history import History, Reading
 
 HOSTILE = "<img src=//127.0.0.1:9/x onerror=alert(1)> `a` $x$ [b](c) @you"
 MATH = f"""

@@ -7,7 +7,7 @@ import pytest
 from harness import assert_blames
 from ranks_job import LOOPBACK, bad_sample, forked
 
-from whynan.probe.core import ruling
+from whynan.probe.core.diagnose import faulty_rank
 
 SHARDED = """
     from torch.distributed.device_mesh import init_device_mesh
@@ -267,5 +267,5 @@ def test_nan_that_a_rank_dies_of(job):
 )
 def test_ruling(accounts, kind, speaker):
     usual = {"step": 3, "loss": 1.0, "gradient_norm": 1.0, "present": True}
-    ruled = ruling.rule([ruling.Testimony(rank, **{**usual, **own}) for rank, own in enumerate(accounts)], 2)
+    ruled = faulty_rank.rule([faulty_rank.Testimony(rank, **{**usual, **own}) for rank, own in enumerate(accounts)], 2)
     assert (ruled.kind, ruled.speaker, ruled.measured) == (kind, speaker, False)

@@ -10,11 +10,11 @@ from harness import TESTS
 from hypothesis import given
 from hypothesis import strategies as st
 
-from whynan.probe.core import evidence, source
-from whynan.probe.core.files import private_file
-from whynan.probe.core.remedy import WIDEN, Remedy
-from whynan.probe.core.secrets import mask_command, mask_json, mask_source, mask_text
-from whynan.probe.core.sites import Site
+from whynan.probe.core.base import evidence, source
+from whynan.probe.core.base.files import private_file
+from whynan.probe.core.base.locations import Site
+from whynan.probe.core.base.secrets import mask_command, mask_json, mask_source, mask_text
+from whynan.probe.core.heal.remedy import WIDEN, Remedy
 
 # In the tables, § marks where a secret stands.
 SECRET = "Zq7madeUP41x"

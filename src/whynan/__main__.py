@@ -1,6 +1,6 @@
 """Where `whynan` and `python -m whynan` begin."""
 
-from whynan.isolation import isolate
+from whynan.base.isolation import isolate
 
 
 def main() -> None:

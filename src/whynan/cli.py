@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from whynan import __version__
+from whynan.base.errors import UsageError
 from whynan.commands.burn import burn
 from whynan.commands.compare import compare
 from whynan.commands.dataset import dataset
@@ -15,7 +16,6 @@ from whynan.commands.log import log
 from whynan.commands.replay import replay
 from whynan.commands.report import report
 from whynan.commands.run import run
-from whynan.errors import UsageError
 
 # What follows the script's name belongs to the script.
 _PASS_THROUGH = {"allow_interspersed_args": False, "ignore_unknown_options": True}
@@ -50,7 +50,7 @@ def main() -> None:
         # On Windows, Click would otherwise expand wildcards and variables in the script's arguments.
         app(prog_name="whynan", windows_expand_args=False)
     except UsageError as error:
-        from whynan.probe.core.evidence import masked
+        from whynan.probe.core.base.evidence import masked
         from whynan.render.console import say
 
         say(masked(str(error)))

@@ -7,13 +7,14 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+from whynan.base.schema import Json
 from whynan.probe import startup
-from whynan.probe.core.guest import Guest, Halt
-from whynan.probe.core.settings import DEFAULT_BUDGET_SECONDS, Settings
-from whynan.probe.core.stop_policy import AT_FINDING
-from whynan.render import console, ending, terminal
-from whynan.report import build_report, with_stack_problems
-from whynan.store import Json, RunFolder
+from whynan.probe.core.base.patcher import Guest, Halt
+from whynan.probe.core.base.settings import DEFAULT_BUDGET_SECONDS, Settings
+from whynan.probe.core.base.stop_policy import AT_FINDING
+from whynan.render import console, ending, formats, terminal
+from whynan.report.build import build_report, with_stack_problems
+from whynan.report.run_folder import RunFolder
 
 
 class NonFiniteError(Exception):
@@ -79,7 +80,7 @@ def _show(report: Json, folder: RunFolder) -> None:
         console.show(terminal.finding_in_full(report))
     if report["probe_failure"]:
         console.say(terminal.probe_failure(report))
-    console.say(terminal.closing_line(report, folder.publish(report, with_page=bool(report["finding"]))))
+    console.say(terminal.closing_line(report, folder.publish(report, formats.draw_page if report["finding"] else None)))
     for line in ending.load_lines(report):
         console.console().print(line, soft_wrap=True)
 

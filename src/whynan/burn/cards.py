@@ -2,8 +2,8 @@
 
 import time
 
+from whynan.base.schema import Json
 from whynan.stack.nvml import Card, read_cards
-from whynan.store import Json
 
 _SECONDS_BETWEEN_READINGS = 1.0
 

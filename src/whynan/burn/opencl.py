@@ -11,12 +11,12 @@ from functools import partial
 
 import pyopencl as cl
 
+from whynan.base.schema import Json
 from whynan.burn import opencl_checks as checks
 from whynan.burn.opencl_rig import Rig
-from whynan.probe.core.burn import Burn, Check
-from whynan.probe.core.lab import NotRun
-from whynan.probe.core.serving import serve
-from whynan.store import Json
+from whynan.probe.core.base.errors import NotRun
+from whynan.probe.core.base.job_server import serve
+from whynan.probe.core.burn.schedule import Burn, Check
 
 
 def perform(job: str, request: Json, publish: Callable[[Json], None]) -> Json:

@@ -10,8 +10,8 @@ import pyopencl as cl
 from numpy.lib.stride_tricks import sliding_window_view
 
 from whynan.burn.opencl_rig import POISON, Array, Rig, mismatch_of, words_of
-from whynan.probe.core.burn import MEMORY_PATTERNS, Mismatch, Setup, in_mebibytes
-from whynan.probe.core.lab import NotRun
+from whynan.probe.core.base.errors import NotRun
+from whynan.probe.core.burn.schedule import MEMORY_PATTERNS, Mismatch, Setup, in_mebibytes
 
 _SMALL_BLOCK_BYTES, _BLOCK_BYTES = 4 << 20, 64 << 20
 # OpenCL does not say how much memory is free, and a driver may page rather than refuse.

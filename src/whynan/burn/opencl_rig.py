@@ -9,8 +9,8 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from whynan.probe.core.burn import Mismatch, as_word
-from whynan.probe.core.lab import NotRun
+from whynan.probe.core.base.errors import NotRun
+from whynan.probe.core.burn.schedule import Mismatch, as_word
 
 Array = NDArray[Any]
 # All bits set is NaN in every float dtype.

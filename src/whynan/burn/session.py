@@ -7,12 +7,12 @@ from collections.abc import Callable
 from datetime import datetime, timezone
 
 from whynan import __version__
+from whynan.base.errors import UsageError
+from whynan.base.schema import REPORT_FORMAT, Json
 from whynan.burn.cards import CardWatch, faults_of
-from whynan.errors import UsageError
 from whynan.launch import jobs
 from whynan.launch.command import python_with
-from whynan.probe.core.burn_verdict import judge, label_of
-from whynan.store import REPORT_FORMAT, Json
+from whynan.probe.core.burn.verdict import judge, label_of
 
 # As the command does, it keeps a training's PYTHONPATH away from its imports.
 _OPENCL_WORKER = (

@@ -3,10 +3,10 @@ from typing import Annotated
 
 import typer
 
+from whynan.base.errors import UsageError
 from whynan.commands.replay import Imports, Python
 from whynan.commands.run import DEFAULT_OUT, AsJson, Out
-from whynan.errors import UsageError
-from whynan.probe.core.stop_policy import FOUND_EXIT_STATUS
+from whynan.probe.core.base.stop_policy import FOUND_EXIT_STATUS
 
 _MOST_MINUTES = 7 * 24 * 60
 _INTERRUPTED_EXIT_STATUS = 130
@@ -36,8 +36,8 @@ def burn(
     import json
 
     from whynan.burn import session
-    from whynan.render import burned, console, formats, pages
-    from whynan.store import RunFolder
+    from whynan.render import burn_test, console, formats, pages
+    from whynan.report.run_folder import RunFolder
 
     if not 0 < minutes <= _MOST_MINUTES:
         raise UsageError(f"--minutes takes a number above 0, and at most {_MOST_MINUTES:,}.")
@@ -46,7 +46,7 @@ def burn(
     run = RunFolder.create(out)
     folder = run.path
     try:
-        with burned.progress(minutes * 60) as show_progress:
+        with burn_test.progress(minutes * 60) as show_progress:
             result = session.burn(name, worker, request, show_progress)
     except (UsageError, KeyboardInterrupt):
         folder.rmdir()
@@ -55,14 +55,16 @@ def burn(
     if as_json:
         typer.echo(as_text)
     else:
-        console.show(burned.outcome(result), stderr=False)
+        console.show(burn_test.outcome(result), stderr=False)
     try:
         (folder / "burn.json").write_text(as_text, encoding="utf-8")
-        (folder / "burn.txt").write_text(burned.for_the_vendor(result), encoding="utf-8")
+        (folder / "burn.txt").write_text(burn_test.for_the_vendor(result), encoding="utf-8")
         console.say(f"For the vendor: {out / folder.relative_to(out.absolute()) / 'burn.txt'}")
     except OSError as error:
         formats.announce(error)
     else:
-        formats.announce(run.publish({"kind": pages.BURN, **result}, with_page=result["status"] == "failed"))
+        formats.announce(
+            run.publish({"kind": pages.BURN, **result}, formats.draw_page if result["status"] == "failed" else None)
+        )
     unfinished = _INTERRUPTED_EXIT_STATUS if result["interrupted"] else UsageError.exit_status
     raise typer.Exit({"passed": 0, "failed": FOUND_EXIT_STATUS, "incomplete": unfinished}[result["status"]])

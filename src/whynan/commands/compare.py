@@ -3,9 +3,9 @@ from typing import Annotated
 
 import typer
 
+from whynan.base.errors import UsageError
 from whynan.commands.run import DEFAULT_OUT, AsJson, Out
-from whynan.errors import UsageError
-from whynan.probe.core.stop_policy import FOUND_EXIT_STATUS
+from whynan.probe.core.base.stop_policy import FOUND_EXIT_STATUS
 
 _MOST_STEPS = 100_000
 
@@ -22,11 +22,12 @@ def compare(
     """
     import json
 
-    from whynan.comparison import compare_runs
     from whynan.launch.command import resolve
-    from whynan.launch.twice import run_on_both
-    from whynan.render import compared, console, formats, pages
-    from whynan.store import RunFolder, load_report
+    from whynan.render import console, formats, pages, run_comparison
+    from whynan.report.compare_runs import compare_runs
+    from whynan.report.load import load_report
+    from whynan.report.run_folder import RunFolder
+    from whynan.run.compare import run_on_both
 
     saved = [Path(word) for word in command if Path(word).is_dir() or word.endswith(".json")]
     is_saved = bool(saved) and saved[0] == Path(command[0])
@@ -43,10 +44,10 @@ def compare(
     if as_json:
         typer.echo(json.dumps(comparison, indent=1))
     else:
-        console.show(compared.comparison(comparison), stderr=False)
+        console.show(run_comparison.comparison(comparison), stderr=False)
     kept = {"kind": pages.COMPARE, **comparison, "environment": reports[0][1]["environment"]}
     kept["histories"] = [report["history"] for _, report in reports]
     # Beside saved runs, the comparison must not take the place of a run's report.
     folder = RunFolder.create(out / "comparison" if is_saved else out)
-    formats.announce(folder.publish(kept, with_page=True))
+    formats.announce(folder.publish(kept, formats.draw_page))
     raise typer.Exit(FOUND_EXIT_STATUS if pages.is_fault(kept) else 0)

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from whynan.commands.run import AsJson
-from whynan.probe.core.stop_policy import FOUND_EXIT_STATUS
+from whynan.probe.core.base.stop_policy import FOUND_EXIT_STATUS
 
 
 def dataset(
@@ -22,11 +22,11 @@ def dataset(
     import json
 
     from whynan.dataset.lint import lint
-    from whynan.render import console, linted
+    from whynan.render import console, dataset_lint
 
     result = lint(path, gpus)
     if as_json:
         typer.echo(json.dumps(result, indent=1))
     else:
-        console.show(linted.findings(result), stderr=False)
+        console.show(dataset_lint.findings(result), stderr=False)
     raise typer.Exit(FOUND_EXIT_STATUS if result["errors"] else 0)

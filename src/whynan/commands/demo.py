@@ -3,9 +3,9 @@ from pathlib import Path
 
 import typer
 
+from whynan.base.errors import UsageError
 from whynan.commands.run import DEFAULT_OUT, Out
-from whynan.errors import UsageError
-from whynan.probe.core.stop_policy import AT_FINDING, FOUND_EXIT_STATUS
+from whynan.probe.core.base.stop_policy import AT_FINDING, FOUND_EXIT_STATUS
 
 _SCRIPT = Path(__file__).parents[1] / "demo" / "train.py"
 
@@ -15,7 +15,7 @@ def demo(out: Out = DEFAULT_OUT) -> None:
     import tempfile
 
     from whynan.launch.command import python_with
-    from whynan.launch.watched import run_watched
+    from whynan.run.watch import run_watched
 
     python = python_with("torch")
     if python is None:

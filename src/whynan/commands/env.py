@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
+from whynan.base.errors import UsageError
 from whynan.commands.replay import Python
 from whynan.commands.run import AsJson
-from whynan.errors import UsageError
-from whynan.probe.core.stop_policy import FOUND_EXIT_STATUS
+from whynan.probe.core.base.stop_policy import FOUND_EXIT_STATUS
 
 _MOST_BYTES = 4_000_000
 
@@ -56,7 +56,7 @@ def _name(file: Path) -> str:
 
 
 def _read(file: Path) -> str:
-    from whynan.text import read_text, text_of
+    from whynan.base.text import read_text, text_of
 
     if str(file) != "-":
         text = read_text(file, _MOST_BYTES)

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from whynan.commands.run import AsJson
-from whynan.probe.core.stop_policy import FOUND_EXIT_STATUS
+from whynan.probe.core.base.stop_policy import FOUND_EXIT_STATUS
 
 _EXIT_STATUSES = {"healthy": 0, "warning": FOUND_EXIT_STATUS, "nonfinite": FOUND_EXIT_STATUS, "unreadable": 2}
 
@@ -27,14 +27,14 @@ def log(
     import json
 
     from whynan.logs.files import diagnose_file
-    from whynan.render import console, formats, logged, pages
-    from whynan.store import RunFolder
+    from whynan.render import console, formats, log_diagnosis, pages
+    from whynan.report.run_folder import RunFolder
 
     result = diagnose_file(file)
     if as_json:
         typer.echo(json.dumps(result, indent=1))
     else:
-        console.show(logged.diagnosis(result), stderr=False)
+        console.show(log_diagnosis.diagnosis(result), stderr=False)
     if out is not None:
-        formats.announce(RunFolder.create(out).publish({"kind": pages.LOG, **result}, with_page=True))
+        formats.announce(RunFolder.create(out).publish({"kind": pages.LOG, **result}, formats.draw_page))
     raise typer.Exit(_EXIT_STATUSES[result["status"]])

@@ -3,9 +3,9 @@ from typing import Annotated
 
 import typer
 
+from whynan.base.errors import UsageError
 from whynan.commands.run import AsJson
-from whynan.errors import UsageError
-from whynan.probe.core.stop_policy import FOUND_EXIT_STATUS
+from whynan.probe.core.base.stop_policy import FOUND_EXIT_STATUS
 
 Python = Annotated[str | None, typer.Option(metavar="PY", help="The interpreter that has the framework.")]
 Imports = Annotated[
@@ -30,9 +30,9 @@ def replay(
     import json
 
     from whynan.launch import jobs
-    from whynan.probe.core import capsule as capsules
-    from whynan.render import console, replayed
-    from whynan.second_opinion import second_opinion
+    from whynan.probe.core.capsule import archive as capsules
+    from whynan.render import capsule_replay, console
+    from whynan.report.compare_replay import second_opinion
 
     path = capsule / capsules.NAME if capsule.is_dir() else capsule
     try:
@@ -46,5 +46,5 @@ def replay(
     if as_json:
         typer.echo(json.dumps(opinion, indent=1))
     else:
-        console.show(replayed.opinion(opinion), stderr=False)
+        console.show(capsule_replay.opinion(opinion), stderr=False)
     raise typer.Exit(FOUND_EXIT_STATUS if opinion["reproduced"] else 2 if opinion["reproduced"] is None else 0)

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from whynan.errors import UsageError
-from whynan.probe.core.stop_policy import FOUND_EXIT_STATUS
+from whynan.base.errors import UsageError
+from whynan.probe.core.base.stop_policy import FOUND_EXIT_STATUS
 
 
 class Format(str, Enum):
@@ -27,7 +27,7 @@ def report(
     Exits with 86 if it had a fault.
     """
     from whynan.render import formats, pages
-    from whynan.saved import open_report
+    from whynan.report.load import open_report
 
     try:
         saved = open_report(places)

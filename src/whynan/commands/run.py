@@ -3,9 +3,9 @@ from typing import Annotated
 
 import typer
 
-from whynan.errors import UsageError
-from whynan.probe.core.settings import DEFAULT_BUDGET_SECONDS
-from whynan.probe.core.stop_policy import AT_FINDING, NEVER, WHEN_DEAD
+from whynan.base.errors import UsageError
+from whynan.probe.core.base.settings import DEFAULT_BUDGET_SECONDS
+from whynan.probe.core.base.stop_policy import AT_FINDING, NEVER, WHEN_DEAD
 
 DEFAULT_OUT = Path("whynan-out")
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
@@ -32,10 +32,10 @@ def run(
     ended with weights that are not finite; with --fail-fast or --no-stop, after any finding; else as the command does.
     A script or a module runs on the python of your PATH.
     """
-    from whynan.healed import read_remedies
     from whynan.launch.command import resolve
     from whynan.launch.signals import exit_as
-    from whynan.launch.watched import run_watched
+    from whynan.report.healing import read_remedies
+    from whynan.run.watch import run_watched
 
     if not budget >= 0:
         raise UsageError("--budget takes a number of seconds, 0 or more.")

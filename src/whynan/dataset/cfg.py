@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
+from whynan.base.errors import UsageError
 from whynan.dataset.problems import Problems, numbered_lines, shortened
-from whynan.errors import UsageError
 
 _HEADS = ("yolo", "gaussian_yolo", "region")
 # The rate of the stock YOLO cfg files lies between 0.001 and 0.00261.

@@ -7,12 +7,12 @@ from typing import Any
 
 import yaml
 
+from whynan.base.errors import UsageError
+from whynan.base.schema import REPORT_FORMAT, Json
+from whynan.base.text import read_text
 from whynan.dataset import labels
 from whynan.dataset.cfg import Cfg, read_sections
 from whynan.dataset.problems import Problems, exists, numbered_lines, shortened
-from whynan.errors import UsageError
-from whynan.store import REPORT_FORMAT, Json
-from whynan.text import read_text
 
 _MOST_YAML_BYTES = 4 << 20
 _KINDS = "a folder, a .cfg, .data or .yaml file, a list of images, or a label file"

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from whynan.errors import UsageError
-from whynan.store import Json
-from whynan.text import read_text
+from whynan.base.errors import UsageError
+from whynan.base.schema import Json
+from whynan.base.text import read_text
 
 _MOST_FILE_BYTES = 256 << 20
 _MOST_LISTED_OF_A_RULE = 1000

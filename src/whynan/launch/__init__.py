@@ -1,1 +1,1 @@
-"""Start the user's command with the probe, and stay with it."""
+"""Start a process, and signal it."""

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import whynan.probe
-from whynan.errors import UsageError
-from whynan.probe.core.settings import Settings
+from whynan.base.errors import UsageError
+from whynan.probe.core.base.settings import Settings
 
 BOOT_FOLDER = Path(whynan.probe.__file__).parent / "boot"
 

@@ -6,11 +6,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from whynan.errors import UsageError
+from whynan.base.errors import UsageError
+from whynan.base.schema import Json
 from whynan.launch.command import BOOT_FOLDER, python_with, start
 from whynan.launch.signals import end_tree, has_ended
-from whynan.probe.core.serving import PROGRESS_NAME, RESULT_NAME
-from whynan.store import Json
+from whynan.probe.core.base.job_server import PROGRESS_NAME, RESULT_NAME
 
 
 class JobDied(UsageError):

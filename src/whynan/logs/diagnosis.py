@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
+from whynan.base.schema import Json
 from whynan.logs.fields import Line
 from whynan.logs.findings import Finding, find
 from whynan.logs.parser import Parser
 from whynan.logs.suspects import Clue, Evidence
-from whynan.probe.core.evidence import masked
-from whynan.store import Json
+from whynan.probe.core.base.evidence import masked
 
 _MOST_SUSPECTS = 4
 _LONGEST_QUOTE = 300

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from whynan.errors import UsageError
+from whynan.base.errors import UsageError
 from whynan.logs.fields import role_of
 
 HEAD_BYTES = 64

@@ -4,11 +4,11 @@ import io
 import sys
 from typing import BinaryIO, cast
 
-from whynan.errors import UsageError
+from whynan.base.errors import UsageError
+from whynan.base.schema import Json
+from whynan.base.text import decode_stream, is_binary
 from whynan.logs import events
 from whynan.logs.reader import LogReader
-from whynan.store import Json
-from whynan.text import decode_stream, is_binary
 
 _SNIFFED_CHARACTERS = 4096
 

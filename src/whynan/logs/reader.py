@@ -2,12 +2,12 @@
 
 import copy
 
+from whynan.base.schema import Json
+from whynan.base.text import without_escapes
 from whynan.logs.diagnosis import diagnose
 from whynan.logs.findings import is_fatal
 from whynan.logs.parser import LONGEST_LINE, Parser
 from whynan.logs.skim import Shapes
-from whynan.store import Json
-from whynan.text import without_escapes
 
 _READ_IN_FULL = 4 << 20
 _BLOCK = 1 << 17

@@ -7,8 +7,8 @@ import os
 import sys
 from typing import Any, Callable
 
-from .core import capsule
-from .core.lab import NotRun
+from .core.base.errors import NotRun
+from .core.capsule import archive
 
 
 def perform(job: str, request: dict[str, Any], publish: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
@@ -17,15 +17,15 @@ def perform(job: str, request: dict[str, Any], publish: Callable[[dict[str, Any]
 
 def _replay(request: dict[str, Any]) -> dict[str, Any]:
     try:
-        manifest, arrays = capsule.read(request["capsule"])
-        adapter = _load(manifest["framework"], "capsule_replay", request["imports"])
+        manifest, arrays = archive.read(request["capsule"])
+        adapter = _load(manifest["framework"], "capsule.run", request["imports"])
         return dict(adapter.replay(manifest, arrays, request["device"]))
-    except capsule.CapsuleError as error:
+    except archive.CapsuleError as error:
         raise NotRun(f"The capsule {error}.") from None
 
 
 def _burn(request: dict[str, Any], publish: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
-    return dict(_load("torch", "burn", request["imports"]).burn(request["devices"], request["seconds"], publish))
+    return dict(_load("torch", "burn.engine", request["imports"]).burn(request["devices"], request["seconds"], publish))
 
 
 def _load(framework: str, part: str, plugins: list[str]) -> Any:

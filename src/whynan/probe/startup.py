@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any, Callable
 
-    from .core.guest import Guest
-    from .core.settings import Settings
+    from .core.base.patcher import Guest
+    from .core.base.settings import Settings
 
 ADAPTERS = ("torch", "tensorflow", "megengine", "jax")
 
@@ -71,8 +71,8 @@ class _ImportWatcher:
 def _attach(framework: str, settings: Settings | None, guest: Guest | None) -> None:
     from importlib import import_module
 
+    from .core.base.settings import Settings
     from .core.session import Session
-    from .core.settings import Settings
 
     try:
         version = str(getattr(sys.modules[framework], "__version__", ""))

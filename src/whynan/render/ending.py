@@ -2,8 +2,8 @@
 
 from rich.text import Text
 
+from whynan.base.schema import Json
 from whynan.render.console import count, plain
-from whynan.store import Json
 
 
 def death(report: Json) -> str:

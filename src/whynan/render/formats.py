@@ -7,14 +7,15 @@ from pathlib import Path
 
 from rich.console import RenderableType
 
-from whynan.errors import UsageError
-from whynan.render import burned, compared, console, logged, markdown, pages, terminal
-from whynan.store import PAGE_NAME, Json
+from whynan.base.errors import UsageError
+from whynan.base.schema import Json
+from whynan.render import burn_test, console, log_diagnosis, markdown, pages, run_comparison, terminal
+from whynan.report.run_folder import PAGE_NAME
 
 _FOR_TERMINAL: dict[str, Callable[[Json], RenderableType]] = {
-    pages.COMPARE: compared.comparison,
-    pages.LOG: logged.diagnosis,
-    pages.BURN: burned.outcome,
+    pages.COMPARE: run_comparison.comparison,
+    pages.LOG: log_diagnosis.diagnosis,
+    pages.BURN: burn_test.outcome,
 }
 
 
@@ -28,11 +29,15 @@ def write(saved: Json, style: str, folder: Path) -> None:
         sys.stdout.buffer.write(text.encode())
 
 
+def draw_page(saved: Json) -> str:
+    from whynan.render import html  # its libraries take a moment to load
+
+    return html.document(pages.page_of(saved))
+
+
 def _write_page(saved: Json, path: Path) -> None:
     """Into a pipe or a file as it is. A terminal gets the path of a file in its place."""
-    from whynan.render import html
-
-    page = html.document(pages.page_of(saved)).encode()
+    page = draw_page(saved).encode()
     if not sys.stdout.isatty():
         sys.stdout.buffer.write(page)
         return

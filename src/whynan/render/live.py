@@ -5,9 +5,9 @@ from pathlib import Path
 
 from rich.status import Status
 
-from whynan.render import ending, mended, terminal
+from whynan.base.schema import Json
+from whynan.render import ending, heal_summary, terminal
 from whynan.render.console import console, plain, say, show
-from whynan.store import Json
 
 
 class LiveView:
@@ -46,7 +46,7 @@ class LiveView:
 
     def _announce_actions(self, report: Json) -> None:
         actions = report["heal"]["actions"] if report["heal"] else []
-        for announcement in map(mended.announcement, actions):
+        for announcement in map(heal_summary.announcement, actions):
             if announcement not in self._announced:
                 self._stop_spinner()
                 self._activity = None

@@ -4,7 +4,7 @@ import math
 
 from rich.text import Text
 
-from whynan.store import Json
+from whynan.base.schema import Json
 
 _HEIGHT = 7
 _WIDTH = 60

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from rich.text import Text
 
 from whynan import __version__
-from whynan.render import burned, compared, logged, rows, stack, terminal
+from whynan.base.schema import Json
+from whynan.render import burn_test, log_diagnosis, rows, run_comparison, stack, terminal
 from whynan.render.console import plain
-from whynan.store import Json
 
 Rows = list[tuple[Text, ...]]
 COMPARE, LOG, BURN = "compare", "log", "burn"
@@ -110,7 +110,7 @@ def _environment(saved: Json) -> Rows:
 
 def _of_comparison(result: Json) -> Page:
     page = Page(
-        "the runs differ" if is_fault(result) else "the runs agree", compared.headline(result), is_fault(result)
+        "the runs differ" if is_fault(result) else "the runs agree", run_comparison.headline(result), is_fault(result)
     )
     page.histories = {
         run["name"]: (history, run["bad_steps"])
@@ -120,16 +120,16 @@ def _of_comparison(result: Json) -> Page:
         (plain(each["name"], "dim"), *(plain(value or "none") for value in each["values"]))
         for each in result["differences"]
     ]
-    runs = {f"Run on {run['name']}": compared.rows_of(run) for run in result["runs"]}
+    runs = {f"Run on {run['name']}": run_comparison.rows_of(run) for run in result["runs"]}
     page.sections = _filled({**runs, "What differs": differences, "Environment": _environment(result)})
-    page.closing = compared.NEXT * page.is_fault
+    page.closing = run_comparison.NEXT * page.is_fault
     return page
 
 
 def _of_log(result: Json) -> Page:
     cause = next((suspect["cause"] for suspect in result["suspects"]), None)
     page = Page(f"suspect: {cause}" if cause else result["status"], result["summary"], is_fault(result), cause)
-    page.facts, page.sections = logged.facts(result), _filled({**logged.sections(result), "More": []})
+    page.facts, page.sections = log_diagnosis.facts(result), _filled({**log_diagnosis.sections(result), "More": []})
     curve = result["curve"]
     history = {"step": [point["step"] for point in curve], "loss": [point["loss"] for point in curve]}
     page.histories = {"": (history, [point["step"] for point in curve if point["bad"]])} if curve else {}
@@ -137,8 +137,8 @@ def _of_log(result: Json) -> Page:
 
 
 def _of_burn(result: Json) -> Page:
-    page = Page(burned.headline(result), result["summary"], is_fault(result), result["cause"])
-    page.sections = _filled({**burned.sections(result, every_check=True), "Environment": _environment(result)})
+    page = Page(burn_test.headline(result), result["summary"], is_fault(result), result["cause"])
+    page.sections = _filled({**burn_test.sections(result, every_check=True), "Environment": _environment(result)})
     return page
 
 

@@ -12,10 +12,10 @@ from matplotlib import rc_context, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from whynan.probe.core.trace import LARGEST
+from whynan.base.schema import Json
+from whynan.probe.core.trace.graph import LARGEST
 from whynan.render.console import plain
 from whynan.render.pages import Page
-from whynan.store import Json
 
 # Stand-ins, which the SVG gets as the page's CSS variables.
 _INK, _FIRST, _SECOND, _BAD, _GRID = "#000001", "#000002", "#000003", "#000004", "#000005"

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from rich.text import Text
 
-from whynan.render import mended
+from whynan.base.schema import Json
+from whynan.render import heal_summary
 from whynan.render.console import count, plain
-from whynan.store import Json
 
 RANKS = "Ranks, before their gradients were merged"
 HEALING = "Healing, and the edits that would make it permanent"
@@ -132,6 +132,6 @@ def fixes(finding: Json) -> Iterator[tuple[Text, ...]]:
 
 def actions(report: Json) -> Iterator[tuple[Text, ...]]:
     for action in report["heal"]["actions"] if report["heal"] else ():
-        yield plain(action["cause"], "green"), plain(mended.tally(action))
+        yield plain(action["cause"], "green"), plain(heal_summary.tally(action))
         if action["edit"]:
             yield Text(), plain(action["edit"], "cyan")

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from whynan.base.schema import Json
 from whynan.render.console import count, plain
-from whynan.render.terminal import indented, table
-from whynan.store import Json
+from whynan.render.tables import indented, table
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "hint": "cyan"}
 

@@ -1,16 +1,14 @@
 """A finding on one screen, and the line that closes a run."""
 
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from rich.console import Group, RenderableType
-from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
-from whynan.render import ending, manual, mended, rows
+from whynan.base.schema import Json
+from whynan.render import ending, heal_summary, manual, rows
 from whynan.render.console import count, plain
-from whynan.store import Json
+from whynan.render.tables import indented, table, titled
 
 
 def saved_run(report: Json) -> RenderableType:
@@ -19,9 +17,9 @@ def saved_run(report: Json) -> RenderableType:
 
 
 def finding_in_full(report: Json) -> RenderableType:
-    from whynan.render import logged, stack
+    from whynan.render import log_diagnosis, stack
 
-    parts = [Group(Text(), logged.diagnosis(report["log"]), Text()) if report["log"] else verdict(report)]
+    parts = [Group(Text(), log_diagnosis.diagnosis(report["log"]), Text()) if report["log"] else verdict(report)]
     if report["problems"]:
         parts += [Text("On this machine", "bold"), indented(stack.problems(report["problems"])), Text()]
     return Group(*parts)
@@ -48,29 +46,11 @@ def verdict(report: Json) -> RenderableType:
     )
 
 
-def titled(sections: Mapping[str, Iterable[tuple[Text, ...]]]) -> list[RenderableType]:
-    filled = {title: listed for title, content in sections.items() if (listed := list(content))}
-    return [part for title, listed in filled.items() for part in (Text(), Text(title, "bold"), indented(table(listed)))]
-
-
 def probe_failure(report: Json) -> str:
     return (
         f"the probe failed and has switched itself off ({report['probe_failure']['summary']}). "
         "This is a fault in whynan, not in your script; report.json has the traceback."
     )
-
-
-def table(content: Iterable[tuple[Text, ...]]) -> Table:
-    grid = Table.grid(padding=(0, 2))
-    for row in content:
-        while len(grid.columns) < len(row):
-            grid.add_column(overflow="fold", no_wrap=len(grid.columns) < len(row) - 1)
-        grid.add_row(*row)
-    return grid
-
-
-def indented(content: RenderableType) -> Padding:
-    return Padding(content, (0, 0, 0, 2), expand=False)
 
 
 def closing_line(report: Json, saved: Path | OSError | None) -> str:
@@ -92,7 +72,7 @@ def closing_line(report: Json, saved: Path | OSError | None) -> str:
             f"In force: {each['summary']} {each.get('edit', '')}".strip() for each in report.get("remedies", ())
         ]
     elif report["heal"] and report["heal"]["actions"] and not _has_standing_finding(report):
-        sentences += mended.closing(report)
+        sentences += heal_summary.closing(report)
     else:
         sentences += ending.outcome(report)
     if report["hearsay"] and saved is not None:

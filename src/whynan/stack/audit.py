@@ -3,12 +3,12 @@
 import re
 from dataclasses import replace
 
+from whynan.base.schema import Json
 from whynan.stack import machine, pasted
 from whynan.stack.facts import capability_of
 from whynan.stack.judge import SEVERITIES, problems_of
 from whynan.stack.model import Gpu, Stack, Trust
 from whynan.stack.rulebook import rules
-from whynan.store import Json
 
 _LABELS = {
     "driver": "driver",

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
+from whynan.base.schema import Json
 from whynan.stack.facts import about_gpu, environments
 from whynan.stack.model import Stack, Trust
 from whynan.stack.rulebook import Facts, Rule, holds, rules, search
-from whynan.store import Json
 
 SEVERITIES = ("error", "warning", "hint")
 _XID = re.compile(r"\bXid \((?:PCI:)?([\da-f:.]{5,20})(?: GPU-[\w:]{1,10}(?: GPU-[\w:]{1,10})?)?\): (\d{1,3})\b", re.I)

@@ -8,12 +8,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from whynan.errors import UsageError
+from whynan.base.errors import UsageError
+from whynan.base.schema import Json
+from whynan.base.text import decode
 from whynan.launch.command import BOOT_FOLDER
 from whynan.stack import nvml
 from whynan.stack.model import Gpu, Stack
-from whynan.store import Json
-from whynan.text import decode
 
 FRAMEWORKS = ("torch", "tensorflow", "megengine", "jax")
 IMPORT_SECONDS = 60.0

@@ -3,11 +3,11 @@
 import re
 from functools import cache
 
+from whynan.base.text import without_escapes
 from whynan.stack import smi
 from whynan.stack.facts import capability_of
 from whynan.stack.model import Gpu, Stack, Trust
 from whynan.stack.rulebook import load
-from whynan.text import without_escapes
 
 _SHORTHANDS = {"VERSION": r"\d{1,6}(?:\.\d{1,6}){0,3}", "IS": r"(?: ?==? ?| | ?\| ?|-(?=\d+\.\d+\.\d))"}
 _MOST_GPUS = 64

@@ -9,7 +9,7 @@ from importlib.resources import files
 
 from packaging.specifiers import SpecifierSet
 
-from whynan.store import Json
+from whynan.base.schema import Json
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -10,19 +10,21 @@ import traceback
 from collections.abc import Hashable
 from typing import Any, Callable
 
-from . import evidence, finding, plan, process, recurrence, signals
-from .bench import Bench
-from .council import Council, Peers, Silence
-from .facts import Facts
-from .guest import Guest, TaskStoppedByWhynan
-from .healing import Healer, Mended, Patient
-from .history import History, Reading
-from .inquest import Inquest
-from .lab import Lab, Sighting
-from .remedy import Remedy
-from .settings import Settings
-from .stop_policy import AT_FINDING
-from .stopping import Stopping
+from .base import evidence, process, signals
+from .base.patcher import Guest, TaskStoppedByWhynan
+from .base.settings import Settings
+from .base.stop_policy import AT_FINDING
+from .detect.symptom import Sighting
+from .diagnose import finding, plan, recurrence
+from .diagnose.facts import Facts
+from .diagnose.runner import Bench
+from .distributed.channel import Council, Peers, Silence
+from .heal.policy import Healer, Mended, Patient
+from .heal.remedy import Remedy
+from .incident import Inquest
+from .record.history import History, Reading
+from .replay.protocols import Lab
+from .stop.stopping import Stopping
 
 _MOST_BAD_STEPS_LISTED = 1000
 _MOST_STEPS_EXAMINED = 5

@@ -14,15 +14,15 @@ from typing import Any, Callable
 
 import jax
 
-from ..core import process
-from ..core.guest import Guest
+from ..core.base import process
+from ..core.base.patcher import Guest
 from ..core.session import Session
 from ..startup import when_imported
-from . import internals
-from .call import Call, Plan, is_deleted, may_be_copied
-from .layout import Arguments, Layout
-from .variables import Variables
-from .watch import Watch
+from .base import internals
+from .monitor import Watch
+from .record.call import Call, Plan, is_deleted, may_be_copied
+from .record.layout import Arguments, Layout
+from .record.variables import Variables
 
 Function = Callable[..., Any]
 _MOST_SIGNATURES = 256

@@ -12,12 +12,12 @@ from megengine.autodiff import GradManager
 from megengine.module import Module
 from megengine.optimizer import Optimizer
 
-from ..core import process
-from ..core.guest import Guest
+from ..core.base import process
+from ..core.base.patcher import Guest
 from ..core.session import Session
-from . import internals
-from .tape import Tape
-from .watch import Watch
+from .base import internals
+from .monitor import Watch
+from .record.tape import Tape
 
 Function = Callable[..., Any]
 

@@ -10,13 +10,15 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from ..core import process
+from ..core.base import process
 from ..core.session import Session
 from ..startup import when_imported
-from . import internals, notes, watch
-from .graph_step import Call
-from .internals import backprop, execute
-from .sketch import PREFIX
+from .base import internals
+from .base.internals import backprop, execute
+from .monitor import steps
+from .record import notes
+from .record.graph_copies import PREFIX
+from .replay.graph_step import Call
 
 Function = Callable[..., Any]
 _FORWARD_OP = "_whynan_forward_op"
@@ -95,7 +97,7 @@ class _Probe:
     """Each method that takes `original` returns its replacement."""
 
     def __init__(self, session: Session) -> None:
-        self.session, self.watch = session, watch.Watch(session)
+        self.session, self.watch = session, steps.Watch(session)
         self._thread = _Busy()
 
     def guarded(self, check: Function, *args: Any) -> Any:
@@ -195,7 +197,7 @@ class _Probe:
             if not tf.executing_eagerly():
                 version = tf.compat.v1.get_default_graph().version
                 results = original(tape, target, sources, *args, **kwargs)
-                self.guarded(watch.note_gradient_in_graph, target, sources, results, version)
+                self.guarded(steps.note_gradient_in_graph, target, sources, results, version)
                 return results
             self.guarded(self.watch.before_gradient)
             self._listen_if_wanted()
@@ -287,6 +289,6 @@ class _Probe:
         self.session.stopping.begin_ending()
         self.guarded(self.watch.finish)
         self.session.finish()
-        self.watch = watch.Watch(self.session)  # lets go of every tensor
+        self.watch = steps.Watch(self.session)  # lets go of every tensor
         if self.session.guest.is_temporary:
             self._listen_if_wanted()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import devices, internals
+from .base import devices, internals
 
 _MOVES = ("cuda", "xpu", "mtia", "pin_memory")
 _DEVICE_NAME = re.compile(r"[a-z_]+(:\d+)?")

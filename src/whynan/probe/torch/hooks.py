@@ -12,28 +12,22 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
-from ..core import process
-from ..core.lab import NotRun
+from ..core.base import process
+from ..core.base.errors import NotRun
 from ..core.session import Session
 from ..startup import when_imported
-from . import (
-    compat,
-    cpu_only,
-    death,
-    devices,
-    execution,
-    internals,
-    legacy,
-    parallel_internals,
-    raw_kernels,
-    remedies,
-    standing,
-)
-from .calls import COMPILED, FUNCTIONAL_CALL
-from .compat import is_compiling
-from .tape import Tape
-from .update_watch import SOUND_STATE
-from .watch import Watch
+from . import cpu_only
+from .base import active_remedies, compat, devices, distributed_internals, internals, legacy
+from .base.active_remedies import COMPILED
+from .base.compat import is_compiling
+from .diagnose.tracing import custom_kernels
+from .heal import remedies
+from .monitor import crash
+from .monitor.backward import Watch
+from .monitor.updates import SOUND_STATE
+from .record.calls import FUNCTIONAL_CALL
+from .record.tape import Tape
+from .replay import execution
 
 Function = Callable[..., Any]
 # By module: the functions that save what they are given first, and those that read a checkpoint.
@@ -71,7 +65,7 @@ def install(session: Session) -> None:
     guest.replace(torch.autograd.Function, "apply", classmethod(compat.picklable_apply(apply)))
     legacy.show_indexing_to_modes(guest, compat.with_function_modes, compat.never_compile)
     if torch.distributed.is_available():
-        parallel_internals.on_receipt(probe.tape.note_received, guest)
+        distributed_internals.on_receipt(probe.tape.note_received, guest)
     guest.follow(probe.forked, probe.finish, trampoline="handle_torch_function")
     if guest.is_temporary:
         probe.adopt_optimizers()
@@ -80,7 +74,7 @@ def install(session: Session) -> None:
         process.seed_generators(session.settings.seed)
     if session.settings.cpu_only:
         cpu_only.install()
-    standing.withdraw = functools.partial(remedies.withdraw, session)
+    active_remedies.withdraw = functools.partial(remedies.withdraw, session)
     probe.apply_given_remedies()
     probe.tape.on = True  # last, so that hooks of a half-done installation stay idle
     probe.tape.start_on_this_thread()
@@ -242,7 +236,7 @@ class _Probe:
         return call
 
     def function_apply(self, original: Function) -> Function:
-        tape, thread, followed = self.tape, self.tape.thread, functools.partial(raw_kernels.apply_function, original)
+        tape, thread, followed = self.tape, self.tape.thread, functools.partial(custom_kernels.apply_function, original)
 
         def apply(*args: Any, **kwargs: Any) -> Any:
             if is_compiling() or not tape.on:
@@ -280,8 +274,8 @@ class _Probe:
                     self._while_capturing(watch.graphs.backward_captured, roots)
                 try:
                     result = (
-                        standing.call(original, "backward", (roots, *args), kwargs)
-                        if standing.in_force
+                        active_remedies.call(original, "backward", (roots, *args), kwargs)
+                        if active_remedies.in_force
                         else original(roots, *args, **kwargs)
                     )
                 except RuntimeError as error:
@@ -466,7 +460,7 @@ class _Probe:
 
     def finish(self) -> None:
         self.session.stopping.begin_ending()
-        self.guarded(death.examine, self.watch)
+        self.guarded(crash.examine, self.watch)
         self.tape.stop()
         self.session.finish()
         self.watch.release()
@@ -484,5 +478,5 @@ def _is_training_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 compat.never_compile(_OverrideTest.__call__)
 compat.never_compile(internals.in_backward)
-compat.never_compile(raw_kernels.apply_function)
+compat.never_compile(custom_kernels.apply_function)
 compat.never_compile(internals.function_modes)

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core import process
-from ..core.lab import NotRun
+from ..core.base import process
+from ..core.base.errors import NotRun
 from ..core.session import Session
-from . import internals
-from .calls import Args, Function, FunctionApply, Kwargs, NativeFunction, WatchedMethod, overheard, tensors_in
-from .replay import Replay
-from .tape import Tape
-from .watch import Watch
+from .base import internals
+from .monitor import Watch
+from .record.calls import Args, Function, FunctionApply, Kwargs, NativeFunction, WatchedMethod, overheard, tensors_in
+from .record.tape import Tape
+from .replay.replay import Replay
 
 # TorchScript knows them by their addresses, which must not be used again.
 _wrappers: list[NativeFunction] = []

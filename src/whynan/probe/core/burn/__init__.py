@@ -1,0 +1,1 @@
+"""The test of a GPU with known answers."""

@@ -1,0 +1,130 @@
+"""Everything that was observed about a bad step. The verdict is a pure function of this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..base.locations import Site
+from ..detect.symptom import Sighting
+from ..record.history import Growth
+from ..replay.changes import OtherKernel
+from ..replay.results import Batch, Trial
+from ..trace.failure_kinds import SPREADS, Breakage, Kind
+from ..trace.graph import LARGEST, Op
+from ..trace.origin import Origin
+from ..trace.random_draws import Draw
+from .faulty_rank import Ruling
+
+FINITE, NONFINITE, NOT_RUN = "finite", "nonfinite", "not_run"
+TRACE, REPLAY, WITHOUT_SAMPLES, RESET_STATE = "trace", "replay", "without_samples", "reset_state"
+CPU, OP_ON_DEVICE, OP_ON_CPU, AUDIT, REPEAT, UNCOMPILED = (
+    "cpu",
+    "op_on_device",
+    "op_on_cpu",
+    "audit",
+    "repeat",
+    "uncompiled",
+)
+COLLECTIVE, COMM_HOOK, OWN_GRADIENTS, ONE_DEVICE = "collective", "comm_hook", "own_gradients", "one_device"
+MACHINE_CAUSES = ("backend", "hardware", "distributed")
+PROVEN, LIKELY, POSSIBLE = "proven", "likely", "possible"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    cause: str
+    confidence: str
+    summary: str
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    outcome: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Fix:
+    summary: str
+    code: str | None = None
+    tried: bool = False
+    verified: bool = False
+    # What the trial showed, or why there was none.
+    detail: str = ""
+
+
+@dataclass
+class Facts:
+    sighting: Sighting
+    growth: Growth
+    origin: Origin | None = None
+    breakage: Breakage | None = None
+    is_in_loss: bool = False
+    is_in_loop: bool = False
+    draw: Draw | None = None
+    batch: Batch = field(default_factory=Batch)
+    samples: list[int] | None = None
+    experiments: list[Experiment] = field(default_factory=list)
+    fixes: list[Fix] = field(default_factory=list)
+    # The loss in the wider dtype, where that replay came out finite.
+    wide_loss: float | None = None
+    # Only a part of the step could be run in that dtype.
+    is_cured_in_part: bool = False
+    same_loss: bool = False
+    # The step's own loss was finite, and the replay's is not.
+    replay_fails_sooner: bool = False
+    magnitudes: list[dict[str, Any]] = field(default_factory=list)
+    worst_conditioned: Op | None = None
+    device: str | None = None
+    trial: Trial | None = None
+    # An op that proved faulty, in a step that fails for another reason.
+    side_fault: Trial | None = None
+    lone_gradient: Op | None = None
+    curing_kernel: OtherKernel | None = None
+    # The loss with that kernel, or uncompiled.
+    cured_loss: float | None = None
+    miscompiled: bool = False
+    guilty_optimisation: str | None = None
+    miscompiled_op: Op | None = None
+    compiled_site: Site | None = None
+    # An earlier leap of the gradients or the weights that no replay repeated.
+    unexplained_leap: str | None = None
+    # In a job of several ranks: what they agreed on, and the collective that merges their gradients.
+    ruling: Ruling | None = None
+    reduction: str = ""
+    # In a process with several devices: a copy that arrives damaged, and a replica with its count of samples.
+    bad_link: Trial | None = None
+    thin_shard: tuple[int, int] | None = None
+
+    @property
+    def has_faulty_op(self) -> bool:
+        return self.trial is not None and self.trial.is_faulty
+
+    @property
+    def is_overflow_of_a_sum(self) -> bool:
+        return self.sighting.is_half_sum and self.growth.gradients.now >= LARGEST["float16"] / 10
+
+    @property
+    def is_spread_of_a_lone_sample(self) -> bool:
+        """Then the size of the batch is at fault, and no value in it."""
+        op = self.origin.op if self.origin else None
+        is_singular = self.breakage is not None and self.breakage.kind is Kind.SINGULAR
+        return is_singular and op is not None and op.kind in SPREADS and self.batch.size == 1 and self.sighting.step > 0
+
+    def guilty_op(self, cause: str) -> Op | None:
+        if cause == "distributed":
+            return self.bad_link.op if self.bad_link else None
+        if cause in ("backend", "hardware") or (cause == "unknown" and self.has_faulty_op):
+            found = self.trial.op if self.trial and self.has_faulty_op else self.lone_gradient or self.miscompiled_op
+            if found is not None:
+                return found
+        return self.origin.value.producer if self.origin else None
+
+    def outcome(self, name: str) -> str:
+        return next((done.outcome for done in self.experiments if done.name == name), NOT_RUN)
+
+    @property
+    def curing_dtype(self) -> str | None:
+        return next((dtype for dtype in ("float32", "float64") if self.outcome(dtype) == FINITE), None)

@@ -1,0 +1,179 @@
+"""A finding as it stands in report.json."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any, Callable, Dict
+
+from ..base import source
+from ..base.evidence import masked, number
+from ..base.locations import Site
+from ..trace import plot_data
+from ..trace.graph import Op, Role
+from ..trace.origin import Origin
+from .facts import CPU, MACHINE_CAUSES, REPLAY, Facts
+from .faulty_rank import OWN, REDUCTION
+from .rules.distributed import remarks_on_ranks
+from .rules.table import decide
+
+_LONGEST_PATH = 40
+_PLACE_FIELDS = ("op", "kernel", "module", "file", "line", "source", "context", "library", "operands")
+Amendment = Callable[[Dict[str, Any]], None]
+
+
+def to_json(facts: Facts) -> dict[str, Any]:
+    sighting, origin = facts.sighting, facts.origin
+    verdict = decide(facts)
+    guilty = facts.guilty_op(verdict.cause)
+    finding = {
+        **asdict(verdict),
+        "step": sighting.step,
+        "updates": sighting.updates,
+        "symptom": sighting.what,
+        "phase": sighting.phase,
+        "op": None,
+        "kernel": None,
+        "module": None,
+        "device": None,
+        "tensor": None,
+        "spoiled_at_step": None,
+        "library": None,
+        "surfaced": None,
+        "operands": [],
+        "path": [],
+        **_place(facts.compiled_site or sighting.site),
+        **(_origin_fields(origin) if origin else {}),
+        **(_op_fields(guilty, by_own_name=verdict.cause in MACHINE_CAUSES) if guilty else {}),
+        "condition": _condition(facts.worst_conditioned),
+        "magnitudes": facts.magnitudes,
+        "bad_values": plot_data.bad_values(origin),
+        "remarks": _remarks(facts, verdict.cause),
+        "capsule": None,
+        "recurrence": None,
+        **_whose(facts, guilty or (origin.op if origin else None), verdict.cause),
+        "samples": facts.samples,
+        "batch_size": facts.batch.size or None,
+        "weights_hit": sighting.weights_hit or _is_bad_weight(origin),
+        "approximate_replay": sighting.approximate,
+        "growth": facts.growth.describe() or None,
+        "experiments": [asdict(experiment) for experiment in facts.experiments],
+        "fixes": [asdict(fix) for fix in facts.fixes],
+    }
+    if finding["cause"] == "divergence" and sighting.update_site is not None and facts.growth.weights_grew:
+        # Where the overflow happened to surface is an accident. The update is what has to change.
+        finding["surfaced"] = {field: finding[field] for field in _place(None)}
+        finding.update(_place(sighting.update_site))
+    return finding
+
+
+def _is_bad_weight(origin: Origin | None) -> bool:
+    return bool(origin and origin.given and origin.given.role is Role.WEIGHT and origin.value.bad)
+
+
+def _whose(facts: Facts, op: Op | None, cause: str) -> dict[str, Any]:
+    ruling = facts.ruling
+    replica = op.replica if op is not None and cause != "distributed" else None
+    fields: dict[str, Any] = {"rank": replica, "replica": replica, "host": None, "device_uuid": None}
+    if ruling is not None:
+        fields["rank"] = ruling.speaker if ruling.kind == OWN else next(iter(ruling.guilty), None)
+        if ruling.kind == REDUCTION:
+            fields["op"] = facts.reduction
+    return fields
+
+
+def _origin_fields(origin: Origin) -> dict[str, Any]:
+    op, given = origin.op, origin.given
+    path = origin.path[:_LONGEST_PATH]
+    fields: dict[str, Any] = {
+        "path": [
+            {"op": on.subject.name, "phase": on.phase, "module": on.module, "line": on.site and on.site.line}
+            for on in path
+        ]
+    }
+    if given is None:
+        return fields
+    if op is not None:
+        fields.update(device=op.device, module=op.module, **(_place(op.site or op.inner_site) if op.inner_site else {}))
+    fields.update(op=given.written_by, tensor=given.name or None, **(_place(given.site) if given.site else {}))
+    fields["operands"] = [f"{given.name or given.role.value} {origin.value.describe()}"]
+    if given.role is Role.BATCH:
+        fields.update(phase="input", module=None)
+    elif given.bad_from_start:
+        fields["phase"] = "init"
+    return fields
+
+
+def _op_fields(op: Op, by_own_name: bool) -> dict[str, Any]:
+    """A user knows a backward op by the forward op that they wrote. A kernel's maker knows it by its own name."""
+    named = op if by_own_name else op.subject
+    fields = {"phase": op.phase, "op": named.name, "kernel": op.kernel, "module": op.module, "device": op.device}
+    operands = [operand.describe() for operand in named.inputs]
+    if op.broken_element:
+        *numbers, result = (f"{value:.9g}" for value in op.broken_element)
+        operands.insert(0, f"{op.name}({', '.join(numbers)}) = {result}")
+    library = _place(op.inner_site) if op.site and op.inner_site != op.site else None
+    place = _place(op.site or op.inner_site) if op.inner_site else {}
+    return {**fields, **place, "operands": operands, "library": library, "tensor": None}
+
+
+def _condition(op: Op | None) -> dict[str, Any] | None:
+    if op is None or op.condition is None:
+        return None
+    site = op.site or op.inner_site
+    return {"op": op.name, "number": number(op.condition), "dtype": op.inputs[0].dtype, "site": site and str(site)}
+
+
+def _remarks(facts: Facts, cause: str) -> list[str]:
+    remarks = remarks_on_ranks(facts)
+    aside = facts.side_fault or (facts.trial if facts.has_faulty_op and cause not in MACHINE_CAUSES else None)
+    if aside is not None and aside.op is not facts.guilty_op(cause):
+        remarks.append(
+            f"Apart from this, {aside.op.name} was broken on {facts.device} in {aside.broken} of {aside.runs} runs."
+        )
+    if facts.sighting.can_recover:
+        remarks.append("The gradients were finite, so the loss can be normal again on the next step.")
+    return remarks
+
+
+def _place(site: Site | None) -> dict[str, Any]:
+    if site is None:
+        return dict.fromkeys(("file", "line", "source", "context"))
+    return {"file": site.file, "line": site.line, "source": source.text_of(site), "context": source.context_of(site)}
+
+
+def in_one_line(finding: dict[str, Any]) -> str:
+    place = f", at {finding['file']}:{finding['line']}" * bool(finding["file"])
+    fix = next((f" Fix: {each['summary']} {each['code'] or ''}" for each in finding["fixes"] if each["verified"]), "")
+    return masked(
+        f"cause: {finding['cause']} ({finding['confidence']}), step {finding['step']}{place}. {finding['summary']}{fix}"
+    )
+
+
+def traced_to(spoiler_of: Callable[[str], Facts | None]) -> Amendment:
+    """If the finding blames a tensor that an earlier step is known to have spoiled, point it at that step."""
+
+    def amend(finding: dict[str, Any]) -> None:
+        earlier = spoiler_of(finding["tensor"]) if finding["tensor"] else None
+        if earlier is None or earlier.origin is None:
+            return
+        root = to_json(earlier)
+        finding["summary"] += f" It was spoiled at step {root['step']}: {root['summary']}"
+        finding.update({field: root[field] for field in _PLACE_FIELDS}, spoiled_at_step=root["step"])
+        finding["fixes"] = root["fixes"] + finding["fixes"]
+
+    return amend
+
+
+def capsule_manifest(facts: Facts) -> dict[str, Any]:
+    """What a capsule says of its finding. It goes to strangers, so it has no path or source."""
+    found, trial = masked(to_json(facts)), facts.trial
+    return {
+        "finding": {field: found[field] for field in ("cause", "confidence", "summary", "step", "phase", "op")},
+        "recorded": {
+            "cause": found["cause"],
+            "device": facts.device or "cpu",
+            "compiled": facts.miscompiled,
+            "op": trial and {"runs": trial.runs, "broken": trial.broken, "cpu_sound": trial.cpu_sound},
+            "step": {"device": facts.outcome(REPLAY), "cpu": facts.outcome(CPU)},
+        },
+    }

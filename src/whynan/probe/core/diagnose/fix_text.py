@@ -1,0 +1,140 @@
+"""Each change as a sentence, with code in the framework's own words."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..base import source
+from ..replay.changes import (
+    AsItWas,
+    Change,
+    FillInputs,
+    FiniteMasks,
+    GuardOp,
+    LowerRate,
+    OnCpu,
+    OneDevice,
+    OptimizerEpsilon,
+    ResetState,
+    SwapDtype,
+    Widen,
+    WithoutSamples,
+)
+from ..replay.guards import Bound, bound_for
+from ..replay.results import Advice
+from ..trace.origin import ALLOCATIONS, Origin, garbage_behind
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """Templates for `str.format`. In those for an operand, `{x}` stands for it."""
+
+    at_least: str  # {x}, {low}
+    at_most: str  # {x}, {high}
+    between: str  # {x}, {low}, {high}
+    ridge: str  # {x}
+    finite_mask: str
+    fill_missing: str
+    on_cpu: str  # {op}
+    # By dtype: how to compute part of a step in it, and how all of it. A dtype that is absent cannot be advised.
+    part_in: dict[str, str]
+    all_in: dict[str, str]
+    # Whether ops that meet a wide result and a narrow one compute wide.
+    promotes: bool = False
+
+    def of_bound(self, bound: Bound) -> str:
+        """With `{0}` for the operand."""
+        if bound.is_number:
+            return f"max({{0}}, {bound.low})"
+        if bound.shift:
+            return f"({{0}} + {bound.shift})"
+        one_sided = self.at_least if bound.low else self.at_most
+        template = self.ridge if bound.ridge else self.between if bound.low and bound.high else one_sided
+        return template.format(x="{0}", low=bound.low, high=bound.high)
+
+
+def advise(change: Change, origin: Origin | None, spelling: Spelling, is_update: bool = False) -> Advice | None:
+    if isinstance(change, GuardOp):
+        return _guard(change, spelling)
+    if isinstance(change, Widen):
+        return _widen(change, spelling, is_update)
+    if isinstance(change, OnCpu):
+        return _on_cpu(change, spelling)
+    if isinstance(change, SwapDtype) and change.new in spelling.all_in:
+        summary = f"Use {change.new} in place of {change.old}. It has the range of float32, and needs no loss scaling."
+        return Advice(summary, spelling.all_in[change.new])
+    if isinstance(change, FiniteMasks):
+        return Advice("Mask with a large finite number in place of -inf.", spelling.finite_mask)
+    if isinstance(change, WithoutSamples):
+        listed = ", ".join(map(str, change.samples[:8])) + ", ..." * (len(change.samples) > 8)
+        return Advice(f"Remove or repair such samples in the data set (in this batch, at {listed}).")
+    if isinstance(change, FillInputs):
+        return Advice("Fill in the missing values when the data is read.", spelling.fill_missing)
+    if isinstance(change, ResetState):
+        return _reset(origin and (garbage_behind(origin) or origin))
+    if isinstance(change, OptimizerEpsilon):
+        return Advice("Give the optimizer an epsilon that its dtype can hold.", f"eps={change.value:g}")
+    if isinstance(change, AsItWas):
+        return Advice("Retry the step. That gets past this fault, but the device's finite results are in doubt too.")
+    if isinstance(change, OneDevice):
+        return Advice("Train on one device.")
+    if isinstance(change, LowerRate):
+        return Advice(f"Divide the learning rate by {change.divisor:g}, and start again from sound weights.")
+    return None
+
+
+def at_guarded_op(change: GuardOp, advice: str, code: str) -> Advice:
+    site = change.op.inner_site
+    if change.everywhere:
+        return Advice(f"{advice}, at every {change.op.name} of the step.", code)
+    return Advice(f"{advice}, at {site}." if site else f"{advice}, in {change.op.module or 'the step'}.", code)
+
+
+def _guard(change: GuardOp, spelling: Spelling) -> Advice | None:
+    bound, site = bound_for(change.op), change.op.inner_site
+    if bound is None:
+        return None
+    expression = spelling.of_bound(bound)
+    edited = None
+    if site is not None and not change.everywhere:
+        edited = source.with_operand_wrapped(site, bound.calls, bound.operand, expression)
+    return at_guarded_op(change, bound.advice, edited or expression.format("x"))
+
+
+def _reset(origin: Origin | None) -> Advice:
+    if origin is not None and origin.given is not None:
+        name = f"{origin.given.role.value} {origin.given.name}".strip()
+        values = "ordinary" if origin.given.is_garbage else "finite"
+        return Advice(f"Give the {name} {values} values: initialise it, or load a sound checkpoint.")
+    if origin is not None and origin.op is not None and origin.op.kind not in ALLOCATIONS:
+        return Advice("Reset that state, or load a sound checkpoint.")
+    return Advice("Allocate with zeros, or write every element before it is read.")
+
+
+def _on_cpu(change: OnCpu, spelling: Spelling) -> Advice:
+    if change.op is None:
+        return Advice("Train on the CPU until the device's stack is repaired.")
+    op = change.op.subject
+    code, place = spelling.on_cpu.format(op=op.name), (op.site or op.inner_site) if op.inner_site else op.module
+    if change.every_shape or not place:
+        return Advice(f"Run every {op.name} on the CPU.", code)
+    return Advice(f"Run the {op.name} at {place}, and any of the same shapes, on the CPU.", code)
+
+
+def _widen(change: Widen, spelling: Spelling, is_update: bool) -> Advice | None:
+    dtype = change.dtype
+    if dtype not in spelling.part_in:
+        return None
+    code = spelling.part_in[dtype]
+    if is_update:
+        return Advice(f"Keep the weights and the optimizer in {dtype}, and narrow only the forward pass.")
+    if change.modules:
+        result = f", and leave its result in {dtype}" * spelling.promotes
+        return Advice(f"Run {change.modules} in {dtype}{result}.", code)
+    if change.site is None:
+        return Advice(f"Run the whole step in {dtype}.", spelling.all_in[dtype])
+    in_function = change.whole_function and change.site.function != "<module>"
+    if change.whole_function and not in_function:
+        return Advice(f"Compute {change.site}, and the lines that feed it, in {dtype}.", code)
+    scope = f"all of {change.site.function}()" if in_function else str(change.site)
+    return Advice(f"Compute {scope} in {dtype}.", code)

@@ -1,0 +1,183 @@
+"""Which fixes are worth trying for a cause, smallest first."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+
+from ..replay.changes import (
+    AsItWas,
+    Change,
+    FillInputs,
+    FiniteMasks,
+    GuardOp,
+    LowerRate,
+    OnCpu,
+    OneDevice,
+    OptimizerEpsilon,
+    ResetState,
+    SwapDtype,
+    Uncompiled,
+    Widen,
+    WithoutSamples,
+)
+from ..trace.failure_kinds import Kind
+from ..trace.graph import FUNCTION, LARGEST_IN_8_BITS, SIXTEEN_BIT, Op
+from .facts import CPU, FINITE, NONFINITE, WITHOUT_SAMPLES, Facts, Fix
+from .rules.distributed import link_fixes
+
+_ILL_CONDITIONED = 1e7
+_LOGS_OF = {
+    "sigmoid": "Work on logits: use a log-sigmoid, or a cross-entropy that takes logits, in place of log(sigmoid(x)).",
+    "softmax": "Use a log-softmax in place of log(softmax(x)).",
+    "exp": "Use logsumexp or softplus in place of a logarithm of exponentials.",
+}
+
+
+def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
+    """Each ladder is one idea at growing reach. Its first rung that works is the fix."""
+    op = facts.origin.op if facts.origin else None
+    guilty = facts.guilty_op(cause)
+    if facts.bad_link or facts.thin_shard:
+        yield [OneDevice()]
+    if cause == "backend" and facts.miscompiled:
+        yield [Uncompiled(only=facts.guilty_optimisation), Uncompiled()]
+    elif cause == "backend" and not (guilty and guilty.is_transfer):
+        if facts.curing_kernel is not None:
+            yield [facts.curing_kernel]
+        yield [OnCpu(guilty), OnCpu(guilty, every_shape=True), OnCpu()]
+    elif cause == "hardware":
+        yield [AsItWas()]
+    elif cause == "state":
+        yield [ResetState()]
+    elif cause == "divergence" and facts.growth.weights_grew:
+        yield [LowerRate(10), LowerRate(100), LowerRate(1000)]
+    elif cause == "data":
+        if facts.samples and len(facts.samples) < facts.batch.size:
+            yield [WithoutSamples(tuple(facts.samples))]
+        yield from _guards(facts, op)
+        if facts.batch.nonfinite and facts.breakage is None:
+            yield [FillInputs()]
+    elif cause == "math":
+        yield from _guards(facts, op)
+    elif cause == "precision" and op is not None and facts.origin is not None:
+        dtype = facts.origin.value.dtype
+        if dtype in LARGEST_IN_8_BITS and not facts.curing_dtype:
+            return
+        if op.phase == "update":
+            yield from _guards(facts, op)
+            yield [Widen(facts.curing_dtype or "float64")]
+            return
+        # float64 is a last resort for training, so at float32 a guard comes first.
+        if dtype not in SIXTEEN_BIT:
+            yield from _guards(facts, op)
+        yield _widenings(op, facts.curing_dtype or "float64")
+        if dtype == "float16":
+            yield [SwapDtype("float16", "bfloat16")]
+        if dtype in SIXTEEN_BIT and facts.breakage and facts.breakage.kind is not Kind.OVERFLOW:
+            yield from _guards(facts, op)
+
+
+def _guards(facts: Facts, op: Op | None) -> Iterator[list[Change]]:
+    if op is None or facts.breakage is None:
+        return
+    matrix = facts.worst_conditioned
+    # The inverse of such a matrix is finite garbage, which breaks some later op.
+    if (
+        matrix is not None
+        and matrix is not op
+        and matrix.index < op.index
+        and (matrix.condition or 0) > _ILL_CONDITIONED
+    ):
+        yield [GuardOp(matrix.subject)]
+    if op.phase == "update" and facts.breakage.kind is Kind.SINGULAR:
+        yield [OptimizerEpsilon(1e-8), OptimizerEpsilon(1e-4), OptimizerEpsilon(1e-3)]
+    if facts.breakage.kind is Kind.MASKED:
+        yield [FiniteMasks()]
+    else:
+        yield [GuardOp(op.subject), GuardOp(op.subject, everywhere=True)]
+
+
+def _widenings(op: Op, dtype: str) -> list[Change]:
+    ladder: list[Change] = []
+    if op.module:
+        # Repeated blocks tend to overflow one after another.
+        alike = re.sub(r"(?<![^.])\d+(?![^.])", "*", op.module)
+        parent = alike.rpartition(".")[0]
+        ladder += [Widen(dtype, modules=pattern) for pattern in dict.fromkeys((op.module, alike, parent)) if pattern]
+    if op.inner_site:
+        at_site = [Widen(dtype, site=op.inner_site), Widen(dtype, site=op.inner_site, whole_function=True)]
+        ladder = [*at_site, *ladder] if op.inner_site == op.site else [*ladder, *at_site]
+    return [*ladder, Widen(dtype)]
+
+
+def untried(cause: str, facts: Facts) -> list[Fix]:
+    """Sound advice that one step's replay cannot test."""
+    op = facts.origin.op if facts.origin else None
+    if cause == "distributed":
+        return link_fixes(facts)
+    advice = []
+    if facts.thin_shard:
+        advice.append("Drop the last, short batch of each epoch, so that every replica gets several samples.")
+    if op is not None and op.kind == FUNCTION and cause != "divergence":
+        advice.append(f"{op.name} has kernels of its own. Try plain ops in its place.")
+    if cause == "divergence":
+        if not facts.growth.weights_grew:
+            advice.append("The weights barely grew. Bound what does: a state carried between steps, or the inputs.")
+        if not facts.fixes:
+            advice.append("Lower the learning rate, or warm it up, and resume from before the loss began to grow.")
+        advice.append("Clip the gradient norm, and standardise inputs and targets.")
+    elif cause in ("data", "unknown") and facts.origin and facts.origin.given and facts.origin.given.computed_at:
+        advice.append(
+            f"Check what is computed at and from {facts.origin.given.computed_at} for NaN and Inf, as it is made."
+        )
+    elif facts.is_spread_of_a_lone_sample and cause in ("data", "math"):
+        advice.append("If this is the last, short batch of an epoch, drop it.")
+    elif cause == "data" and facts.outcome(WITHOUT_SAMPLES) != FINITE:
+        if facts.batch.size > 1 and len(facts.samples or ()) == facts.batch.size:
+            advice.append("Every sample is affected, so look for a bad feature or a fault in the preparation.")
+        else:
+            advice.append("Filter such samples out of the data set, or skip the batch when it has one.")
+    elif facts.breakage and facts.breakage.kind is Kind.WRITTEN and op is not None and op.phase == "update":
+        advice.append("Check the learning rate and its schedule, and the optimizer's other settings.")
+    elif cause == "precision" and facts.origin and facts.origin.value.dtype in LARGEST_IN_8_BITS:
+        advice.append("Scale the operand by its largest value, and clamp it to that range, before the cast.")
+    elif cause == "precision" and op is None and facts.is_overflow_of_a_sum:
+        advice.append("Clear the gradients after each update. If you accumulate N passes, divide the loss by N.")
+        advice.append("Keep the weights in float32, and narrow only the forward pass.")
+    elif cause in ("precision", "math") and op is not None:
+        advice += _stable_formula(op.subject)
+    elif cause == "backend":
+        if facts.outcome(CPU) == NONFINITE:
+            advice.append("Resume from weights that were saved before the fault.")
+        advice.append("Try another version of the framework or the driver, and send its makers the saved script.")
+    elif cause == "hardware":
+        advice.append("Test the card with `whynan burn`, or run `whynan replay` on the capsule with another card.")
+        advice.append("Set the card to stock clocks, and check its cooling and power.")
+    elif cause == "unknown" and facts.origin and facts.origin.may_come_from:
+        advice.append(f"Keep the result of {facts.origin.may_come_from} in tensors, and run again to have it traced.")
+    elif cause == "unknown":
+        advice.append("Run again with the same seeds. The same bad step points to the script, another to the machine.")
+    return [Fix(summary) for summary in advice]
+
+
+def _stable_formula(op: Op) -> list[str]:
+    if op.kind == "mul" and any(map(math.isinf, op.scalars)):
+        return [
+            "Put the infinity in place with a masked fill or a `where`. A product gives NaN wherever the mask is 0."
+        ]
+    if op.kind == "exp":
+        return ["Subtract the maximum before exp, or use the library's softmax, logsumexp or softplus."]
+    if op.kind == "linalg_logdet":
+        return ["If the determinant may be negative, as a Jacobian's can, take its absolute value's log with slogdet."]
+    if op.kind != "log":
+        return []
+    producer = op.inputs[0].producer
+    for _ in range(3):
+        if producer is None:
+            break
+        if producer.kind in _LOGS_OF:
+            return [_LOGS_OF[producer.kind]]
+        producer = next((operand.producer for operand in producer.inputs if operand.producer), None)
+    return []

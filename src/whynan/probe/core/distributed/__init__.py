@@ -1,0 +1,1 @@
+"""Agreement among the ranks of a job."""

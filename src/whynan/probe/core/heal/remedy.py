@@ -1,0 +1,101 @@
+"""A remedy as data: what ranks send each other, and what the remedies file holds. It is looked up, never executed."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+from ..base import source
+from ..base.locations import Site
+from ..replay.changes import AsItWas, Change, OnCpu, OtherKernel, Uncompiled, Widen
+from ..replay.results import Advice
+from ..trace.graph import Op
+
+FORMAT = 1
+FILE_NAME = "remedies.json"
+KERNEL, CPU, UNCOMPILED, WIDEN, RETRY, SKIP = "kernel", "cpu", "uncompiled", "widen", "retry", "skip"
+# These stay in force for the rest of the run.
+STANDING = (KERNEL, CPU, UNCOMPILED, WIDEN)
+_NEEDS = {KERNEL: ("name", "op"), CPU: ("kernel", "device"), WIDEN: ("dtype",)}
+
+
+@dataclass(frozen=True)
+class Remedy:
+    action: str
+    framework: str
+    summary: str = ""
+    # The equivalent permanent edit, for people to read.
+    edit: str | None = None
+    # A kernel switch, an optimisation, or the compiled functions.
+    name: str | None = None
+    op: str | None = None
+    kernel: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    # Of the op's inputs, such as "32x1x8x8, 16x1x3x3, 16". None for any.
+    shapes: str | None = None
+    modules: str | None = None
+    # A line is known by its text, so that the remedy survives edits around it. With none, the whole function is meant.
+    file: str | None = None
+    function: str | None = None
+    source: str | None = None
+
+    def to_json(self) -> dict[str, str]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    @classmethod
+    def from_json(cls, content: Any) -> Remedy:
+        """Raises ValueError with a message for the user."""
+        if not isinstance(content, dict) or not all(isinstance(value, (str, type(None))) for value in content.values()):
+            raise ValueError("each remedy must be an object of strings")
+        unknown = content.keys() - {field.name for field in fields(cls)}
+        if unknown:
+            raise ValueError(f"a remedy has the unknown field {min(unknown)!r}")
+        if content.get("action") not in (*STANDING, RETRY, SKIP):
+            raise ValueError(f"a remedy's action must be one of {', '.join(STANDING)}")
+        missing = [name for name in ("framework", *_NEEDS.get(content["action"], ())) if not content.get(name)]
+        if missing:
+            raise ValueError(f"a remedy of the action {content['action']} lacks {missing[0]!r}")
+        if content["action"] == WIDEN and content["dtype"] not in ("float32", "float64"):
+            raise ValueError("a remedy can widen only to float32 or float64")
+        return cls(**content)
+
+    def covers(self, site: Site | None) -> bool:
+        if site is None or site.function != self.function or _file_name(site) != self.file:
+            return False
+        return self.source is None or source.is_quoted_by(site, self.source)
+
+
+def shapes_of(shapes: Any) -> str:
+    return ", ".join("x".join(map(str, shape)) for shape in shapes)
+
+
+def remedy_for(change: Change, advice: Advice, framework: str) -> Remedy | None:
+    """None for a change that would alter the model's mathematics, or that no running script can take."""
+    remedy = Remedy(RETRY, framework, advice.summary, advice.code)
+    if isinstance(change, AsItWas):
+        return replace(remedy, summary="Retry the step.")
+    if isinstance(change, Uncompiled):
+        return replace(remedy, action=UNCOMPILED, name=change.only)
+    if isinstance(change, OtherKernel):
+        return replace(_of_op(remedy, change.op), action=KERNEL, name=change.name)
+    if isinstance(change, OnCpu) and change.op is not None:
+        remedy = replace(_of_op(remedy, change.op), action=CPU)
+        shapes = shapes_of(value.shape for value in change.op.inputs)
+        return remedy if change.every_shape else replace(remedy, shapes=shapes, modules=change.op.module)
+    if isinstance(change, Widen):
+        remedy, site = replace(remedy, action=WIDEN, dtype=change.dtype, modules=change.modules), change.site
+        if site is None:
+            return remedy
+        text = None if change.whole_function else source.text_of(site)
+        return replace(remedy, file=_file_name(site), function=site.function, source=text)
+    return None
+
+
+def _of_op(remedy: Remedy, op: Op) -> Remedy:
+    dtype = next((value.dtype for value in op.inputs if "float" in value.dtype), None)
+    return replace(remedy, op=op.name, kernel=op.kernel, device=op.device, dtype=dtype)
+
+
+def _file_name(site: Site) -> str:
+    return site.file.replace("\\", "/").rpartition("/")[2]

@@ -1,0 +1,55 @@
+"""What the core asks of an adapter: replay the bad step, with one thing changed."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+from ..base.locations import Site
+from ..trace.graph import Op, Trace, Value
+from .changes import Change, OnCpu, OtherKernel
+from .results import Advice, Audit, Batch, Outcome, Trial
+
+
+class Lab(Protocol):
+    """Each method leaves the live run as it found it, and may raise `NotRun`."""
+
+    deadline: float
+
+    def trace(self, on_cpu: OnCpu | None = None) -> Trace: ...
+
+    def accelerator(self) -> str | None:
+        """The device that the step runs on, unless that is the CPU."""
+
+    def try_op(self, op: Op) -> Trial: ...
+
+    def try_upload(self, like: Value) -> Trial:
+        """Copy known values of this shape and dtype from the host to the device."""
+
+    def try_links(self, devices: list[str], like: Op) -> Trial:
+        """Copy known values, as many as this op does, each way between every two devices."""
+
+    def audit(self, seconds: float) -> Audit: ...
+
+    def hunt(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
+        """Replay until some op gives two different results on the same inputs. Also returns the count of repeats."""
+
+    def lone_gradient(self) -> Op | None:
+        """The op behind the one gradient that a replay does not repeat, if it repeats all the others."""
+
+    def miscompiled_op(self) -> Op | None: ...
+
+    def compiled_site(self) -> Site | None: ...
+
+    def optimisations(self) -> list[str]:
+        """Those of the compiler that can be switched off one by one."""
+
+    def other_kernels(self, op: Op) -> list[OtherKernel]: ...
+
+    def save_capsule(self, folder: str, op: Op | None, manifest: dict[str, Any]) -> dict[str, Any]: ...
+
+    def attempt(self, change: Change) -> Outcome: ...
+
+    def batch(self) -> Batch: ...
+
+    def advise(self, change: Change) -> Advice | None:
+        """None if the change does not apply to this step."""

@@ -1,0 +1,54 @@
+"""Retry a training function's call, or hand the script its old state back."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+
+from ...core.base.errors import NotRun
+from ...core.heal import remedy as actions
+from ...core.heal.policy import MOST_RETRIES, Mended
+from ...core.heal.remedy import Remedy
+from ...core.replay.protocols import Lab
+from ..detect.measure import Measurement
+from ..record.call import Call
+
+
+class JaxPatient:
+    is_shared = False
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._mended: Mended | None = None
+
+    def tailor(self, remedy: Remedy, lab: Lab) -> Remedy | None:
+        # Gradients that were merely returned cannot be taken back.
+        can_skip = remedy.action == actions.SKIP and self._call.layout.new_weights
+        return remedy if remedy.action == actions.RETRY or can_skip else None
+
+    def prepare(self, remedy: Remedy, lab: Lab) -> None:
+        if remedy.action == actions.SKIP:
+            self._take_back()
+            return
+        call = self._call
+        accepted: list[Mended] = []
+        for _ in range(MOST_RETRIES):
+            call.result = call.arguments.passed_to(call.function, call.arguments.arrays)
+            numbers = Measurement(call).read()
+            # A faulty device can return finite garbage, so two runs must agree.
+            mark = Mended(numbers.loss, numbers.gradient_norm or numbers.weight_norm)
+            if numbers.are_sound and any(map(mark.agrees_with, accepted)):
+                self._mended = Mended(numbers.loss, numbers.gradient_norm)
+                return
+            accepted += [mark] * numbers.are_sound
+        raise NotRun("no two runs of the step were sound and agreed")
+
+    def _take_back(self) -> None:
+        call = self._call
+        results, tree = jax.tree_util.tree_flatten(call.result)
+        for at, source in call.layout.successors.items():
+            results[at] = jnp.asarray(call.arguments.arrays[source])
+        call.result = tree.unflatten(results)
+
+    def commit(self) -> Mended | None:
+        return self._mended

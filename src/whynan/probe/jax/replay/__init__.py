@@ -1,0 +1,1 @@
+"""Run a step again with one thing changed, and leave the live run as it was."""

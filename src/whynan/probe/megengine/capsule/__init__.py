@@ -1,0 +1,1 @@
+"""Store a bad step for another machine, and run it there."""

@@ -1,0 +1,1 @@
+"""What is kept of each step, so that it can be run again."""

@@ -1,0 +1,116 @@
+"""Redo a training function's call with a remedy, or take it back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from ...core.base.errors import NotRun
+from ...core.heal import remedy as actions
+from ...core.heal.policy import MOST_RETRIES, Mended
+from ...core.heal.remedy import Remedy
+from ...core.replay.protocols import Lab
+from ...oplist.diagnose.recorded_step import OpListLab
+from ...oplist.monitor import Seen
+from ..base import devices, kernels
+from ..record.functions import Function
+from ..record.graph_copies import Path, Sketch
+from ..replay import compiler
+from ..replay.graph_step import Call, silence
+
+
+class Standing:
+    """The remedies in force. They change the copies that run in the place of training functions."""
+
+    def __init__(self) -> None:
+        self._pins: list[Remedy] = []
+        self._switched_off: list[str] = []
+
+    def add(self, remedy: Remedy) -> None:
+        if remedy.action == actions.CPU:
+            self._pins.append(remedy)
+        elif remedy.action == actions.UNCOMPILED and remedy.name in compiler.OPTIMISATIONS:
+            self._switched_off.append(str(remedy.name))
+        elif remedy.action == actions.KERNEL and remedy.name == "tf32_off":
+            tf.config.experimental.enable_tensor_float_32_execution(False)
+
+    def attrs(self, attrs: Sequence[Any]) -> Sequence[Any]:
+        for optimisation in self._switched_off:
+            attrs = compiler.attrs_without(optimisation, attrs)
+        return attrs
+
+    def edit(self, sketch: Sketch, function: Function, path: Path | None) -> None:
+        if self._pins or compiler.XLA in self._switched_off:  # XLA puts a whole function on one device
+            compiler.without_xla(sketch, function, path)
+        for pin in self._pins:
+            for node in (node for node in sketch.definition.node_def if node.op == pin.op):
+                place = function.place_of(node.name)
+                if pin.shapes is None or place is None or place.module == pin.modules:
+                    node.device = devices.spec_of("cpu")
+
+
+class GraphPatient:
+    is_shared = False
+
+    def __init__(self, call: Call, standing: Standing, read: Callable[[Sketch, Sequence[Any]], Seen]) -> None:
+        self.changes_function = False
+        self._call, self._standing, self._read = call, standing, read
+        self._mended: Mended | None = None
+
+    def tailor(self, remedy: Remedy, lab: Lab) -> Remedy | None:
+        is_eager = remedy.action == actions.UNCOMPILED and remedy.name is None
+        return None if remedy.action == actions.WIDEN or is_eager else remedy
+
+    def prepare(self, remedy: Remedy, lab: Lab) -> None:
+        call = self._call
+        self._standing.add(remedy)
+        self.changes_function = remedy.action in actions.STANDING
+        if remedy.action == actions.SKIP:
+            call.undo()
+            return
+        again = call.training.watched(self._standing.edit, call.feed_taps, lambda sketch, *_: silence(sketch))
+        inputs = [*call.inputs, *(call.taps[label] for label, _ in again.taken)]
+        for _ in range(MOST_RETRIES):
+            call.undo()
+            results = kernels.run_or_not(again.name, again.outputs, inputs, self._standing.attrs(call.attrs))
+            seen = self._read(again, results)
+            is_sound = seen.weights_are_sound or (
+                seen.weights_are_sound is None and math.isfinite(seen.gradient_norm or 0)
+            )
+            if is_sound and math.isfinite(seen.loss or 0) and not seen.bad_buffer:
+                call.results, self._mended = results, Mended(seen.loss, seen.gradient_norm)
+                return
+        raise NotRun("the redone step was not sound either")
+
+    def commit(self) -> Mended | None:
+        return self._mended
+
+
+class EagerPatient:
+    """An eager tensor cannot be overwritten, so the script keeps its loss and gets new gradients."""
+
+    is_shared = False
+
+    def __init__(self, gradients: Sequence[Any]) -> None:
+        self.gradients = list(gradients)
+        self.is_skipped = False
+        self._mended: Mended | None = None
+
+    def tailor(self, remedy: Remedy, lab: Lab) -> Remedy | None:
+        return remedy if remedy.action in (actions.RETRY, actions.SKIP) else None
+
+    def prepare(self, remedy: Remedy, lab: Lab) -> None:
+        assert isinstance(lab, OpListLab)
+        if remedy.action == actions.SKIP:
+            self.gradients, self.is_skipped = [tf.zeros_like(each) for each in self.gradients], True
+            return
+        ending, self._mended = lab.redo()
+        if len(ending.gradients) != len(self.gradients):
+            raise NotRun("not every gradient was recorded")
+        self.gradients = [tf.constant(cell.data) for cell in ending.gradients]
+
+    def commit(self) -> Mended | None:
+        return self._mended

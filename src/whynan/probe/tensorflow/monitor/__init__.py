@@ -1,0 +1,1 @@
+"""Follow the training, and hand each bad step to the core."""

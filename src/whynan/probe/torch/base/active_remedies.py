@@ -1,0 +1,55 @@
+"""The remedies that wrap the script's calls. Those that are a setting or a kernel need nothing here."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable
+
+import torch
+from torch import nn
+
+from ...core.base.errors import NotRun
+from . import compat
+
+# How the name of a call to a compiled function begins.
+COMPILED = "compiled "
+
+
+class Unconvertible(NotRun):
+    def __init__(self, casting: object, dtype: torch.dtype) -> None:
+        super().__init__(f"a kernel that is not PyTorch's takes a {dtype} tensor that cannot be converted")
+        self.casting = casting
+
+
+in_force = False
+widenings: list[Any] = []
+uncompiled: set[str] = set()
+# Takes a widening out of force.
+withdraw: Callable[[Unconvertible], None] | None = None
+
+
+@compat.hidden_from_compiler
+def around(name: str, module: nn.Module | None = None) -> contextlib.ExitStack:
+    """The remedies are in force from now until the result is left."""
+    with contextlib.ExitStack() as undo:
+        if name.replace(COMPILED, "", 1) in uncompiled:
+            undo.enter_context(compat.uncompiled())
+        for widening in widenings:
+            widening.meet(module)
+            undo.enter_context(widening)
+        return undo.pop_all()
+
+
+def call(func: Any, name: str, args: Any, kwargs: dict[str, Any], module: nn.Module | None = None) -> Any:
+    try:
+        with around(name, module):
+            return func(*args, **kwargs)
+    except Unconvertible as refusal:
+        # Half a backward pass has freed its graph and added its gradients, so it cannot run again.
+        if name == "backward" or withdraw is None or refusal.casting not in widenings:
+            raise
+        withdraw(refusal)
+    return call(func, name, args, kwargs, module)
+
+
+compat.never_compile(call)

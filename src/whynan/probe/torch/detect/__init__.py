@@ -1,0 +1,1 @@
+"""Read a step's numbers, and tell whether they are harmful."""

@@ -1,0 +1,39 @@
+"""Changes in PyTorch's words."""
+
+from __future__ import annotations
+
+from ...core.diagnose.fix_text import Spelling
+from ...core.replay.results import Advice
+from ..base import compat
+from ..base.active_remedies import COMPILED
+from ..record.calls import Call
+
+
+def spelling(device_type: str = "cpu") -> Spelling:
+    no_autocast = f'with torch.autocast("{device_type}", enabled=False): ...'
+    return Spelling(
+        at_least="{x}.clamp(min={low})",
+        at_most="{x}.clamp(max={high})",
+        between="{x}.clamp({low}, {high})",
+        ridge="({x} + 1e-4 * torch.diag(torch.linspace(1, 2, {x}.shape[-1])).to({x}))",
+        finite_mask="x.masked_fill(mask, -1e9)  # -1e4 in float16",
+        fill_missing="x = torch.nan_to_num(x, 0.0, 0.0, 0.0)",
+        on_cpu="{op}(x.cpu()).to(x.device)  # with that layer's weights on the CPU too",
+        part_in={
+            "float32": f"x.float()  # each operand, and under autocast: {no_autocast}",
+            "float64": "x.double()  # each operand",
+        },
+        all_in={
+            "bfloat16": f'torch.autocast("{device_type}", dtype=torch.bfloat16)  # or model.to(torch.bfloat16)',
+            "float32": "model.float()  # and no autocast",
+            "float64": "model.double()  # and no autocast",
+        },
+        promotes=True,
+    )
+
+
+def leave_uncompiled(calls: list[Call]) -> Advice | None:
+    names = list(dict.fromkeys(call.name.replace(COMPILED, "", 1) for call in calls))
+    if not names:
+        return None
+    return Advice(f"Leave {', '.join(names)} uncompiled.", f"{compat.HOW_TO_LEAVE_UNCOMPILED}  # or drop torch.compile")

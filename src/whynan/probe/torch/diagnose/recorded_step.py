@@ -1,0 +1,388 @@
+"""The core's `Lab` for PyTorch."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...core.base.errors import NotRun
+from ...core.base.locations import Site, Where
+from ...core.diagnose.fix_text import advise, at_guarded_op
+from ...core.heal.remedy import Remedy
+from ...core.replay.changes import (
+    AsItWas,
+    Change,
+    FillInputs,
+    FiniteMasks,
+    GuardOp,
+    LowerRate,
+    OnCpu,
+    OneDevice,
+    OptimizerEpsilon,
+    OtherKernel,
+    ResetState,
+    SwapDtype,
+    Uncompiled,
+    Widen,
+    WithoutSamples,
+)
+from ...core.replay.checked_replays import Inspecting
+from ...core.replay.results import Advice, Batch, Outcome, Trial
+from ...core.replay.retraining import Retraining
+from ...core.trace.graph import FUNCTION, Given, Op, Role, Trace, Value
+from ...core.trace.origin import Origin, find_origin
+from ..base import devices, internals, measure
+from ..capsule import write
+from ..record.calls import modules_of
+from ..record.optimizers import Optimizers
+from ..record.program import Program
+from ..record.recent_calls import Ring
+from ..record.update_program import Update
+from ..replay import corrupted_state, refetch
+from ..replay.intervention import Intervention, Result
+from ..replay.isolated_op import Specimen
+from ..replay.random_draws import Draws
+from ..replay.replay import Replay
+from . import fix_text
+from .experiments import guards, kernels, replicas
+from .experiments.audit import Auditor, run_again
+from .experiments.miscompile import Suspects
+from .experiments.precision import Recast
+from .experiments.retrain import train_afresh
+from .experiments.samples import InputsFilled, Layout, SamplesReplaced, SequenceSpy
+from .experiments.state import StateReset
+from .experiments.upcast_step import Widening
+from .tracing.tracer import Check, Tracer
+
+# Small enough that no loss scale overflows, while 0 times Inf is still NaN.
+_TINY_SEED = 2.0**-10
+_UPLOADS_TRIED = 200
+
+
+class TorchLab(Inspecting[Specimen, Result]):
+    """With no program, every experiment is `NotRun`."""
+
+    auditor, run_again = Auditor, run_again
+    why_no_program = "the calls that led to it were not recorded"
+
+    def __init__(self, program: Program | None, ring: Ring, optimizers: Optimizers, step: int, updates: int) -> None:
+        super().__init__()
+        self._program = program
+        self._ring = ring
+        self._optimizers = optimizers
+        self._step, self._updates = step, updates
+        self._draws = Draws()
+        self._origin: Origin | None = None
+        self._traced = Trace([], None)
+        self._raw_kernels: dict[str, None] = {}
+        self._tried_rewinding = False
+        # By name, those that a trace found bad, and that were sound when training began.
+        self.spoiled_weights: dict[str, Tensor] = {}
+
+    @property
+    def program(self) -> Program:
+        if self._program is None or not self._program.calls:
+            raise NotRun(self.why_no_program)
+        return self._program
+
+    @cached_property
+    def _replay(self) -> Replay:
+        return Replay(self.program)
+
+    @cached_property
+    def _layout(self) -> Layout:
+        spy = SequenceSpy()
+        if spy.applies_to(self.program):
+            self.run(spy)
+        return Layout(self.program, spy.batch_size)
+
+    @cached_property
+    def _retraining(self) -> Retraining:
+        return Retraining(partial(train_afresh, self._replay, self._optimizers), self._updates)
+
+    @cached_property
+    def _widening(self) -> Widening:
+        make_tracer = partial(Tracer, self._describe_state)
+        return Widening(self._replay, self.run, make_tracer, lambda: self._layout, self._traced, self._draws)
+
+    def run(self, intervention: Intervention | None = None) -> Result:
+        self._replay.deadline = self.deadline
+        return self._replay.run(intervention)
+
+    def _check(self, intervention: Intervention) -> Result:
+        """Only to learn whether the step is finite."""
+        intervention.keeps_gradients = False
+        return self.run(intervention)
+
+    def redo(self, widening: Remedy | None, seed_factor: float) -> Result:
+        intervention = Recast(widening, self._draws) if widening else self._intervention(AsItWas())
+        intervention.keeps_effects, intervention.seed_factor = True, seed_factor
+        return self.run(intervention)
+
+    def modules(self) -> list[nn.Module]:
+        """Those of the step, in an order that all ranks share."""
+        calls = self._program.calls if self._program else []
+        return list({id(m): m for m in modules_of(calls)}.values())
+
+    def may_fetch_again(self) -> None:
+        """For a finding only, since it runs the data set's code."""
+        if self._program is not None:
+            self._program.extend = partial(refetch.follow_bad_batches, earlier=self._ring.calls())
+
+    def use_whole_weights(self, whole: dict[int, Tensor]) -> None:
+        self._replay.world.whole_weights = whole
+
+    @property
+    def communicates(self) -> bool:
+        return "_replay" in vars(self) and self._replay.world.communicates
+
+    @property
+    def had_finite_loss(self) -> bool:
+        return all(map(measure.is_finite, self.program.losses)) and self.program.seeds is not None
+
+    def trace(self, on_cpu: OnCpu | None = None) -> Trace:
+        self._draws = Draws()
+        tracer = Tracer(self._describe_state)
+        tracer.op_hooks = [
+            *tracer.op_hooks,
+            self._draws.record,
+            *(kernels.PinnedToCpu(on_cpu, self.deadline).op_hooks if on_cpu else ()),
+        ]
+        self.run(tracer)
+        may_rewind = not (self._tried_rewinding or self.program.is_update) and tracer.trace.symptom is not None
+        self._tried_rewinding = True
+        if may_rewind and corrupted_state.rewind(self._replay, tracer.was_read_spoiled):
+            tracer.specimens.clear()
+            return self.trace(on_cpu)
+        tracer.trace.is_approximate = bool(self._replay.rewound)
+        self._traced, self._raw_kernels = tracer.trace, tracer.raw_kernels.names
+        vars(self).pop("_widening", None)
+        self._origin = find_origin(tracer.trace.symptom) if tracer.trace.symptom else None
+        taken, maker = self.program.number_taken, self._origin and self._origin.value.producer
+        if taken and maker and not all(map(math.isfinite, maker.scalars)):
+            maker.may_come_from = taken.where.site
+        self._specimens.update(
+            (op, kept) for op, kept in tracer.specimens.items() if self._origin and op is self._origin.op
+        )
+        tracer.specimens.clear()
+        return tracer.trace
+
+    def _describe_state(self, tensor: Tensor, role: Role, name: str) -> Given:
+        if role is Role.WEIGHT and self._is_garbage(tensor):
+            writer = self._optimizers.garbage_from_start.get(id(tensor)) or self._ring.writer_of(tensor)
+            written_by, where = writer or (None, Where())
+            return Given(role, name, where.site, written_by, bad_from_start=True, is_garbage=True)
+        if measure.is_finite(tensor):
+            return Given(role, name)
+        written_by, where = self._ring.writer_of(tensor) or (None, Where())
+        from_start = self._step == 0 or id(tensor) in self._optimizers.bad_from_start
+        if role is Role.WEIGHT and not (from_start or self.program.is_update):
+            self.spoiled_weights[name] = tensor
+        return Given(role, name, where.site, written_by, from_start)
+
+    def _is_garbage(self, weight: Tensor) -> bool:
+        is_untrained = self._step == 0 and not self.program.is_update
+        return (is_untrained or id(weight) in self._optimizers.garbage_from_start) and measure.looks_unwritten(weight)
+
+    def _replay_with(self, check: Check | None, change: Intervention | None) -> Result:
+        if check is None:
+            return self.run(change)
+        tracer = Tracer(self._describe_state, check, beneath=change)
+        result = self.run(tracer)
+        if isinstance(check, Auditor):
+            check.unchecked.update(tracer.raw_kernels.names)
+        return result
+
+    def accelerator(self) -> str | None:
+        program = self.program
+        tensors = (*program.leaves, *(held.tensor for call in program.calls for held in call.held), *program.losses)
+        traced = sorted({op.device for op in self._traced.ops})
+        used = (*(tensor.device for tensor in tensors), *map(torch.device, traced))
+        return next(map(str, filter(devices.is_accelerator, used)), None)
+
+    def try_op(self, op: Op) -> Trial:
+        if op.kind == FUNCTION:
+            raise NotRun(f"{op.name} has kernels of its own, which cannot be run alone")
+        if op not in self._specimens:
+            raise NotRun(f"{op.name} draws random numbers, or its inputs were too large to keep")
+        return self._specimens[op].trial(op, self.deadline)
+
+    def try_upload(self, like: Value) -> Trial:
+        device = torch.device(self.accelerator() or "cpu")
+        known = torch.linspace(1, 2, like.size, device=devices.CPU).to(getattr(torch, like.dtype)).view(like.shape)
+        specimen = Specimen(torch.ops.aten._to_copy.default, (known,), {"device": device})
+        specimen.seen = specimen.run()
+        site = like.given.site if like.given else None
+        op = Op(0, "to_copy", "input", [], str(specimen.func), site=site, inner_site=site, device=str(device))
+        op.is_transfer = True
+        self._specimens[op] = specimen
+        return specimen.trial(op, self.deadline, keep_trying=_UPLOADS_TRIED)
+
+    def try_links(self, devices: list[str], like: Op) -> Trial:
+        return replicas.try_links(devices, like)
+
+    def lone_gradient(self) -> Op | None:
+        program = self.program
+        if not program.gradients_were_fresh or any(map(internals.has_gradient_hooks, program.leaves)):
+            return None
+        tracer = Tracer(self._describe_state)
+        try:
+            result = self.run(tracer)
+        except NotRun:
+            return None
+        pairs = [(leaf.grad, replayed) for leaf, replayed in zip(program.leaves, result.gradients)]
+        differing = [index for index, pair in enumerate(pairs) if not _same_gradient(*pair)]
+        runs_python = any(op.phase == "backward" and op.forward is None and op.site for op in tracer.trace.ops)
+        if len(differing) != 1 or len(pairs) < 2 or runs_python or not result.finite:
+            return None
+        maker = tracer.gradient_makers[differing[0]]
+        while maker is not None and maker.name in ("copy", "clone") and maker.inputs:  # autograd storing the gradient
+            maker = maker.inputs[0].producer
+        return maker
+
+    def miscompiled_op(self) -> Op | None:
+        suspects = Suspects()
+        self._inspect(suspects)
+        wrong = suspects.first_wrong() if suspects.found else None
+        if wrong is None:
+            return None
+        self._specimens[wrong[0]] = wrong[1]
+        return wrong[0]
+
+    def other_kernels(self, op: Op) -> list[OtherKernel]:
+        # Each attention kernel draws its own dropout, so a cure could be luck.
+        has_luck = "attention" in op.name and self._draws.in_attention and op is not self._wrong_op
+        return [] if has_luck else [OtherKernel(name, op) for name in kernels.switches_for(op)]
+
+    def fails_at_any_loss_scale(self) -> bool | None:
+        """None if the step cannot be replayed."""
+        intervention = Intervention()
+        intervention.seed_factor = _TINY_SEED
+        try:
+            return not self.run(intervention).finite
+        except NotRun:
+            return None
+
+    def shows_nonfinite(self) -> bool:
+        try:
+            return self.trace().symptom is not None
+        except NotRun:
+            return False
+
+    def name_of(self, module: nn.Module, attribute: str) -> str:
+        return self._replay.world.name_of(module, attribute)
+
+    def batch(self) -> Batch:
+        return self._layout.describe()
+
+    def attempt(self, change: Change) -> Outcome:
+        if isinstance(change, LowerRate):
+            return self._retraining.attempt(change.divisor)
+        remark = ""
+        if isinstance(change, OptimizerEpsilon):
+            result = self._with_epsilon(change.value)
+        elif isinstance(change, WithoutSamples):
+            result = self._without_samples(change.samples)
+        elif isinstance(change, (OnCpu, OtherKernel)):
+            result, remark = self._on_other_kernel(change)
+        elif isinstance(change, Widen) and not (change.modules or change.site or self.program.is_update):
+            result, remark = self._widening.attempt(change, self.had_finite_loss)
+        elif isinstance(change, GuardOp):
+            result = self._guarded(change)
+        else:
+            result = self._check(self._intervention(change))
+        detail = result.what or ("" if result.loss is None else f"loss {result.loss:.4g}")
+        return Outcome(result.finite, detail + remark, result.loss)
+
+    def _guarded(self, change: GuardOp) -> Result:
+        guard = guards.guard_for(change.op)
+        assert guard is not None
+        guarded = guards.Guarded(change, guard)
+        result = self._check(guarded)
+        if not guarded.was_applied:
+            raise NotRun(f"this {change.op.name} is part of a built-in function, or its operand is no tensor")
+        return result
+
+    def _with_epsilon(self, epsilon: float) -> Result:
+        update = self.program.calls[0].func
+        update.overrides = {"eps": epsilon}
+        try:
+            return self.run()
+        finally:
+            update.overrides = {}
+
+    def _without_samples(self, samples: tuple[int, ...]) -> Result:
+        try:
+            return self._check(SamplesReplaced(self._layout, samples))
+        except NotRun:
+            return self._check(SamplesReplaced(self._layout, samples, in_data_code=True))
+
+    def _on_other_kernel(self, change: OnCpu | OtherKernel) -> tuple[Result, str]:
+        pinned = kernels.PinnedToCpu(change, self.deadline) if isinstance(change, OnCpu) else None
+        intervention = kernels.Switched(change, self._draws) if isinstance(change, OtherKernel) else pinned
+        result = self._with_other_kernels(intervention) or Result(what="still disagrees with the CPU")
+        left = pinned.left_on_device if pinned else {}
+        if isinstance(change, OnCpu):
+            if change.op is None:
+                left.update(self._raw_kernels)
+            change.check_moved(left, self._origin.op if self._origin and not result.finite else None)
+        return result, f"; left on the device: {', '.join(left)}" * bool(left)
+
+    def _intervention(self, change: Change) -> Intervention:
+        if isinstance(change, (Widen, SwapDtype)):
+            return Recast(change, self._draws)
+        if isinstance(change, OneDevice):
+            return replicas.OnOneDevice(next((leaf.device for leaf in self.program.leaves), devices.CPU))
+        if isinstance(change, FiniteMasks):
+            return guards.FinitelyMasked()
+        if isinstance(change, FillInputs):
+            return InputsFilled()
+        if isinstance(change, ResetState):
+            return StateReset(self._is_garbage)
+        assert isinstance(change, (AsItWas, Uncompiled))
+        plain = Intervention()
+        plain.prepares_batch = self.program.is_update or self.program.seeds is None or self.accelerator() is not None
+        plain.uncompiled, plain.seed = isinstance(change, Uncompiled), change.seed
+        return plain
+
+    def advise(self, change: Change) -> Advice | None:
+        if self._program is None or not self._program.calls:
+            return None
+        if isinstance(change, OtherKernel):
+            return Advice(f"Use another kernel ({change.name}).", kernels.switches_for(change.op)[change.name].code)
+        if isinstance(change, OnCpu) and not self.accelerator():
+            return None
+        guard = guards.guard_for(change.op) if isinstance(change, GuardOp) else None
+        if isinstance(change, GuardOp) and guard is not None and guard.example:
+            return at_guarded_op(change, guard.advice, guard.example)
+        if isinstance(change, Uncompiled):
+            return fix_text.leave_uncompiled(self._program.compiled_calls())
+        if isinstance(change, OptimizerEpsilon):
+            update = self._program.calls[0].func
+            epsilon = update.settings.get("eps") if isinstance(update, Update) else None
+            if not isinstance(epsilon, (int, float)) or epsilon >= change.value:
+                return None
+        device_type = (self.accelerator() or "cpu").partition(":")[0]
+        return advise(change, self._origin, fix_text.spelling(device_type), self._program.is_update)
+
+    def optimisations(self) -> list[str]:
+        return []
+
+    def compiled_site(self) -> Site | None:
+        return next((call.where.site for call in self.program.compiled_calls()), None)
+
+    def save_capsule(self, folder: str, op: Op | None, manifest: dict[str, Any]) -> dict[str, Any]:
+        specimen = self._specimens.get(op) if op else None
+        run = None if self._raw_kernels else self.run
+        return write.save(folder, manifest, self.program, specimen, run, self.accelerator())
+
+
+def _same_gradient(original: Tensor | None, replayed: Tensor | None) -> bool:
+    if original is None or replayed is None or original.layout is not torch.strided:
+        return original is replayed
+    original, replayed = original.cpu(), replayed.cpu()
+    return bool((original - replayed).abs().max() <= 1e-3 * replayed.abs().max()) if original.numel() else True

@@ -1,0 +1,1 @@
+"""Turn a replay into a graph of ops."""

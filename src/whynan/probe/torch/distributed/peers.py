@@ -1,0 +1,115 @@
+"""The core's `Peers` for torch.distributed, and this rank's own gradients before they are merged."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ...core.base.errors import NotRun
+from ...core.diagnose.facts import Experiment
+from ...core.replay.protocols import Lab
+from ..base import distributed_internals, global_state, measure
+from ..diagnose.recorded_step import TorchLab
+from ..record.calls import modules_of
+from ..record.step import Step
+from ..replay import sharding
+from . import collective_check
+
+_USUAL_TIMEOUT_SECONDS = 600.0
+_BLOCKING_CODE = tuple(
+    os.path.join(os.path.dirname(torch.__file__), *part.split("/"))
+    for part in ("distributed", "autograd", "nn/parallel")
+)
+
+
+class TorchPeers:
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.timeout_seconds = distributed_internals.timeout_of(dist.group.WORLD) or _USUAL_TIMEOUT_SECONDS
+        self.reduction = "all_reduce"
+        self._thread = threading.get_ident()
+        self._is_asynchronous = "ccl" in dist.get_backend_config()
+
+    def store(self) -> Any:
+        return distributed_internals.default_store()
+
+    def may_be_waiting(self) -> bool:
+        """Asking a store whose host has exited prints a warning, so a rank that is merely busy does not ask."""
+        if not distributed_internals.is_in_job():
+            return False
+        frame = sys._current_frames().get(self._thread)
+        # NCCL's collectives return at once, and the rank then waits wherever it next reads a result.
+        return self._is_asynchronous or (frame is not None and frame.f_code.co_filename.startswith(_BLOCKING_CODE))
+
+    def is_blocked(self) -> bool:
+        frame = sys._current_frames().get(self._thread)
+        if frame is not None and frame.f_code.co_filename.startswith(_BLOCKING_CODE):
+            return os.path.join("distributed", "checkpoint") not in frame.f_code.co_filename
+        # The stream of a rank that waits for NCCL never empties.
+        cards = [device for device in global_state.accelerators_met() if device.type == "cuda"]
+        return self._is_asynchronous and not all(torch.cuda.default_stream(card).query() for card in cards)
+
+    def try_alone(self, lab: Lab) -> tuple[bool | None, bool]:
+        assert isinstance(lab, TorchLab)
+        try:
+            result = lab.run()
+        except NotRun:
+            return None, lab.communicates
+        # The stand-ins for the others' values can make a fault of their own, so it must be the one that was seen.
+        is_same_fault = not lab.communicates or lab.had_finite_loss == math.isfinite(result.loss or 0)
+        return not result.finite and is_same_fault, lab.communicates
+
+    def gather_weights(self, lab: Lab, keep: bool) -> None:
+        assert isinstance(lab, TorchLab)
+        sharded = sharding.sharded_modules(lab.modules())
+        if sharded:
+            whole = sharding.gather(sharded, keep)
+            if keep:
+                lab.use_whole_weights(whole)
+
+    def test_reduction(self, lab: Lab, own_norm: float | None) -> list[Experiment]:
+        assert isinstance(lab, TorchLab)
+        return collective_check.test(lab, own_norm)
+
+
+class OwnGradients:
+    """Their norms stay on the device until the step's one read."""
+
+    def __init__(self, peers: TorchPeers, guarded: Callable[..., Any]) -> None:
+        self._peers, self._guarded = peers, guarded
+        self._norms: list[Tensor] | None = None
+        self._hook: Any = None
+        self._sees_sharding = False
+
+    def expect(self, step: Step, root: Tensor) -> bool:
+        """Returns whether the gradients that the pass leaves will be merged ones."""
+        self._norms = None
+        modules = modules_of(step.calls)
+        wrappers = [module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel)]
+        if any(map(distributed_internals.is_sharded_module, modules)):
+            self._sees_sharding = self._sees_sharding or distributed_internals.on_sharded_reduction(self._see)
+            self._peers.reduction = "reduce_scatter"
+            step.is_sharded = True
+        elif wrappers and not any(wrapper.gradient_as_bucket_view for wrapper in wrappers) and root.requires_grad:
+            self._hook = distributed_internals.after_gradients_before_reduction(root, lambda: self._see_leaves(step))
+        return bool(wrappers) or step.is_sharded or any(map(sharding.is_foreign_engine, modules))
+
+    def _see_leaves(self, step: Step) -> None:
+        self._see([leaf.grad for leaf in step.leaves if leaf.grad is not None])
+
+    def _see(self, gradients: Sequence[Tensor]) -> None:
+        self._norms = [*(self._norms or ()), *(self._guarded(measure.norms_on_device, gradients) or ())]
+
+    def take(self) -> list[Tensor] | None:
+        if self._hook is not None:
+            self._hook.remove()
+        norms, self._norms, self._hook = self._norms, None, None
+        return norms

@@ -1,0 +1,1 @@
+"""Choose a remedy, and apply it to the live step."""

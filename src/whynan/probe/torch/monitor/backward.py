@@ -1,0 +1,290 @@
+"""Check each loss and each backward pass, and decide when a NaN or Inf is harmful."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Callable, Optional, Tuple
+
+import torch
+from torch import Tensor
+
+from ...core.record.history import Reading
+from ...core.session import STEPS_MARKED, Session
+from ...core.trace.origin import ALLOCATIONS
+from ..base import devices, global_state, internals, measure
+from ..base.summaries import dtype_name
+from ..detect.taken_gradients import TakenGradients
+from ..heal.live_step import TorchPatient
+from ..record.calls import Call, Link, site_key, with_ancestors
+from ..record.dataloader import Loaders
+from ..record.loss_scales import LossScales, inherits_an_overflow
+from ..record.optimizers import Optimizers
+from ..record.step import Step, program_for
+from ..record.tape import Tape
+from ..replay import sharding
+from ..stop.checkpoints import Checkpoints
+from .bad_steps import Suspects
+from .buffers import BufferWatch
+from .cuda_graphs import GraphWatch
+from .skips import Skips
+from .spikes import Scrutiny
+from .updates import UpdateWatch
+
+# The loss, the gradient norm, this rank's own norm, the loss scale (0 for none), and whether a buffer is not finite.
+_Numbers = Tuple[Optional[float], float, Optional[float], float, bool]
+
+
+class Watch:
+    def __init__(self, session: Session, tape: Tape, guarded: Callable[..., Any]) -> None:
+        self._guarded = guarded
+        self.session = session
+        self.tape = tape
+        self.optimizers = Optimizers()
+        self.restart()
+
+    def restart(self) -> None:
+        self.suspects = Suspects(self.session, self.tape, self.optimizers, self._guarded)
+        self.scrutiny = Scrutiny(self.session, self.tape, self.suspects.make)
+        self.skips = Skips(self.suspects)
+        self.updates = UpdateWatch(self.suspects, self.scrutiny, self.skips)
+        self.checkpoints = Checkpoints(self.session, self.suspects.models, self.optimizers)
+        self._scales = LossScales()
+        self._engine: weakref.ref[Any] | None = None
+        self._taken: TakenGradients | None = None
+        # The call that made a bad loss which the script has looked at, and has not yet differentiated.
+        self._inspected_bad: int | None = None
+        self._buffers = BufferWatch(self.suspects)
+        self.graphs = GraphWatch(self.suspects)
+        self.loaders = Loaders(self.tape, self._guarded, self.session.ends_at_a_finding)
+        self.loss_sites: set[Any] = set()
+        self._scaling: tuple[Any, Tensor] | None = None
+        self.last_inspected: int | None = None
+        self.tape.on_inspection = self.loss_inspected
+        self._is_reduced = False
+        # Under healing: the step in its backward pass, and a bad loss that awaits one.
+        self._patient: TorchPatient | None = None
+        self._doubted_loss: tuple[Link, Tensor] | None = None
+        self.tape.keeps_outputs = self.session.healer is not None
+
+    def release(self) -> None:
+        self.optimizers = Optimizers()
+        self.restart()
+
+    def report_doubted_loss(self) -> None:
+        """Under healing, a bad loss waits for its backward pass. This one never had any."""
+        doubted, self._doubted_loss = self._doubted_loss, None
+        if doubted is not None and doubted[0].call is not None:
+            self.report_loss(*doubted)
+            self.session.set_finding_aside()
+
+    def loss_scaled(self, scaler: Any, loss: Any) -> None:
+        if isinstance(loss, Tensor) and scaler.is_enabled():
+            self._scaling = (scaler, loss)
+
+    def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> Step | None:
+        scaling, self._scaling = self._scaling, None
+        if not roots or not all(map(_has_values, roots)) or any(map(self._is_unwritten, seeds)):
+            return None
+        self.skips.before_backward()
+        differentiated = roots[0]
+        if scaling is not None and scaling[1].numel() == 1 and internals.node_of(scaling[1]) is not None:
+            roots, seeds = [scaling[1]], [None]
+        self.suspects.join_job()
+        step = Step(self.tape, self.optimizers, roots, seeds)
+        if scaling is None:
+            step.take_out_scale(self._scales)
+        else:
+            step.scale = internals.scale_of(scaling[0])
+        if self._inspected_bad is not None:
+            self._count_skipped_loss(step)
+        engine = sharding.deepspeed_engine(step.calls)
+        self._engine = engine and weakref.ref(engine)
+        self._taken = engine and TakenGradients(step.leaves, self._guarded)
+        self._is_reduced = self.suspects.own_gradients is not None and self.suspects.own_gradients.expect(
+            step, differentiated
+        )
+        if self.session.healer is not None:
+            if self._doubted_loss is not None and self._doubted_loss[0].call in step.calls:
+                self._doubted_loss = None
+            self.report_doubted_loss()
+            self._patient = TorchPatient(step, self.updates.skipped)
+            self._patient.warn_other_ranks(differentiated)
+        return step
+
+    def _is_unwritten(self, seed: Any) -> bool:
+        """The warm-up before a CUDA graph is captured starts from such memory, and throws its gradients away."""
+        writer = self.tape.ring.writer_of(seed) if type(seed) is Tensor and seed.numel() > 1 else None
+        return writer is not None and writer[0] in ALLOCATIONS
+
+    def _count_skipped_loss(self, step: Step | None) -> None:
+        order, self._inspected_bad = self._inspected_bad, None
+        if step is None or all(call.order != order for call in step.calls):
+            self.session.update_skipped(self.optimizers.key_of(None))
+
+    def backward_raised(self, step: Step, error: BaseException) -> None:
+        if self._taken is not None:
+            self._taken.norms()
+        self.session.stopping.stop_if_others_have()
+        if "nan values" in str(error):  # anomaly detection
+            self.suspects.pending = self.suspects.make(
+                step.program(self.tape), "backward", "a gradient was not finite", step.where
+            )
+
+    def after_backward(self, step: Step, returned: Sequence[Any] | None, keeps_graph: bool) -> None:
+        session, number = self.session, self.session.steps
+        loss, gradient_norm, own_norm, loss_scale, has_bad_buffer = self._read(step, returned)
+        if not math.isfinite((loss or 0) + gradient_norm) and not loss_scale:
+            self.optimizers.measure_all()  # L-BFGS moves the weights between the calls of its closure
+        is_loss_bad = not math.isfinite(loss or 0)
+        if is_loss_bad and loss_scale and (inherits_an_overflow(step.calls) or (step.is_loss_scaled and loss == loss)):
+            loss, is_loss_bad, gradient_norm = None, False, math.inf
+        has_bad_gradients = not math.isfinite(gradient_norm) or (step.is_sharded and math.isnan(own_norm or 0))
+        weight_norm, spoiled_weights = self.updates.weigh(step)
+        if number < STEPS_MARKED:
+            self._describe_run(step)
+        session.add_step(Reading(number, loss, gradient_norm, weight_norm, self.optimizers.learning_rate()), own_norm)
+
+        self.skips.scale = loss_scale or None
+        self.checkpoints.step_taken()
+        self.updates.keep_state(step, gradient_norm, is_loss_bad or has_bad_gradients or has_bad_buffer)
+        if spoiled_weights:
+            self.updates.weights_spoiled_by_hand(spoiled_weights[0], step.where, number - 1)
+        if self._patient is not None:
+            patient, self._patient = self._patient, None
+            if not returned and not step.is_sharded and (patient.is_ddp or not self._is_reduced):
+                patient.loss_scale, session.patient = loss_scale or None, patient
+        if is_loss_bad or has_bad_gradients:
+            self._bad_step(step, number, loss, has_bad_gradients)
+        else:
+            self.skips.gradients_sound()
+            step.add_loss_sites(self.loss_sites)
+            if session.finding is None and session.experiments_allowed:
+                self.scrutiny.after_sound_step(step, number, loss, gradient_norm, self._is_reduced)
+        if has_bad_buffer:
+            self._buffers.examine(step, number)
+        session.patient = None
+        held = (self.suspects.pending, self.skips.fatal_suspect)
+        if not keeps_graph and not any(each is not None and each.sighting.step == number for each in held):
+            step.forget()
+        self.tape.end_step()
+        session.end_step()
+
+    def _read(self, step: Step, returned: Sequence[Any] | None) -> _Numbers:
+        """All that the step needs from the device, at one synchronisation."""
+        if step.is_sharded:
+            step.find_shards()
+        own = self.suspects.own_gradients.take() if self.suspects.own_gradients else None
+        if self._taken is not None:
+            gradients, self._taken = self._taken.norms(), None
+            own = gradients
+        elif returned:
+            gradients = [gradient for gradient in returned if gradient is not None]
+        else:
+            gradients = [gradient for leaf in step.leaves if (gradient := leaf.grad) is not None]
+        buffers = self._buffers.to_check(step)
+        scale = step.scale
+        if scale is None and own is None and not buffers:
+            values, norms = measure.read(step.losses, gradients)
+            norm = math.hypot(*norms)
+            return sum(values) if values else None, norm, None if self._is_reduced else norm, 0.0, False
+        scalars = [*step.losses, scale] if isinstance(scale, Tensor) else step.losses
+        values, norms = measure.read(scalars, [*gradients, *buffers, *(own or ())])
+        loss_scale = 0.0 if scale is None else (values.pop() if isinstance(scale, Tensor) else float(scale)) or 1.0
+        values = [value / loss_scale for value in values] if step.is_loss_scaled else values
+        norm = measure.total(norms[: len(gradients)])
+        own_norm = None if self._is_reduced else norm
+        if own is not None:
+            own_norm = measure.total(norms[len(gradients) + len(buffers) :])
+            # The squares of a huge, finite gradient overflow. Only a replay can tell that from an infinite one.
+            own_norm = None if own_norm == math.inf and not step.is_sharded else own_norm
+        has_bad_buffer = not math.isfinite(sum(norms[len(gradients) :][: len(buffers)]))
+        return sum(values) if values else None, norm / (loss_scale or 1.0), own_norm, loss_scale, has_bad_buffer
+
+    def _describe_run(self, step: Step) -> None:
+        session = self.session
+        session.random_marks.append(global_state.random_mark())
+        if not session.steps:
+            used = {*global_state.accelerators_met(), *(tensor.device for tensor in (*step.leaves, *step.losses))}
+            dtypes = [
+                *(leaf.dtype for leaf in step.leaves),
+                *(dtype for call in step.calls for _, dtype in call.autocast),
+            ]
+            narrowest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+            session.environment.update(devices.describe_stack(used), dtype=dtype_name(narrowest))
+
+    def _bad_step(self, step: Step, number: int, loss: float | None, has_bad_gradients: bool) -> None:
+        session, suspects, skips = self.session, self.suspects, self.skips
+        is_loss_bad, is_first_bad_pass = not math.isfinite(loss or 0), not skips.has_bad_gradients
+        if has_bad_gradients:
+            skips.bad_pass(step, self._engine and self._engine())
+        may_be_fatal = has_bad_gradients and is_first_bad_pass and session.wants_fatal_diagnosis
+        is_overflow = bool(skips.scale) and not is_loss_bad
+        if session.finding is not None and (is_overflow or not session.wants_diagnosis) and not may_be_fatal:
+            session.skipped_steps += is_overflow
+            if not is_overflow:
+                session.count_bad_step(number)
+            return
+        phase, what = ("forward", f"the loss was {loss}") if is_loss_bad else ("backward", "a gradient was not finite")
+        suspect = suspects.make(step.program(self.tape), phase, what, step.where, number)
+        if is_loss_bad:
+            suspect.sighting = replace(suspect.sighting, loss=loss, can_recover=not has_bad_gradients)
+        else:
+            is_half_sum = not self._is_reduced and step.has_infinite_half_sums()
+            changes: dict[str, Any] = {"loss": loss, "is_reduced": self._is_reduced, "is_half_sum": is_half_sum}
+            suspect.sighting = replace(suspect.sighting, **changes)
+        if may_be_fatal:
+            skips.fatal_suspect = suspect
+        # Healing cannot wait for the update: a gradient clip before it must see the corrected gradients.
+        if is_loss_bad or (not is_overflow and (not self.optimizers or session.patient or session.finding)):
+            suspects.report(suspect)
+            if session.has_healed(number):
+                skips.settle()
+        elif session.finding is None:
+            skips.hold(suspect)
+
+    def loss_inspected(self, value: Any) -> None:
+        """A script that looks at its loss first may never call backward on a bad one."""
+        if not isinstance(value, Tensor) or internals.node_of(value) is None or value.dim():
+            return
+        link = self.tape.link_to(value)
+        call = link.call if link else None
+        self.last_inspected = call.order if call else None
+        if link and call and site_key(call) in self.loss_sites and not measure.is_finite(value):
+            paused = self.tape.pause()
+            try:
+                self._bad_loss_inspected(link, call, value)
+            finally:
+                self.tape.resume(paused)
+
+    def _bad_loss_inspected(self, link: Link, call: Call, value: Tensor) -> None:
+        calls = with_ancestors([call])
+        if any(each.order == self._inspected_bad for each in calls) or (
+            self.skips.scale and inherits_an_overflow(calls)
+        ):
+            return
+        if self._inspected_bad is not None:
+            self._count_skipped_loss(None)
+        self._inspected_bad = call.order
+        self.suspects.models.note(calls, is_bad=self.session.stopping.weights_finite)
+        if self.session.healer is not None and self.session.finding is None:
+            self.report_doubted_loss()
+            self._doubted_loss = link, value  # the backward pass can heal it, if the script gets that far
+        elif self.session.wants_diagnosis:
+            self.report_loss(link, value)
+        else:
+            self.session.count_bad_step(self.session.steps)
+
+    def report_loss(self, link: Link, loss: Tensor) -> None:
+        assert link.call is not None
+        number = float(loss.detach())
+        suspect = self.suspects.make(program_for(self.tape, link), "forward", f"the loss was {number}", link.call.where)
+        self.suspects.report(suspect, loss=number)
+
+
+def _has_values(root: Any) -> bool:
+    if type(root) is Tensor:
+        return not root.is_meta and root.numel() > 0
+    return isinstance(root, Tensor) and measure.floats_of(root) is not None

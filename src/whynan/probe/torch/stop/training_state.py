@@ -1,0 +1,281 @@
+"""The core's `TrainingState` for PyTorch, and which models and optimizers belong to it."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, BinaryIO, Callable, Optional
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ...core.stop.rescue import NoRescue
+from ..base import compat, distributed_internals, internals, measure
+from ..detect.buffers import copied_buffers
+from ..record.calls import Call, size_in_bytes
+from ..record.optimizers import Optimizers, weights_of
+from ..replay import sharding
+
+# Finds a tensor of the script's again, without keeping its model alive. A weak reference would bar `swap_tensors`.
+_Finder = Callable[[], Optional[Tensor]]
+_is_lazy = nn.parameter.is_lazy
+
+
+class Models:
+    """The modules that the latest steps trained."""
+
+    def __init__(self, optimizers: Optimizers) -> None:
+        self._optimizers = optimizers
+        self._roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        # A bad forward pass spoils running statistics before anything shows it. These are from just before.
+        self._earlier_buffers: dict[tuple[int, str], Tensor] = {}
+
+    def note(self, calls: Sequence[Call], is_bad: bool) -> None:
+        for call in calls:
+            if call.modules is not None and call.modules.has_parameters:
+                self._roots.update((id(root), root) for root in call.modules.modules()[:1])
+        for buffer in copied_buffers(calls) if is_bad else ():
+            if not measure.is_finite(buffer.now) and measure.is_finite(buffer.before):
+                self._earlier_buffers[buffer.key] = buffer.before
+
+    def forget(self) -> None:
+        self._roots.clear()
+        self._earlier_buffers.clear()
+
+    def trained(self) -> list[nn.Module]:
+        return [root for root in list(self._roots.values()) if any(w.requires_grad for w in root.parameters())]
+
+    def read(self, updated_by_hand: Sequence[Tensor]) -> State:
+        return State(self.trained(), self._optimizers.in_use(), updated_by_hand, self._earlier_buffers)
+
+
+class State:
+    suffix = ".pt"
+
+    def __init__(
+        self,
+        roots: list[nn.Module],
+        optimizers: list[Optimizer],
+        updated_by_hand: Sequence[Tensor],
+        earlier_buffers: dict[tuple[int, str], Tensor],
+    ) -> None:
+        self._roots, self._optimizers = list(map(weakref.ref, roots)), list(map(weakref.ref, optimizers))
+        found: dict[int, tuple[_Finder, Tensor]] = {}
+        for module in {id(module): module for root in roots for module in root.modules()}.values():
+            _, parameters, buffers = internals.members_of(module)
+            for name, tensor in (*parameters.items(), *buffers.items()):
+                if tensor is not None and (tensor.requires_grad or name in buffers) and not _is_lazy(tensor):
+                    before = earlier_buffers.get((id(module), name))
+                    value = tensor if before is None or measure.is_finite(tensor) else before
+                    found.setdefault(id(tensor), (partial(_member, weakref.ref(module), name), value))
+        in_modules = len(found)
+        for optimizer in self._optimizers:
+            for index, weight in enumerate(weights_of(optimizer())):  # type: ignore[arg-type]
+                if weight.requires_grad and not _is_lazy(weight):
+                    found.setdefault(id(weight), (partial(_weight, optimizer, index), weight))
+        for weight in updated_by_hand:
+            found.setdefault(id(weight), (partial(_itself, weight), weight))
+        self._finders = [finder for finder, _ in found.values()]
+        self._values = [_local(value) for _, value in found.values()]
+        self._loose_from = in_modules
+        self._optimizer_states = list(map(_state_of, optimizers))
+        self._is_sharded = any(map(sharding.splits_weights, roots))
+        self._is_copy_of_rank_0 = _is_copy_of_rank_0(roots)
+        self.on_accelerator = any(value is not None and not value.is_cpu for value in self._values)
+        self._names: list[tuple[int, str] | None] = []
+        self._labels: list[str] = []
+
+    def _tensors(self) -> list[Tensor]:
+        return [each for each in compat.tree_leaves((self._values, self._optimizer_states)) if isinstance(each, Tensor)]
+
+    def size(self, whole: bool) -> int:
+        frozen = (
+            [w for root in _alive(self._roots) for w in root.parameters() if not (w.requires_grad or _is_lazy(w))]
+            if whole
+            else []
+        )
+        return sum(map(size_in_bytes, (*self._tensors(), *frozen)))
+
+    def copy_to_host(self) -> None:
+        def copy(value: Any) -> Any:
+            return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+        self._values = list(map(copy, self._values))
+        self._optimizer_states = [
+            {**state, "state": {at: _plain(slots, copy) for at, slots in state["state"].items()}}
+            for state in self._optimizer_states
+        ]
+
+    def write(self, file: BinaryIO) -> None:
+        if self._is_sharded:
+            raise NoRescue("the model is sharded")
+        if self._is_copy_of_rank_0:
+            raise NoRescue
+        live = [finder() for finder in self._finders]
+        if not live or any(tensor is None for tensor in live):
+            raise NoRescue("the model no longer exists")
+        weights = (value for tensor, value in zip(live, self._values) if tensor is not None and tensor.requires_grad)
+        if any(value is not None and measure.has_nan(value) for value in weights):
+            raise NoRescue("the weights held NaN from the start")
+        self._drop_bad_optimizer_states()
+        places = {id(tensor): at for at, tensor in enumerate(live)}
+        models: list[dict[str, Any]] = []
+        self._names = [None] * len(live)
+        owners = _outermost(_alive(self._roots))
+        for owner in owners:
+            models.append(content := {})
+            for name, tensor in owner.state_dict(keep_vars=True).items():
+                at = places.get(id(tensor))
+                if at is not None:
+                    self._names[at] = len(models) - 1, name
+                content[name] = _plain(tensor) if at is None else self._values[at]
+        loose = [at for at in range(self._loose_from, len(live)) if self._names[at] is None]
+        if loose:
+            models.append({str(index): self._values[at] for index, at in enumerate(loose)})
+            for index, at in enumerate(loose):
+                self._names[at] = len(models) - 1, str(index)
+        self._labels = _load_statements(owners, self._optimizers, bool(loose))
+        internals.save({"models": models, "optimizers": self._optimizer_states}, file)
+
+    def _drop_bad_optimizer_states(self) -> None:
+        """A checkpoint may have brought them, and they would spoil the weights again."""
+        for state in self._optimizer_states:
+            slots = compat.tree_leaves(state["state"])
+            if any(isinstance(slot, Tensor) and not measure.is_finite(slot) for slot in slots):
+                state["state"] = {}
+
+    def move_to_file(self, path: str) -> None:
+        saved = compat.load_lazily(path)
+        self._values = [name and saved["models"][name[0]][name[1]] for name in self._names]
+        self._optimizer_states = saved["optimizers"]
+
+    def load_lines(self, path: str) -> list[str]:
+        return [f'rescue = torch.load({path!r}, map_location="cpu", weights_only=True)', *self._labels]
+
+    def put_back(self) -> bool:
+        self._drop_bad_optimizer_states()
+        restored = []
+        with torch.no_grad(), internals.no_modes():
+            for finder, value in zip(self._finders, self._values):
+                tensor = finder()
+                target = None if tensor is None else _local(tensor)
+                if target is not None and value is not None and target.shape == value.shape:
+                    restored.append(target.copy_(value))
+            for reference, state in zip(self._optimizers, self._optimizer_states):
+                if (optimizer := reference()) is not None:
+                    _put_back_slots(optimizer, state["state"])
+        return bool(restored) and not any(map(measure.has_nan, restored))
+
+
+def _member(module: weakref.ref[nn.Module], name: str) -> Tensor | None:
+    owner = module()
+    tables = internals.members_of(owner)[1:] if owner is not None else ()
+    return next((table[name] for table in tables if name in table), None)
+
+
+def _weight(optimizer: weakref.ref[Optimizer], index: int) -> Tensor | None:
+    owner = optimizer()
+    return None if owner is None else next(iter(weights_of(owner)[index:]), None)
+
+
+def _itself(weight: Tensor) -> Tensor:
+    return weight
+
+
+def _alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
+    return [each for reference in references if (each := reference()) is not None]
+
+
+def _local(tensor: Tensor) -> Tensor | None:
+    """This process's values. Writing to them does not count as a change, so a graph that holds them stays valid."""
+    if tensor.layout is not torch.strided and not tensor.is_meta:
+        return tensor.detach()
+    values = internals.dense_part(tensor)
+    if values is None:
+        return None if _is_lazy(tensor) or tensor.is_meta or tensor.numel() else tensor.detach()
+    return values.data
+
+
+def _state_of(optimizer: Optimizer) -> dict[str, Any]:
+    """As `state_dict` gives it. That method may run the user's hooks, or talk to other ranks."""
+    places = {id(weight): at for at, weight in enumerate(weights_of(optimizer))}
+    groups = [
+        {
+            **_plain({**group, "params": None}, Tensor.clone),
+            "params": [places[id(weight)] for weight in group["params"]],
+        }
+        for group in optimizer.param_groups
+    ]
+    slots = {places[id(weight)]: _plain(each) for weight, each in optimizer.state.items() if id(weight) in places}
+    return {"state": slots, "param_groups": groups}
+
+
+def _plain(value: Any, convert: Callable[[Any], Any] = _itself) -> Any:
+    """Of the types that `weights_only` loads. A schedule that uses NumPy leaves a rate of NumPy's type."""
+    if isinstance(value, Tensor):
+        values = _local(value)
+        return None if values is None else convert(values)
+    if isinstance(value, dict):
+        return {key: _plain(each, convert) for key, each in value.items() if type(key) in (str, int)}
+    if isinstance(value, (list, tuple)):
+        return (tuple if isinstance(value, tuple) else list)([_plain(each, convert) for each in value])
+    if type(value).__module__ == "numpy":
+        return value.tolist()
+    return value if type(value) in (bool, int, float, str, torch.dtype) else None
+
+
+def _put_back_slots(optimizer: Optimizer, saved: dict[int, Any]) -> None:
+    for at, weight in enumerate(weights_of(optimizer)):
+        slots = optimizer.state.get(weight)
+        if at not in saved:
+            optimizer.state.pop(weight, None)
+        for name, value in saved[at].items() if at in saved and isinstance(slots, dict) else ():
+            target = _local(slots[name]) if isinstance(slots.get(name), Tensor) else None  # type: ignore[index, union-attr]
+            if target is not None and isinstance(value, Tensor) and target.shape == value.shape:
+                target.copy_(value)
+            elif type(value) in (int, float):
+                slots[name] = value  # type: ignore[index]
+
+
+def _is_copy_of_rank_0(roots: list[nn.Module]) -> bool:
+    is_replica = any(
+        isinstance(root, nn.parallel.DistributedDataParallel) or sharding.is_foreign_engine(root) for root in roots
+    )
+    return is_replica and distributed_internals.is_in_job() and torch.distributed.get_rank() > 0
+
+
+def _outermost(roots: list[nn.Module]) -> list[nn.Module]:
+    """A script may call the parts of its model one by one, and would load the whole. Wrappers are taken off."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module)}
+    modules = [each for each in objects if type(each) in kinds and "_modules" in vars(each)]
+    parents = {id(child): each for each in modules for _, child in internals.children_of(each).items()}
+    owners: dict[int, nn.Module] = {}
+    for root in roots:
+        seen = set()
+        while id(root) in parents and id(root) not in seen:
+            seen.add(id(root))
+            root = parents[id(root)]
+        while (inner := distributed_internals.wrapped_by(root)) is not None:
+            root = inner
+        owners.setdefault(id(root), root)
+    return list(owners.values())
+
+
+def _load_statements(models: list[nn.Module], optimizers: list[weakref.ref[Any]], has_loose: bool) -> list[str]:
+    variables = {
+        id(value): name for name, value in [*vars(sys.modules["__main__"]).items()][::-1] if name.isidentifier()
+    }
+    lines = []
+    for kind, members in (("model", models), ("optimizer", [each() for each in optimizers])):
+        for at, member in enumerate(members):
+            name = variables.get(id(member)) or kind + f"_{at}" * (len(members) > 1)
+            remark = "" if id(member) in variables else f"  # the {type(member).__name__}"
+            lines.append(f'{name}.load_state_dict(rescue["{kind}s"][{at}]){remark}')
+    return (
+        lines + [f'# rescue["models"][{len(models)}] holds the weights that belong to no module, in order'] * has_loose
+    )

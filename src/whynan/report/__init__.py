@@ -1,0 +1,1 @@
+"""The run folder, and the reports that are built, loaded and compared."""

@@ -1,0 +1,171 @@
+"""Merge the evidence of a run's processes into report.json."""
+
+from pathlib import PurePath
+
+from whynan import __version__
+from whynan.base.schema import REPORT_FORMAT, Json
+from whynan.probe.core.base.evidence import FRAMEWORK_MARK, UNSAVED_MARK
+from whynan.probe.core.base.stop_policy import FOUND_EXIT_STATUS
+from whynan.report import healing
+
+_FRAMEWORKS = {"torch": "PyTorch", "tensorflow": "TensorFlow", "megengine": "MegEngine", "jax": "JAX"}
+
+
+def build_report(processes: list[Json], marks: set[str], command: list[str], exit_status: int | None) -> Json:
+    """`exit_status` is None while the command runs."""
+    guilty = min((p for p in processes if p["finding"]), key=lambda p: (p["hearsay"], p["found_at"]), default=None)
+    main = guilty or max(processes, key=lambda p: p["steps"], default={})
+    failure = _failure_in(processes)
+    steps = _count(processes, "steps")
+    # Evidence without "stopped" is from a release that ended the process at its finding.
+    is_complete = all(p["finished"] or (p["finding"] and p.get("stopped", True)) for p in processes)
+    # The probe ends a process with this status, even when it cannot write down why.
+    is_lost = exit_status == FOUND_EXIT_STATUS and not guilty and not (processes and is_complete)
+    status = "nonfinite" if guilty else "healthy" if steps and not failure and not is_lost else "unwatched"
+    heal = healing.merge(processes, main)
+    if status == "healthy" and heal and heal["actions"]:
+        status = "healed" if heal["check"]["loss_finite"] and heal["check"]["weights_finite"] else "nonfinite"
+    return {
+        "format": REPORT_FORMAT,
+        "whynan": __version__,
+        "status": status,
+        "steps_watched": steps,
+        "updates": _count(processes, "updates"),
+        "skipped_steps": _count(processes, "skipped_steps"),
+        "bad_steps": main.get("bad_steps", []),
+        "bad_step_count": main.get("bad_step_count", 0),
+        "finding": main.get("finding") or healing.first_finding(processes),
+        "heal": heal,
+        "remedies": [],
+        **_ending(processes, main),
+        "activity": main.get("activity"),
+        "unwatched_because": _why_unwatched(marks, failure, exit_status) if status == "unwatched" else None,
+        # A process that was killed has steps beyond those that it last wrote down.
+        "complete": is_complete and not main.get("activity"),
+        "world_size": main["rank"]["size"] if main.get("rank") else None,
+        "ranks": _ranks(processes, main),
+        # Another machine's rank made the finding, and its launcher shows it in full.
+        "hearsay": main.get("hearsay", False),
+        "probe_failure": failure,
+        "notes": list(dict.fromkeys(note for p in processes for note in p["notes"])),
+        "command": command,
+        "exit_status": exit_status,
+        "environment": main.get("environment"),
+        "random_marks": main.get("random_marks"),
+        "log": None,
+        "problems": [],
+        "history": main.get("history"),
+    }
+
+
+def _ending(processes: list[Json], main: Json) -> Json:
+    reason = next(filter(None, (p.get("stopped") for p in processes)), None)
+    by_urgency = sorted(processes, key=lambda p: (not p.get("stopped"), not p.get("dead"), p is not main))
+    rescue = next(filter(None, (p.get("rescue") for p in by_urgency)), None)
+    return {
+        "stopped": reason is not None,
+        "stopped_because": reason,
+        "dead": any(p.get("dead") for p in processes),
+        "weights_finite": all(p.get("weights_finite", True) for p in processes),
+        # The output folder holds `runs`, which holds the run's folder.
+        "rescue": rescue and {**rescue, "path": "/".join(PurePath(rescue["path"]).parts[-3:])},
+        "kept_checkpoints": {path: copy for p in processes for path, copy in p.get("kept_checkpoints", {}).items()},
+    }
+
+
+def _failure_in(processes: list[Json]) -> Json | None:
+    """A library may import a second framework and never use it. That one's probe does not matter."""
+    training = {(p["host"], p["pid"]) for p in processes if p["steps"]}
+    failed = (p for p in processes if p["failure"] and (p["steps"] or (p["host"], p["pid"]) not in training))
+    return next((p["failure"] for p in failed), None)
+
+
+def needs_log(processes: list[Json], is_tapped: bool) -> bool:
+    """What the probe sees outranks what a log says."""
+    if not processes:
+        return is_tapped
+    return _failure_in(processes) is not None and not any(p["finding"] for p in processes)
+
+
+def _count(processes: list[Json], field: str) -> int:
+    """The ranks of a job take each step together. Other processes take their own."""
+    jobs: dict[str | None, int] = {}
+    for process in filter(_is_rank, processes):
+        jobs[process["rank"]["job"]] = max(jobs.get(process["rank"]["job"], 0), process[field])
+    return sum(jobs.values()) + sum(int(process[field]) for process in processes if not _is_rank(process))
+
+
+def _is_rank(process: Json) -> bool:
+    return process["rank"] is not None
+
+
+def _ranks(processes: list[Json], main: Json) -> list[Json]:
+    job = (main.get("rank") or {}).get("job")
+    rows = [
+        {
+            "rank": process["rank"]["rank"],
+            "host": process["host"],
+            "devices": process["environment"].get("devices", []),
+            "steps": process["steps"],
+            **(process["rank"]["own"] or {"loss": None, "gradient_norm": None}),
+        }
+        for process in filter(_is_rank, processes)
+        if process["rank"]["job"] == job
+    ]
+    return sorted(rows, key=lambda row: row["rank"])
+
+
+def with_stack_problems(report: Json) -> Json:
+    """Add what is wrong with this machine, where it bears on the finding."""
+    finding = report["finding"]
+    if finding is None or report["hearsay"]:
+        return report
+    from whynan.stack import audit
+
+    return {
+        **report,
+        "problems": audit.bearing_on(audit.audit_run(report["environment"]), finding["cause"], finding["op"]),
+    }
+
+
+def with_log(report: Json, log: Json) -> Json:
+    """For a command that the probe did not watch: what its output showed."""
+    if log["status"] == "unreadable":
+        return {**report, "unwatched_because": f"{report['unwatched_because']}, and its output showed no loss"}
+    if report["probe_failure"] and log["status"] != "nonfinite":
+        return {**report, "unwatched_because": f"{report['unwatched_because']}. The losses that it printed were finite"}
+    report = {**report, "status": "healthy", "steps_watched": log["steps_read"], "unwatched_because": None, "log": log}
+    if log["status"] != "nonfinite":
+        return report
+    suspect = next(iter(log["suspects"]), {"cause": "unknown", "because": "The log does not say why."})
+    finding = {
+        **dict.fromkeys(("phase", "op", "module", "file", "line", "rank", "samples", "recurrence", "capsule")),
+        # A log allows no experiment.
+        "cause": suspect["cause"],
+        "confidence": "possible",
+        "summary": suspect["because"],
+        "step": log["first_bad_step"],
+        "experiments": [],
+        "fixes": [],
+    }
+    return with_stack_problems({**report, "status": "nonfinite", "finding": finding})
+
+
+def _why_unwatched(marks: set[str], failure: Json | None, exit_status: int | None) -> str:
+    if exit_status == FOUND_EXIT_STATUS and not failure and "python" in marks:
+        return "the run was stopped, but its evidence could not be written"
+    if failure:
+        return "whynan's probe failed, and the rest of the run was not watched"
+    if UNSAVED_MARK in marks:
+        return "the probe could not write its evidence"
+    imported = [name for module, name in _FRAMEWORKS.items() if FRAMEWORK_MARK + module in marks]
+    if imported:
+        ending = "the command failed first" if exit_status else "the script never computed a gradient"
+        ending += " inside jax.jit" * (imported == ["JAX"] and not exit_status)
+        ending += " (those of torch.func are not seen)" * (imported == ["PyTorch"] and not exit_status)
+        return f"{' and '.join(imported)} {'were' if imported[1:] else 'was'} imported, but {ending}"
+    if "python" in marks:
+        return f"the script imported none of {', '.join(_FRAMEWORKS.values())}"
+    if "old-python" in marks:
+        return "its Python is older than 3.8"
+    return "no Python process loaded the probe (-I, -E, -S, a cleared PYTHONPATH or a container keeps it out)"

@@ -1,0 +1,95 @@
+"""The output folder. Each run has a folder of its own in it, so runs that share one lose nothing."""
+
+import filecmp
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from whynan.base.errors import UsageError
+from whynan.base.schema import Json
+from whynan.probe.core.base import evidence
+from whynan.probe.core.heal import remedy
+
+REPORT_NAME = "report.json"
+PAGE_NAME = "report.html"
+
+
+class RunFolder:
+    def __init__(self, out: Path, path: Path) -> None:
+        self.out = out
+        self.path = path
+        self._read: dict[str, tuple[tuple[int, int, int], Json]] = {}
+
+    @classmethod
+    def create(cls, out: Path) -> "RunFolder":
+        path = out.absolute() / "runs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+        try:
+            foreign = [name for name in (REPORT_NAME, PAGE_NAME, remedy.FILE_NAME) if _is_foreign(out / name)]
+            if foreign:
+                raise UsageError(f"{out / foreign[0]} is not whynan's, and would be replaced. Choose another --out.")
+            path.mkdir(parents=True)
+            tempfile.TemporaryFile(dir=out).close()
+        except OSError as error:
+            raise UsageError(f"Cannot write to {out}: {error.strerror}. Choose another folder with --out.") from None
+        return cls(out, path)
+
+    def refresh(self) -> bool:
+        """Read the evidence that has changed, and say whether any had."""
+        changed = False
+        for path in self.path.glob(f"*{evidence.SUFFIX}"):
+            try:
+                status = path.stat()
+                stamp = (status.st_mtime_ns, status.st_size, status.st_ino)
+                if path.name not in self._read or self._read[path.name][0] != stamp:
+                    self._read[path.name] = (stamp, json.loads(path.read_bytes()))
+                    changed = True
+            except (OSError, ValueError):  # it is being replaced; the next look will have it
+                continue
+        return changed
+
+    def processes(self) -> list[Json]:
+        return [content for _, (_, content) in sorted(self._read.items())]
+
+    def marks(self) -> set[str]:
+        return {path.name.removesuffix(evidence.MARK_SUFFIX) for path in self.path.glob(f"*{evidence.MARK_SUFFIX}")}
+
+    def save_remedies(self, remedies: list[dict[str, str]]) -> str | None:
+        try:
+            for folder in (self.path, self.path.parents[1]):
+                evidence.write_json(str(folder / remedy.FILE_NAME), {"format": remedy.FORMAT, "remedies": remedies}, 1)
+        except OSError:
+            return None
+        return str(self.out / remedy.FILE_NAME)
+
+    def publish(self, report: Json, draw_page: Callable[[Json], str] | None = None) -> Path | OSError:
+        """A full disk must not cost the verdict on the screen, so the error is returned."""
+        folders = self.path, self.path.parents[1]
+        try:
+            for folder in folders:
+                evidence.write_json(str(folder / REPORT_NAME), report, indent=1)
+            if draw_page is None:
+                _drop_stale_page(folders[1] / PAGE_NAME)
+                return self.out / REPORT_NAME
+            page = draw_page(evidence.masked(report))
+            for folder in folders:
+                (folder / PAGE_NAME).write_text(page, encoding="utf-8")
+        except OSError as error:
+            return error
+        return self.out / PAGE_NAME
+
+
+def _is_foreign(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(1000)
+    return b'"format"' not in start and b"<title>whynan" not in start
+
+
+def _drop_stale_page(page: Path) -> None:
+    """An earlier run's page must not stand beside this run's report. That run's own folder keeps a copy."""
+    if page.is_file() and any(filecmp.cmp(page, kept, False) for kept in page.parent.glob(f"runs/*/{PAGE_NAME}")):
+        page.unlink(missing_ok=True)

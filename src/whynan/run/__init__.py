@@ -1,0 +1,1 @@
+"""Follow a command to its end, and publish its report."""

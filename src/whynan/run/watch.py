@@ -1,0 +1,78 @@
+"""Run a command with the probe in it, follow its evidence, and report."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from whynan.base.schema import Json
+from whynan.launch import signals
+from whynan.launch.command import environment_with_probe, start
+from whynan.probe.core.base import stop_policy
+from whynan.probe.core.base.settings import Settings
+from whynan.render.formats import draw_page
+from whynan.render.live import LiveView
+from whynan.report.build import build_report, needs_log, with_log, with_stack_problems
+from whynan.report.run_folder import RunFolder
+from whynan.run import tap
+from whynan.run.spool import Spool
+
+_LOOK_EVERY_SECONDS = 0.1
+
+
+def run_watched(command: list[str], out: Path, **choices: Any) -> int:
+    """`choices` are the probe's `Settings`. Returns whynan's exit status, negative for a signal that killed it."""
+    folder = RunFolder.create(out)
+    settings = Settings(str(folder.path), **choices)
+    environment = environment_with_probe(settings)
+    output = tap.Tap() if tap.is_needed(command) else None
+    options: dict[str, Any]
+    words, options = output.around(command, environment) if output else (command, {"env": environment})
+    with signals.relayed() as relay, LiveView(settings.budget_seconds) as view:
+        # The command keeps the terminal, and every descriptor that whynan was given.
+        relay.child = child = start(words, close_fds=False, **options)
+        if output:
+            output.start()
+        log_source, log_policy = output or Spool(folder.path), stop_policy.LogStopPolicy(settings.stop)
+        stopped_by_log = False
+        while not signals.has_ended(child, _LOOK_EVERY_SECONDS):
+            relay.pass_on()
+            if folder.refresh():
+                _follow_evidence(folder, command, view, settings)
+            if not stopped_by_log and needs_log(folder.processes(), is_tapped=output is not None):
+                streak = log_source.fatal_streak
+                may_be_watched = bool(streak) and not folder.processes() and "python" in folder.marks()
+                if log_policy.is_due(streak, time.monotonic(), may_be_watched):
+                    stopped_by_log = signals.ask_trainer_to_end(child)
+            if output:
+                output.follow_window_size()
+        folder.refresh()
+        is_read = needs_log(folder.processes(), is_tapped=output is not None)
+        log = log_source.finish() if output or is_read else None
+        report = build_report(folder.processes(), folder.marks(), command, child.returncode)
+        report["stopped"] = report["stopped"] or stopped_by_log
+        report["remedies"] = settings.remedies
+        if report["heal"] and report["heal"]["remedies"]:
+            report["heal"]["remedies_file"] = folder.save_remedies([*settings.remedies, *report["heal"]["remedies"]])
+        report = with_log(report, log) if log and is_read else with_stack_problems(report)
+        folder.publish(report)
+        view.finish(report, lambda: folder.publish(report, draw_page if report["finding"] else None))
+        ends_in_nan = is_read and bool(log_source.fatal_streak)
+    return _exit_status(report, settings.stop, ends_in_nan)
+
+
+def _exit_status(report: Json, mode: str, log_ends_in_nan: bool) -> int:
+    ended_dead = not report["weights_finite"] or log_ends_in_nan
+    has_finding = report["status"] == "nonfinite"
+    return stop_policy.exit_status(mode, report["exit_status"], has_finding, report["stopped"], ended_dead)
+
+
+def _follow_evidence(folder: RunFolder, command: list[str], view: LiveView, settings: Settings) -> None:
+    report = build_report(folder.processes(), set(), command, exit_status=None)
+    view.update(report)
+    stands = any(process["finding"] for process in folder.processes()) and not report["activity"]
+    if stands and not view.has_shown(report):
+        report = with_stack_problems(report)
+        folder.publish(report)
+        # A run that is ending gets its verdict last, below what a launcher prints on its way out.
+        if settings.stop != stop_policy.AT_FINDING:
+            view.show_finding(report)
