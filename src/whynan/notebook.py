@@ -9,7 +9,7 @@ from typing import Any
 
 from whynan.base.schema import Json
 from whynan.probe import startup
-from whynan.probe.core.base.patcher import Guest, Halt
+from whynan.probe.core.base.patcher import Halt, Patcher
 from whynan.probe.core.base.settings import DEFAULT_BUDGET_SECONDS, Settings
 from whynan.probe.core.base.stop_policy import AT_FINDING
 from whynan.render import console, ending, formats, terminal
@@ -44,21 +44,21 @@ class watch:
     def __init__(self, out: str | os.PathLike[str] = "whynan-out", budget: float = DEFAULT_BUDGET_SECONDS) -> None:
         self.report: Json | None = None
         self._out, self._budget = Path(out), budget
-        self._visit: tuple[RunFolder, Guest] | None = None
+        self._visit: tuple[RunFolder, Patcher] | None = None
 
     def __enter__(self) -> "watch":
         if not watch._is_open and "_whynan_probe" not in sys.modules:  # else the run is watched already
-            self._visit = folder, guest = RunFolder.create(self._out), Guest(is_temporary=True)
+            self._visit = folder, patcher = RunFolder.create(self._out), Patcher(is_temporary=True)
             watch._is_open = True
-            startup.start(Settings(str(folder.path), AT_FINDING, self._budget), guest)
+            startup.start(Settings(str(folder.path), AT_FINDING, self._budget), patcher)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         if self._visit is None:
             return
-        (folder, guest), self._visit, watch._is_open = self._visit, None, False
+        (folder, patcher), self._visit, watch._is_open = self._visit, None, False
         is_halted = isinstance(error, Halt)
-        guest.leave(None if is_halted else error)
+        patcher.leave(None if is_halted else error)
         folder.refresh()
         report = build_report(folder.processes(), folder.marks() | {"python"}, [], int(error is not None))
         self.report = report = with_stack_problems({**report, "stopped": report["finding"] is not None})

@@ -13,27 +13,27 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any, Callable
 
-    from .core.base.patcher import Guest
+    from .core.base.patcher import Patcher
     from .core.base.settings import Settings
 
 ADAPTERS = ("torch", "tensorflow", "megengine", "jax")
 
 
-def start(settings: Settings | None = None, guest: Guest | None = None) -> None:
+def start(settings: Settings | None = None, patcher: Patcher | None = None) -> None:
     """By default, the settings are the launcher's, and the probe stays."""
     for framework in ADAPTERS:
-        when_imported(framework, lambda name: _attach(name, settings, guest), guest)
+        when_imported(framework, lambda name: _attach(name, settings, patcher), patcher)
 
 
-def when_imported(module: str, callback: Callable[[str], None], guest: Guest | None) -> None:
+def when_imported(module: str, callback: Callable[[str], None], patcher: Patcher | None) -> None:
     """Before the code that imports it can take any name from it."""
     if module in sys.modules:
         callback(module)
         return
     watcher = _ImportWatcher(module, callback)
     sys.meta_path.insert(0, watcher)
-    if guest is not None:
-        guest.on_leaving(watcher.give_up)
+    if patcher is not None:
+        patcher.on_leaving(watcher.give_up)
 
 
 class _ImportWatcher:
@@ -68,7 +68,7 @@ class _ImportWatcher:
             sys.meta_path.remove(self)
 
 
-def _attach(framework: str, settings: Settings | None, guest: Guest | None) -> None:
+def _attach(framework: str, settings: Settings | None, patcher: Patcher | None) -> None:
     from importlib import import_module
 
     from .core.base.settings import Settings
@@ -76,7 +76,7 @@ def _attach(framework: str, settings: Settings | None, guest: Guest | None) -> N
 
     try:
         version = str(getattr(sys.modules[framework], "__version__", ""))
-        session = Session(settings or Settings.from_environment(), framework, version, guest)
+        session = Session(settings or Settings.from_environment(), framework, version, patcher)
     except Exception as error:
         sys.stderr.write(f"whynan: the probe could not start, so this process runs unwatched: {error!r}\n")
         return

@@ -10,13 +10,13 @@ from .base.errors import NotRun
 from .base.settings import Settings
 from .diagnose import finding, plan
 from .diagnose.faulty_rank import OWN
-from .diagnose.runner import Bench
-from .distributed.channel import Council
-from .distributed.consensus import Hearing
-from .heal.policy import Healer, Mended, Patient, Refusal, Treatment
+from .diagnose.runner import ExperimentRunner
+from .distributed.channel import RankChannel
+from .distributed.consensus import Consensus
+from .heal.policy import HealedStep, Healer, LiveStep, Refusal, RemedyPlan
 from .heal.remedy import Remedy
 
-Experiments = Callable[[Bench], None]
+Experiments = Callable[[ExperimentRunner], None]
 HEALING = "healing the step"
 
 
@@ -26,171 +26,177 @@ class Session(Protocol):
     settings: Settings
     environment: dict[str, Any]
     rank: dict[str, Any] | None
-    council: Council | None
+    channel: RankChannel | None
     healer: Healer | None
-    patient: Patient | None
+    live: LiveStep | None
     finding: dict[str, Any] | None
 
-    def publish(self, found: dict[str, Any], activity: str | None, is_hearsay: bool = False) -> None: ...
-    def healed(self, mended: Mended | None) -> None: ...
+    def publish(self, found: dict[str, Any], activity: str | None, is_second_hand: bool = False) -> None: ...
+    def healed(self, healed_step: HealedStep | None) -> None: ...
     def note(self, topic: str, text: str) -> None: ...
     def save(self) -> None: ...
 
 
-class Inquest:
+class Incident:
     def __init__(
-        self, session: Session, bench: Bench, experiments: Experiments | None, amend: finding.Amendment | None
+        self,
+        session: Session,
+        runner: ExperimentRunner,
+        experiments: Experiments | None,
+        amend: finding.Amendment | None,
     ) -> None:
-        """With no `experiments`, the bench's facts already prove a fault."""
-        self._session, self._bench, self._experiments, self._amend = session, bench, experiments, amend
-        self._patient: Patient | None = session.patient
-        self._hearing: Hearing | None = None
-        self._treatment: Treatment | None = None
+        """With no `experiments`, the runner's facts already prove a fault."""
+        self._session, self._runner, self._experiments, self._amend = session, runner, experiments, amend
+        self._live: LiveStep | None = session.live
+        self._consensus: Consensus | None = None
+        self._remedy_plan: RemedyPlan | None = None
         self._capsule: dict[str, Any] | None = None
         self._is_explained = False
 
     def hold(self) -> bool:
         """Whether the step was healed."""
-        session, patient = self._session, self._patient
-        if session.council is None or (patient is not None and not patient.is_shared):
+        session, live = self._session, self._live
+        if session.channel is None or (live is not None and not live.is_shared):
             self._explain()
             if self._heal():
                 return True
-            if session.council is None:
+            if session.channel is None:
                 return False
-        self._hearing = Hearing(session.council, self._bench)
-        if self._hearing.open(is_proven=self._experiments is None or self._is_explained):
+        self._consensus = Consensus(session.channel, self._runner)
+        if self._consensus.open(is_proven=self._experiments is None or self._is_explained):
             self._explain()
         else:
-            self._listen(self._hearing)
+            self._listen(self._consensus)
         return self._heal()
 
     def _explain(self) -> None:
-        bench, hearing, healer = self._bench, self._hearing, self._session.healer
+        runner, consensus, healer = self._runner, self._consensus, self._session.healer
         may_heal = healer is not None and healer.refusal is None
-        known = healer.recognise(bench) if healer and may_heal and self._may_treat() else None
-        if known is None or not self._ration(known):
+        known = healer.recognise(runner) if healer and may_heal and self._may_heal() else None
+        if known is None or not self._rate_limit(known):
             self._investigate()
             if healer is not None and may_heal and healer.refusal is None:
-                self._prescribe()
-        if self._treatment is None or hearing is not None:
+                self._choose_remedy()
+        if self._remedy_plan is None or consensus is not None:
             self._publish(None)
 
     def _investigate(self) -> None:
-        bench, hearing = self._bench, self._hearing
-        bench.announce = self._publish
+        runner, consensus = self._runner, self._consensus
+        runner.announce = self._publish
         self._publish("starting the experiments")
-        if hearing is not None:
-            hearing.experiment_together(self._give_up)
+        if consensus is not None:
+            consensus.experiment_together(self._give_up)
         if self._is_explained:
             return
-        if hearing is None or hearing.ruling.kind == OWN:
+        if consensus is None or consensus.faulty_rank.kind == OWN:
             if self._experiments is not None:
-                self._experiments(bench)
+                self._experiments(runner)
             self._save_capsule()
-        plan.try_fixes(bench)
+        plan.try_fixes(runner)
         self._is_explained = True
 
-    def _may_treat(self) -> bool:
-        ruling = self._hearing.ruling if self._hearing else None
-        return self._patient is not None and (ruling is None or (ruling.together and ruling.kind == OWN))
+    def _may_heal(self) -> bool:
+        faulty_rank = self._consensus.faulty_rank if self._consensus else None
+        return self._live is not None and (faulty_rank is None or (faulty_rank.together and faulty_rank.kind == OWN))
 
-    def _prescribe(self) -> None:
+    def _choose_remedy(self) -> None:
         healer = self._session.healer
         assert healer is not None
         self._publish(HEALING)
         try:
-            if self._patient is None:
+            if self._live is None:
                 raise Refusal("it showed only after the step could be redone")
-            treatment = healer.prescribe(self._bench, self._patient)
-            if not self._may_treat():
+            remedy_plan = healer.choose_remedy(self._runner, self._live)
+            if not self._may_heal():
                 raise Refusal("not every rank stopped at this step")
         except Refusal as refusal:
             healer.refusal = str(refusal)
         else:
-            self._ration(treatment)
+            self._rate_limit(remedy_plan)
         self._publish(HEALING)
 
-    def _ration(self, treatment: Treatment) -> bool:
+    def _rate_limit(self, remedy_plan: RemedyPlan) -> bool:
         healer = self._session.healer
         assert healer is not None
         try:
-            self._treatment = healer.ration(treatment, self._bench.facts.sighting.step)
+            self._remedy_plan = healer.rate_limit(remedy_plan, self._runner.facts.symptom.step)
         except Refusal as refusal:
             healer.refusal = str(refusal)
-        return self._treatment is not None
+        return self._remedy_plan is not None
 
     def _publish(self, activity: str | None) -> None:
-        found = {**finding.to_json(self._bench.facts), "capsule": self._capsule}
+        found = {**finding.to_json(self._runner.facts), "capsule": self._capsule}
         self._place(found)
         if self._amend is not None:
             self._amend(found)
-        remedy = self._treatment.remedy.to_json() if self._treatment and activity is None else None
+        remedy = self._remedy_plan.remedy.to_json() if self._remedy_plan and activity is None else None
         if self._is_explained or remedy is None:
             self._session.publish(found, HEALING if remedy else activity)
-        if self._hearing is not None:
-            self._hearing.announce(found, activity, remedy)
+        if self._consensus is not None:
+            self._consensus.announce(found, activity, remedy)
 
     def _place(self, found: dict[str, Any]) -> None:
         """Name the machine and the card, unless the fault is no single rank's."""
-        session, ruling = self._session, self._bench.facts.ruling
+        session, faulty_rank = self._session, self._runner.facts.faulty_rank
         cards = session.environment.get("devices") or []
-        if ruling is not None and ruling.kind != OWN:
+        if faulty_rank is not None and faulty_rank.kind != OWN:
             return
         if session.rank is not None:
             found.update(rank=session.rank["rank"], host=platform.node())
             found["device"] = found["device"] or (cards[0]["device"] if len(cards) == 1 else None)
         found["device_uuid"] = next((card["uuid"] for card in cards if card["device"] == found["device"]), None)
 
-    def _listen(self, hearing: Hearing) -> None:
+    def _listen(self, consensus: Consensus) -> None:
         session, healer = self._session, self._session.healer
 
         def adopt(found: dict[str, Any], activity: str | None, remedy: dict[str, str] | None) -> None:
             if healer is not None and remedy is not None:
-                self._treatment = healer.adopt(Remedy.from_json(remedy), found)
+                self._remedy_plan = healer.adopt(Remedy.from_json(remedy), found)
             else:
-                session.publish(found, activity, is_hearsay=True)
+                session.publish(found, activity, is_second_hand=True)
 
         if healer is None:
-            adopt(finding.to_json(self._bench.facts), f"waiting for rank {hearing.ruling.speaker}", None)
-        hearing.experiment_together(self._give_up)
-        trouble = hearing.listen(adopt)
+            adopt(finding.to_json(self._runner.facts), f"waiting for rank {consensus.faulty_rank.lead_rank}", None)
+        consensus.experiment_together(self._give_up)
+        trouble = consensus.listen(adopt)
         if trouble is not None:
             session.note("partial", trouble)
-            session.publish(session.finding or finding.to_json(self._bench.facts), "listening", is_hearsay=True)
+            session.publish(session.finding or finding.to_json(self._runner.facts), "listening", is_second_hand=True)
 
     def _heal(self) -> bool:
-        session, healer, patient, treatment = self._session, self._session.healer, self._patient, self._treatment
-        if healer is None or treatment is None:
+        session, healer, live, remedy_plan = self._session, self._session.healer, self._live, self._remedy_plan
+        if healer is None or remedy_plan is None:
             return False
-        self._treatment, trouble = None, None
-        self._bench.lab.deadline = float("inf")  # the budget is for experiments
+        self._remedy_plan, trouble = None, None
+        self._runner.recorded.deadline = float("inf")  # the budget is for experiments
         try:
-            if patient is None:
+            if live is None:
                 raise NotRun("it showed only after the step could be redone")
-            patient.prepare(treatment.remedy, self._bench.lab)
+            live.prepare(remedy_plan.remedy, self._runner.recorded)
         except NotRun as reason:
             trouble = f"the remedy failed: {reason}"
-        if self._hearing is not None and not self._hearing.all_agree(trouble is None):
+        if self._consensus is not None and not self._consensus.all_agree(trouble is None):
             trouble = trouble or "the remedy failed on another rank"
-        if trouble is not None or patient is None:
+        if trouble is not None or live is None:
             healer.refusal = trouble
             self._stand_as_finding()
             return False
-        facts = self._bench.facts
-        session.healed(patient.commit())
-        healer.record(treatment, facts.sighting.step, facts.samples)
-        if self._hearing is not None:
-            self._hearing.close()
+        facts = self._runner.facts
+        session.healed(live.commit())
+        healer.record(remedy_plan, facts.symptom.step, facts.samples)
+        if self._consensus is not None:
+            self._consensus.close()
         session.save()
         return True
 
     def _stand_as_finding(self) -> None:
-        is_listener = self._hearing is not None and not self._hearing.speaks
+        is_listener = self._consensus is not None and not self._consensus.leads
         if is_listener:
-            self._session.publish(self._session.finding or finding.to_json(self._bench.facts), None, is_hearsay=True)
+            self._session.publish(
+                self._session.finding or finding.to_json(self._runner.facts), None, is_second_hand=True
+            )
             return
-        if self._hearing is None:
+        if self._consensus is None:
             self._investigate()
         self._publish(None)
 
@@ -199,16 +205,16 @@ class Inquest:
         self._session.save()
 
     def _save_capsule(self) -> None:
-        session, bench = self._session, self._bench
+        session, runner = self._session, self._runner
         if not session.settings.budget_seconds:
             return
-        bench.announce("saving the capsule")
-        manifest = finding.capsule_manifest(bench.facts)
+        runner.announce("saving the capsule")
+        manifest = finding.capsule_manifest(runner.facts)
         folder = os.path.join(session.settings.run_folder, f"capsule-{os.getpid()}")
-        folder += f"-{bench.facts.sighting.step}" * os.path.exists(folder)
+        folder += f"-{runner.facts.symptom.step}" * os.path.exists(folder)
         try:
-            self._capsule = bench.lab.save_capsule(
-                folder, bench.facts.guilty_op(manifest["finding"]["cause"]), manifest
+            self._capsule = runner.recorded.save_capsule(
+                folder, runner.facts.faulty_op(manifest["finding"]["cause"]), manifest
             )
         except (NotRun, OSError) as reason:
             self._capsule = {"path": None, "script": None, "left_out": {"all": str(reason)}}

@@ -11,19 +11,19 @@ from collections.abc import Hashable
 from typing import Any, Callable
 
 from .base import evidence, process, signals
-from .base.patcher import Guest, TaskStoppedByWhynan
+from .base.patcher import Patcher, TaskStoppedByWhynan
 from .base.settings import Settings
 from .base.stop_policy import AT_FINDING
-from .detect.symptom import Sighting
+from .detect.symptom import Symptom
 from .diagnose import finding, plan, recurrence
 from .diagnose.facts import Facts
-from .diagnose.runner import Bench
-from .distributed.channel import Council, Peers, Silence
-from .heal.policy import Healer, Mended, Patient
+from .diagnose.runner import ExperimentRunner
+from .distributed.channel import Peers, RankChannel, RankTimeout
+from .heal.policy import HealedStep, Healer, LiveStep
 from .heal.remedy import Remedy
-from .incident import Inquest
+from .incident import Incident
 from .record.history import History, Reading
-from .replay.protocols import Lab
+from .replay.protocols import RecordedStep
 from .stop.stopping import Stopping
 
 _MOST_BAD_STEPS_LISTED = 1000
@@ -33,8 +33,8 @@ STEPS_MARKED = 3
 
 
 class Session:
-    def __init__(self, settings: Settings, framework: str, version: str, guest: Guest | None = None) -> None:
-        self.settings, self.guest = settings, guest or Guest()
+    def __init__(self, settings: Settings, framework: str, version: str, patcher: Patcher | None = None) -> None:
+        self.settings, self.patcher = settings, patcher or Patcher()
         self.environment: dict[str, Any] = {"framework": framework, "version": version}
         self.active = True
         self.restart()
@@ -43,7 +43,7 @@ class Session:
     def restart(self) -> None:
         """Begin afresh, as a forked child must."""
         self.history = History(self.settings.steps or 0)
-        self.unexplained_leap: str | None = None
+        self.unexplained_spike: str | None = None
         # Digests of the host's generator at the first steps. Two runs that agree on them drew the same numbers.
         self.random_marks: list[str] = []
         self._examined: list[dict[str, Any]] = []
@@ -53,7 +53,7 @@ class Session:
         self._fatal_diagnoses = 0
         # One that the script survived: before a graver one, or under healing.
         self.earlier_finding: dict[str, Any] | None = None
-        self.stopping = Stopping(self.settings, self.guest, self.note, self.save)
+        self.stopping = Stopping(self.settings, self.patcher, self.note, self.save)
         self.steps = 0
         self.updates = 0
         self.skipped_steps = 0
@@ -68,11 +68,11 @@ class Session:
         self._is_saved, self._has_warned, self._has_told = True, False, False
         self.healer = Healer(self.environment["framework"]) if self.settings.heal else None
         # The adapter sets it while the live step can still be redone.
-        self.patient: Patient | None = None
-        self.council: Council | None = None
+        self.live: LiveStep | None = None
+        self.channel: RankChannel | None = None
         self.rank: dict[str, Any] | None = None
         # The finding is another rank's work, and this one has only heard it.
-        self._is_hearsay = False
+        self._is_second_hand = False
         name = f"{platform.node()}-{os.getpid()}-{os.urandom(3).hex()}"
         self._path = os.path.join(self.settings.run_folder, name + evidence.SUFFIX)
 
@@ -87,15 +87,15 @@ class Session:
     def join(self, peers: Peers, attempt: str) -> None:
         """This process is one rank of a job. A launcher that restarts the job gives it another `attempt`."""
         self.rank = {"rank": peers.rank, "size": peers.size, "job": None, "own": None}
-        with contextlib.suppress(Silence):
-            self.council = Council(peers, attempt, self._hear_while_stuck, self.stopping.prepare_to_stop)
-            self.stopping.council = self.council
-            self.rank["job"] = self.council.job
-            evidence.leave_mark(self.settings.run_folder, evidence.JOB_MARK + self.council.job)
+        with contextlib.suppress(RankTimeout):
+            self.channel = RankChannel(peers, attempt, self._hear_while_stuck, self.stopping.prepare_to_stop)
+            self.stopping.channel = self.channel
+            self.rank["job"] = self.channel.job
+            evidence.leave_mark(self.settings.run_folder, evidence.JOB_MARK + self.channel.job)
 
     def add_step(self, reading: Reading, own_gradient_norm: float | None = None) -> None:
-        if self.council is not None:
-            self.council.record(reading.step, reading.loss, own_gradient_norm)
+        if self.channel is not None:
+            self.channel.record(reading.step, reading.loss, own_gradient_norm)
         self.history.add(reading)
         self.steps += 1
         if (began := time.monotonic()) >= self._next_save:
@@ -149,45 +149,50 @@ class Session:
 
     @property
     def wants_fatal_diagnosis(self) -> bool:
-        """The script has survived its finding, and what now spoils its weights may be another fault."""
-        is_rationed = self._fatal_diagnoses >= _MOST_FATAL_DIAGNOSES or not self.experiments_allowed
-        if self.finding is None or is_rationed or self.rank is not None or not self.stopping.weights_finite:
+        """The script has survived its finding, and what now corrupts its weights may be another fault."""
+        is_limited = self._fatal_diagnoses >= _MOST_FATAL_DIAGNOSES or not self.experiments_allowed
+        if self.finding is None or is_limited or self.rank is not None or not self.stopping.weights_finite:
             return False
         bad_since = self._bad_step_count - self._bad_count_at_finding
         return bool(self.steps - 1 - self.finding["step"] > bad_since) and not self.finding["weights_hit"]
 
-    def examine(self, lab: Lab, sighting: Sighting, experiments: Callable[[Bench], None] = plan.investigate) -> Bench:
+    def examine(
+        self,
+        recorded: RecordedStep,
+        symptom: Symptom,
+        experiments: Callable[[ExperimentRunner], None] = plan.investigate,
+    ) -> ExperimentRunner:
         """Experiment, and report nothing yet."""
-        bench = self._bench(lab, sighting)
+        runner = self._runner(recorded, symptom)
         with signals.deferred():
-            experiments(bench)
-        return bench
+            experiments(runner)
+        return runner
 
-    def _bench(self, lab: Lab, sighting: Sighting) -> Bench:
-        facts = Facts(sighting, self.history.growth(sighting.step + (sighting.phase == "update")))
-        facts.unexplained_leap = self.unexplained_leap
+    def _runner(self, recorded: RecordedStep, symptom: Symptom) -> ExperimentRunner:
+        facts = Facts(symptom, self.history.growth(symptom.step + (symptom.phase == "update")))
+        facts.unexplained_spike = self.unexplained_spike
         seconds = self.settings.budget_seconds
-        return Bench(lab, facts, self.council.within_timeout(seconds, 0.4) if self.council else seconds)
+        return ExperimentRunner(recorded, facts, self.channel.within_timeout(seconds, 0.4) if self.channel else seconds)
 
-    def diagnose(self, lab: Lab, sighting: Sighting, amend: finding.Amendment | None = None) -> None:
+    def diagnose(self, recorded: RecordedStep, symptom: Symptom, amend: finding.Amendment | None = None) -> None:
         """Explain the first bad step, compare a few later ones with it, and count them all."""
         if self.finding is None:
-            self.conclude(self._bench(lab, sighting), plan.investigate, amend)
+            self.conclude(self._runner(recorded, symptom), plan.investigate, amend)
             return
-        self.count_bad_step(sighting.step)
-        if sighting.weights_hit and self.wants_fatal_diagnosis:
-            self.diagnose_fatal(lab, sighting, amend)
+        self.count_bad_step(symptom.step)
+        if symptom.weights_hit and self.wants_fatal_diagnosis:
+            self.diagnose_fatal(recorded, symptom, amend)
             return
         # Once the weights are hit, every later step fails for that reason alone.
-        self._comparing = self._comparing and not sighting.weights_hit and len(self._examined) < _MOST_STEPS_EXAMINED
+        self._comparing = self._comparing and not symptom.weights_hit and len(self._examined) < _MOST_STEPS_EXAMINED
         # Other ranks would wait for each examination, and most bad steps here are theirs.
-        if self.wants_diagnosis and sighting.step > self._examined[-1]["step"]:
-            bench, began = self._bench(lab, sighting), time.monotonic()
-            lab.deadline = min(lab.deadline, began + self._comparing_seconds)
+        if self.wants_diagnosis and symptom.step > self._examined[-1]["step"]:
+            runner, began = self._runner(recorded, symptom), time.monotonic()
+            recorded.deadline = min(recorded.deadline, began + self._comparing_seconds)
             with signals.deferred():
-                plan.investigate(bench)
+                plan.investigate(runner)
             self._comparing_seconds -= time.monotonic() - began
-            later = finding.to_json(bench.facts)
+            later = finding.to_json(runner.facts)
             self._comparing = not later["weights_hit"]
             if self._comparing:
                 self._examined.append({field: later[field] for field in recurrence.FIELDS})
@@ -195,62 +200,65 @@ class Session:
             shared = recurrence.describe(self._examined, self._bad_steps)
             self.finding["recurrence"] = {"examined": self._examined, "shared": shared}
 
-    def diagnose_fatal(self, lab: Lab, sighting: Sighting, amend: finding.Amendment | None = None) -> None:
+    def diagnose_fatal(self, recorded: RecordedStep, symptom: Symptom, amend: finding.Amendment | None = None) -> None:
         """The step that kills the run becomes its finding, unless it only repeats the first."""
         first, self._fatal_diagnoses = self.finding, self._fatal_diagnoses + 1
         assert first is not None
-        bench = self.examine(lab, sighting)
-        later = finding.to_json(bench.facts)
+        runner = self.examine(recorded, symptom)
+        later = finding.to_json(runner.facts)
         if later["cause"] == "unknown" or all(later[field] == first[field] for field in ("cause", "file", "line")):
             return
         self.note("earlier", f"Earlier, the script survived another fault; {finding.in_one_line(first)}")
         self.earlier_finding, self.finding, self._comparing = first, None, False
-        self.conclude(bench, None, amend)
+        self.conclude(runner, None, amend)
 
     def set_finding_aside(self) -> None:
         """Under healing, the script has skipped a bad batch by itself. Later faults are still to be healed."""
-        if self.finding is not None and self.healer is not None and self.council is None:
+        if self.finding is not None and self.healer is not None and self.channel is None:
             self.earlier_finding, self.finding = self.earlier_finding or self.finding, None
             self.healer.refusal = None
             self.save()
 
     def conclude(
-        self, bench: Bench, experiments: Callable[[Bench], None] | None = None, amend: finding.Amendment | None = None
+        self,
+        runner: ExperimentRunner,
+        experiments: Callable[[ExperimentRunner], None] | None = None,
+        amend: finding.Amendment | None = None,
     ) -> None:
         """Heal the step, or make it the run's finding. May raise the stop."""
-        self.count_bad_step(bench.facts.sighting.step)
+        self.count_bad_step(runner.facts.symptom.step)
         self._found_at, self._bad_count_at_finding = time.time(), self._bad_step_count
         with signals.deferred():
             try:
-                if Inquest(self, bench, experiments, amend).hold():
+                if Incident(self, runner, experiments, amend).hold():
                     return
             except Exception as error:  # the bad step is real even if explaining it failed
                 self._activity = None
-                self.finding = self.finding or finding.to_json(bench.facts)
+                self.finding = self.finding or finding.to_json(runner.facts)
                 self.fail(error)
-        if self.council is not None:
-            self.council.end_hearings()
-        self.stopping.found(is_before_backward=bench.facts.sighting.step >= self.steps)
+        if self.channel is not None:
+            self.channel.end_rounds()
+        self.stopping.found(is_before_backward=runner.facts.symptom.step >= self.steps)
 
-    def publish(self, found: dict[str, Any], activity: str | None, is_hearsay: bool = False) -> None:
+    def publish(self, found: dict[str, Any], activity: str | None, is_second_hand: bool = False) -> None:
         """With an `activity`, the finding is still being worked on."""
-        self.finding, self._activity, self._is_hearsay = found, activity, is_hearsay
+        self.finding, self._activity, self._is_second_hand = found, activity, is_second_hand
         self._examined = [{field: found[field] for field in recurrence.FIELDS}]
         self._found_at = self._found_at or time.time()
         self.save()
 
-    def healed(self, mended: Mended | None) -> None:
+    def healed(self, healed_step: HealedStep | None) -> None:
         assert self.healer is not None
-        if not self._is_hearsay:
+        if not self._is_second_hand:
             self.healer.first_finding = self.healer.first_finding or self.finding
-        self.finding = self._activity = self._found_at = self.patient = None
-        self._is_hearsay = False
-        if mended is not None:
-            self.history.correct_last(*mended)
+        self.finding = self._activity = self._found_at = self.live = None
+        self._is_second_hand = False
+        if healed_step is not None:
+            self.history.correct_last(*healed_step)
 
     def _hear_while_stuck(self, found: dict[str, Any]) -> None:
         if self.active and self.finding is None:
-            self.publish(found, None, is_hearsay=True)
+            self.publish(found, None, is_second_hand=True)
             self.stopping.heard_of_finding()
 
     def fail(self, error: BaseException) -> None:
@@ -266,7 +274,7 @@ class Session:
         self.save()
         if not self._is_saved:
             process.say(f"the probe failed and has switched itself off ({summary}).")
-        elif not self.guest.is_temporary:
+        elif not self.patcher.is_temporary:
             with contextlib.suppress(OSError):
                 process.copy_output_to(self._path[: -len(evidence.SUFFIX)] + evidence.OUTPUT_SUFFIX)
 
@@ -278,8 +286,8 @@ class Session:
             self.save()
 
     def finish(self) -> None:
-        if self.council is not None:
-            self.council.close()
+        if self.channel is not None:
+            self.channel.close()
         if self.active and (self.steps or self.finding):
             self.save(finished=True)
         self.active = False
@@ -287,9 +295,9 @@ class Session:
         self.stopping.wait_for_other_ranks()
 
     def _own_account(self) -> dict[str, Any] | None:
-        if self.council is None or self.finding is None:
+        if self.channel is None or self.finding is None:
             return None
-        own = self.council.account_of(self.finding["step"])
+        own = self.channel.account_of(self.finding["step"])
         return {"loss": evidence.number(own.loss), "gradient_norm": evidence.number(own.gradient_norm)}
 
     def save(self, finished: bool = False) -> None:
@@ -299,7 +307,7 @@ class Session:
             "host": platform.node(),
             "pid": os.getpid(),
             "rank": self.rank and {**self.rank, "own": self._own_account()},
-            "hearsay": self._is_hearsay,
+            "hearsay": self._is_second_hand,
             "environment": self.environment,
             "finished": finished,
             "steps": self.steps,

@@ -15,7 +15,7 @@ from typing import Any, Callable
 import jax
 
 from ..core.base import process
-from ..core.base.patcher import Guest
+from ..core.base.patcher import Patcher
 from ..core.session import Session
 from ..startup import when_imported
 from .base import internals
@@ -51,12 +51,12 @@ _LOADERS = {
 
 def install(session: Session) -> None:
     probe = _Probe(session)
-    _wrap(session.guest, jax, "jit", probe.compiler)
-    _wrap(session.guest, jax, "pmap", probe.compiler)
+    _wrap(session.patcher, jax, "jit", probe.compiler)
+    _wrap(session.patcher, jax, "pmap", probe.compiler)
     for module in {**_SAVERS, **_LOADERS}:
-        when_imported(module, probe.follow_files, session.guest)
-    session.guest.follow(probe.forked, probe.finish)
-    if not session.guest.is_temporary:
+        when_imported(module, probe.follow_files, session.patcher)
+    session.patcher.follow(probe.forked, probe.finish)
+    if not session.patcher.is_temporary:
         sys.addaudithook(probe.before_files_change)
     if session.settings.seed is not None:
         process.seed_generators(session.settings.seed)
@@ -64,11 +64,11 @@ def install(session: Session) -> None:
         jax.config.update("jax_platforms", "cpu")
 
 
-def _wrap(guest: Guest, owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
+def _wrap(patcher: Patcher, owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
     """Only under its public name: JAX calls its own `jit` for every eager op. Both then pickle by their names."""
     original = getattr(owner, name)
     if not isinstance(owner, types.ModuleType):
-        guest.wrap(owner, name, wrap)
+        patcher.wrap(owner, name, wrap)
         return
     wrapper: Any = functools.wraps(original)(wrap(original))
     if isinstance(original, types.BuiltinFunctionType):
@@ -76,10 +76,10 @@ def _wrap(guest: Guest, owner: Any, name: str, wrap: Callable[[Function], Functi
     wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
     home = getattr(getattr(original, "__wrapped__", original), "__globals__", {}).get("__name__")
     if original.__module__ == owner.__name__ and getattr(sys.modules.get(home or ""), name, None) is original:
-        guest.on_leaving(lambda: setattr(original, "__module__", owner.__name__))
+        patcher.on_leaving(lambda: setattr(original, "__module__", owner.__name__))
         original.__module__ = home
     setattr(owner, name, wrapper)
-    guest.on_leaving(lambda: setattr(owner, name, original))
+    patcher.on_leaving(lambda: setattr(owner, name, original))
 
 
 class _Builtin:
@@ -149,7 +149,7 @@ class _Probe:
                 *owners, name = path.split(".")
                 with contextlib.suppress(AttributeError):  # another release of the library
                     owner = functools.reduce(getattr, owners, sys.modules[module])
-                    _wrap(self.session.guest, owner, name, functools.partial(wrap, *place, bool(owners)))
+                    _wrap(self.session.patcher, owner, name, functools.partial(wrap, *place, bool(owners)))
 
     def _saver(self, position: int, keyword: str, is_method: bool, original: Function) -> Function:
         def save(*args: Any, **kwargs: Any) -> Any:
@@ -244,7 +244,7 @@ class _Watched:
                 probe.guarded(probe.watch.step_dispatched, call, model, True)
             raise
         # A callback of Keras may save through HDF5, whose writes Python does not see.
-        probe.guarded(probe.watch.step_dispatched, call, model, probe.session.guest.is_temporary or self._is_keras)
+        probe.guarded(probe.watch.step_dispatched, call, model, probe.session.patcher.is_temporary or self._is_keras)
         return result if call.result is None else call.result
 
     @property

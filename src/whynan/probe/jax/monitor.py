@@ -19,14 +19,14 @@ from ..core.replay.changes import AsItWas
 from ..core.session import Session
 from ..oplist.base.nodes import CPU
 from ..oplist.diagnose import retrain
-from ..oplist.diagnose.recorded_step import OpListLab
-from ..oplist.monitor import Monitor, Seen
+from ..oplist.diagnose.recorded_step import OpListRecordedStep
+from ..oplist.monitor import Monitor, StepReading
 from .base import devices
 from .base.framework import FRAMEWORK
 from .detect import measure
 from .detect.measure import Measurement, Numbers
 from .detect.models import Model, Models
-from .heal.live_step import JaxPatient
+from .heal.live_step import JaxLiveStep
 from .record.call import Call
 from .replay.step import JaxStep
 from .stop.checkpoints import Checkpoints
@@ -181,11 +181,11 @@ class Watch:
         is_stuck = bool(layout.new_weights) and self._is_stuck(call, model, numbers)
         record = lru_cache(None)(lambda: self._record(call, is_first, is_stuck))
         norm = model.norm if math.isfinite(model.norm) else None
-        seen = Seen(numbers.loss, numbers.gradient_norm, norm, lambda: call.where.site, lambda _: record())
+        seen = StepReading(numbers.loss, numbers.gradient_norm, norm, lambda: call.where.site, lambda _: record())
         seen.model = model
         seen.bad_buffer = None if numbers.statistics_are_finite else "of a running statistic"
         seen.update_site = lambda: record().update_site() if layout.new_weights else None
-        seen.patient = JaxPatient(call) if session.healer and not call.plan.loses_arguments else None
+        seen.live = JaxLiveStep(call) if session.healer and not call.plan.loses_arguments else None
         has_loss = math.isfinite(numbers.loss or 0)
         if is_stuck or (is_discarded and has_loss):
             seen.gradient_norm, seen.weights_are_sound = math.nan, True
@@ -196,7 +196,7 @@ class Watch:
         if not numbers.are_sound and not is_discarded and not model.stalled:
             self._keep(call, model, is_last_chance=not weights_are_sound)
         elif not (layout.new_weights or call.plan.has_large_state) and self._sound_call and call.has_state:
-            seen.state_before = lambda: self._held(call, model)  # the script's own update may spoil them
+            seen.state_before = lambda: self._held(call, model)  # the script's own update may corrupt them
         before, number = model.norm, session.steps
         model.norm = before if is_discarded else numbers.weight_norm
         self.monitor.after_step(seen)
@@ -232,10 +232,10 @@ class Watch:
         doublings, rest = divmod(model.stalled, _LONGEST_ROUTINE_STALL)
         is_due = doublings and not rest and not doublings & (doublings - 1) and self.session.experiments_allowed
         if is_due and not model.is_stuck and call.layout.tests_gradients and math.isfinite(numbers.loss or 0):
-            lab = OpListLab(FRAMEWORK, JaxStep(call, False, {}, True), self.session.updates, None)
-            lab.deadline = time.monotonic() + self.session.settings.budget_seconds
+            recorded = OpListRecordedStep(FRAMEWORK, JaxStep(call, False, {}, True), self.session.updates, None)
+            recorded.deadline = time.monotonic() + self.session.settings.budget_seconds
             try:
-                model.is_stuck = not lab.attempt(AsItWas()).finite
+                model.is_stuck = not recorded.attempt(AsItWas()).finite
             except NotRun:
                 model.is_stuck = False
         return model.is_stuck

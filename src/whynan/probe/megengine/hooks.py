@@ -13,7 +13,7 @@ from megengine.module import Module
 from megengine.optimizer import Optimizer
 
 from ..core.base import process
-from ..core.base.patcher import Guest
+from ..core.base.patcher import Patcher
 from ..core.session import Session
 from .base import internals
 from .monitor import Watch
@@ -23,7 +23,7 @@ Function = Callable[..., Any]
 
 
 def install(session: Session) -> None:
-    probe, patch = _Probe(session), session.guest.wrap
+    probe, patch = _Probe(session), session.patcher.wrap
     patch(GradManager, "record", probe.recording)
     patch(GradManager, "_do_record", probe.attaching)
     patch(GradManager, "backward", probe.backward)
@@ -40,21 +40,21 @@ def install(session: Session) -> None:
     patch(Module, "load_state_dict", probe.restoring)
     if hasattr(megengine, "amp"):
         patch(megengine.amp.GradScaler, "backward", probe.scaled_backward)
-    session.guest.follow(probe.forked, probe.finish)
+    session.patcher.follow(probe.forked, probe.finish)
     if session.settings.seed is not None:
         megengine.random.seed(session.settings.seed)
         process.seed_generators(session.settings.seed)
     if session.settings.cpu_only:
-        _keep_on_cpu(session.guest)
+        _keep_on_cpu(session.patcher)
     probe.listen(True)  # last, so that hooks of a half-done installation stay idle
 
 
-def _keep_on_cpu(guest: Guest) -> None:
+def _keep_on_cpu(patcher: Patcher) -> None:
     """For `whynan compare`, in a script that names its accelerator outright."""
     set_default_device = megengine.set_default_device
     set_default_device("cpu0")
     internals.rebind(set_default_device, lambda device="xpux": set_default_device("cpu0"))
-    guest.wrap(megengine.Tensor, "to", lambda to: lambda tensor, device, **options: to(tensor, "cpu0", **options))
+    patcher.wrap(megengine.Tensor, "to", lambda to: lambda tensor, device, **options: to(tensor, "cpu0", **options))
 
 
 def _listed(tensors: Any) -> list[Any]:

@@ -15,17 +15,17 @@ import numpy as np
 from megengine import Parameter, Tensor
 
 from ..core.base.locations import Where
-from ..core.detect.symptom import Sighting
+from ..core.detect.symptom import Symptom
 from ..core.heal.policy import SkippedUpdates
 from ..core.session import Session
 from ..oplist.base.nodes import CPU
-from ..oplist.diagnose.recorded_step import OpListLab
-from ..oplist.monitor import Monitor, Seen
+from ..oplist.diagnose.recorded_step import OpListRecordedStep
+from ..oplist.monitor import Monitor, StepReading
 from ..oplist.stop.models import Model, Models, Tensors
 from .base import internals
 from .base.framework import MEGENGINE
 from .detect import measure
-from .heal.live_step import MegEnginePatient
+from .heal.live_step import MegEngineLiveStep
 from .record.tape import Tape
 from .replay.optimizers import FirstWeights, Update
 from .replay.program import Names
@@ -51,9 +51,9 @@ class Watch:
         self._learning_rate: float | None = None
         self._update_where = Where()
         self._has_noted_trace = False
-        self._patient: MegEnginePatient | None = None
+        self._live: MegEngineLiveStep | None = None
         self._skipped = SkippedUpdates()
-        self._unjudged: Callable[[], Seen] | None = None
+        self._unjudged: Callable[[], StepReading] | None = None
         # The last backward pass's weights with their value numbers, until an update is seen.
         self._awaiting_update: list[tuple[Any, int]] = []
         # The same weights' values, by id.
@@ -66,7 +66,7 @@ class Watch:
         self._masks = Tensors()
         # While the running statistics are not finite, these are their last values that were.
         self._earlier_statistics: dict[int, Any] = {}
-        self._are_statistics_spoiled = False
+        self._are_statistics_corrupted = False
         session.stopping.keep_now = self._keep_now
 
     def _are_sound(self, weights: Sequence[Any], norms: Sequence[float]) -> bool:
@@ -79,7 +79,7 @@ class Watch:
         return self._are_sound(weights, norms)
 
     def _state(self, earlier: dict[Hashable, Any] | None = None) -> Parameters:
-        statistics = self._earlier_statistics.items() if self._are_statistics_spoiled else ()
+        statistics = self._earlier_statistics.items() if self._are_statistics_corrupted else ()
         return Parameters(self.models.current, list(self._optimizers), dict([*statistics, *(earlier or {}).items()]))
 
     def _keep_now(self, earlier: dict[Hashable, Any] | None = None) -> None:
@@ -96,7 +96,7 @@ class Watch:
         scale = float(self.scaler.scale_factor) if self.scaler is not None else 1.0
         loss = measure.total(losses) if losses else None
         if self._session.healer is not None:
-            self._patient = MegEnginePatient(tape, internals.attached_to(manager), losses, self._skipped)
+            self._live = MegEngineLiveStep(tape, internals.attached_to(manager), losses, self._skipped)
         refs, factors = [tape.ref(each) for each in losses], self._factors(losses, seeds)
         return Backward(refs, seeds, leaves, statistics, scale, tape.has_gap, loss, factors)
 
@@ -121,29 +121,29 @@ class Watch:
         trained = [each for each in weights if isinstance(each, Parameter)]
         self._model = model = self.models.stepping(trained) if trained else self._model
         model.companions.add(statistics)
-        if not self._are_statistics_spoiled:
+        if not self._are_statistics_corrupted:
             self._earlier_statistics = dict(tape.earlier_statistics)
         # A scaler that never changes its scale never skips an update either.
         scale = backward.scale if self.scaler is not None and self.scaler.growth_interval else None
 
-        def see() -> Seen:
+        def see() -> StepReading:
             of_gradients, of_weights, of_statistics = norms.read()
-            spoiled = [held for held, norm in zip(statistics, of_statistics) if not math.isfinite(norm)]
-            self._are_statistics_spoiled = bool(spoiled) or (self._are_statistics_spoiled and not statistics)
+            corrupted = [held for held, norm in zip(statistics, of_statistics) if not math.isfinite(norm)]
+            self._are_statistics_corrupted = bool(corrupted) or (self._are_statistics_corrupted and not statistics)
             if math.isfinite(backward.loss or 0) and session.finding is None:
                 self._masks.add([each for each, norm in zip(weights, of_weights) if norm == math.inf])
             is_in_place = internals.updates_in_place() and self._are_sound(weights, of_weights)
-            return Seen(
+            return StepReading(
                 backward.loss,
                 math.hypot(*of_gradients) / (scale or 1) if of_gradients else None,
                 math.hypot(*of_weights),
                 lambda: where.site,
                 lambda by_gradients: self._record(backward, is_first, by_gradients),
-                bad_buffer=Names(tape).of_tensor(spoiled[0]) if spoiled else None,
+                bad_buffer=Names(tape).of_tensor(corrupted[0]) if corrupted else None,
                 loss_scale=scale,
                 learning_rate=self._learning_rate,
                 update_site=lambda: self._update_where.site,
-                patient=self._patient,
+                live=self._live,
                 model=model,
                 state_before=self._state if is_in_place else None,
                 factors=backward.factors,
@@ -152,7 +152,7 @@ class Watch:
         self._unjudged = see
         # Under a finite loss, nothing does harm before the update. Waiting for the gradients now would leave the
         # device idle while Python issues the optimizer's ops.
-        if is_first or self._patient or not math.isfinite(backward.loss or 0) or internals.updates_in_place():
+        if is_first or self._live or not math.isfinite(backward.loss or 0) or internals.updates_in_place():
             self._judge_backward()
         self._awaiting_update = [(weight, internals.value_number(weight)) for weight in weights]
         self._values_before = {id(ref.owner): ref.tensor for ref in backward.leaves if ref.owner is not None}
@@ -172,8 +172,8 @@ class Watch:
     def _record(self, backward: Backward, is_first: bool, by_gradients: bool) -> BackwardStep:
         seconds = self._session.settings.budget_seconds * _RETRAINING_SHARE
         step = BackwardStep(self._tape, backward, is_first, self._first_weights, seconds)
-        if self._patient is not None:
-            self._patient.step = step
+        if self._live is not None:
+            self._live.step = step
         if by_gradients and step.has_erratic_kernel:
             self._session.note("batch_norm", _ERRATIC_BATCH_NORM)
         return step
@@ -201,8 +201,8 @@ class Watch:
         self._awaiting_update, self._values_before = [], {}
         self._skipped.give_back()
         (norms,) = measure.Norms(update.weights).read()
-        suspects = (weight for weight, norm in zip(update.weights, norms) if not math.isfinite(norm))
-        harmed = next(filter(update.harmed, suspects), None) if session.stopping.weights_finite else None
+        bad_steps = (weight for weight, norm in zip(update.weights, norms) if not math.isfinite(norm))
+        harmed = next(filter(update.harmed, bad_steps), None) if session.stopping.weights_finite else None
         self._judge_backward(partial(self._keep_now, update.values_before()) if harmed is not None else None)
         if not update.weights:  # a GradScaler took the gradients away
             return
@@ -225,8 +225,8 @@ class Watch:
             self._listen(False)
         step = UpdateStep(self._tape, result, session.updates == 0)
         what = "the update left a weight that is not finite"
-        sighting = Sighting(session.steps - 1, session.updates, "update", what, site, True, update_site=site)
-        session.diagnose(OpListLab(MEGENGINE, step, session.updates, site), sighting)
+        symptom = Symptom(session.steps - 1, session.updates, "update", what, site, True, update_site=site)
+        session.diagnose(OpListRecordedStep(MEGENGINE, step, session.updates, site), symptom)
 
     def catch_up(self) -> None:
         """For a step that no optimizer ended. A script may assign to its weights, which changes their numbers."""
@@ -258,7 +258,7 @@ class Watch:
         """May raise the stop."""
         arrays = checkpoints.arrays_in(saved)
         holds = partial(checkpoints.holds, Counter(map(checkpoints.size_of, arrays)))
-        if self.models.are_suspect and self._are_spoiled(arrays, holds):
+        if self.models.are_suspect and self._are_corrupted(arrays, holds):
             self._session.stopping.before_bad_save(target)
         elif arrays:
             self.models.checkpointed(holds, target)
@@ -266,12 +266,12 @@ class Watch:
     def after_load(self, loaded: Any, target: Any) -> None:
         arrays = checkpoints.arrays_in(loaded)
         holds = partial(checkpoints.holds, Counter(map(checkpoints.size_of, arrays)))
-        if arrays and not (self.models.are_suspect and self._are_spoiled(arrays, holds)):
+        if arrays and not (self.models.are_suspect and self._are_corrupted(arrays, holds)):
             self.models.checkpointed(holds, target)
 
-    def _are_spoiled(self, arrays: list[Any], holds: Callable[[Model], bool]) -> bool:
+    def _are_corrupted(self, arrays: list[Any], holds: Callable[[Model], bool]) -> bool:
         weights = [each for model in filter(holds, self.models.current) for each in model.weights.values()]
-        return checkpoints.are_spoiled(arrays, weights, list(self._masks.values()))
+        return checkpoints.are_corrupted(arrays, weights, list(self._masks.values()))
 
     def finish(self) -> None:
         self.settle()

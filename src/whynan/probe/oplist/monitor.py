@@ -15,13 +15,13 @@ import numpy as np
 from ..core import spot_checks
 from ..core.base.locations import Site
 from ..core.detect.overflows import Overflows
-from ..core.detect.symptom import Sighting
-from ..core.heal.policy import Patient
+from ..core.detect.symptom import Symptom
+from ..core.heal.policy import LiveStep
 from ..core.record.history import Reading
 from ..core.session import STEPS_MARKED, Session
 from ..core.stop.rescue import TrainingState
 from .base.nodes import Framework
-from .diagnose.recorded_step import OpListLab
+from .diagnose.recorded_step import OpListRecordedStep
 from .replay.walk import Step
 
 # A smaller factor is taken for the weight of a term, unless the same model has had a larger one.
@@ -29,7 +29,7 @@ LEAST_OWN_SCALE = 1024
 
 
 @dataclass
-class Seen:
+class StepReading:
     """The norms are finite exactly when their tensors are."""
 
     loss: float | None
@@ -46,7 +46,7 @@ class Seen:
     loss_scale: float | None = None
     learning_rate: float | None = None
     update_site: Callable[[], Site | None] = lambda: None
-    patient: Patient | None = None
+    live: LiveStep | None = None
     # Names the weights that the step trains. A sweep's next trial has another.
     model: Hashable = None
     # Reads the weights and the optimizer's state as they were before this step's update.
@@ -66,8 +66,8 @@ class Monitor:
 
     def restart(self) -> None:
         # Bad gradients under a finite loss. They do harm only if an update takes them: the script may skip it.
-        self.pending: tuple[OpListLab, Sighting] | None = None
-        self._scrutiny = spot_checks.Scrutiny(self.session)
+        self.pending: tuple[OpListRecordedStep, Symptom] | None = None
+        self._spot_checks = spot_checks.SpotChecks(self.session)
         self._overflows = Overflows()
         self._model: Hashable = None
         # The last step was bad, and no update has followed it yet.
@@ -79,7 +79,7 @@ class Monitor:
     def describe_run(self, devices: list[str], dtype: str) -> None:
         self.session.environment.update(self._framework.describe_stack(devices), dtype=dtype)
 
-    def after_step(self, seen: Seen) -> None:
+    def after_step(self, seen: StepReading) -> None:
         session, number, seen = self.session, self.session.steps, self._unscaled(seen)
         if number < STEPS_MARKED:
             session.random_marks.append(_random_mark(session.environment))
@@ -93,7 +93,7 @@ class Monitor:
             self._skipped()
         self._model = seen.model
         self._keep_state(seen, is_at_risk=weights_hit or (is_bad and seen.weights_are_sound is None))
-        session.patient = seen.patient
+        session.live = seen.live
         if not math.isfinite(seen.loss or 0):
             recovers = gradients_are_sound and seen.gradient_norm is not None and not weights_hit
             self._report(seen, "forward", f"the loss was {seen.loss}", weights_hit=weights_hit, can_recover=recovers)
@@ -106,7 +106,7 @@ class Monitor:
             self._report(seen, "forward", f"the buffer {seen.bad_buffer} was not finite")
         elif not follows_bad:
             self._sound_step(seen)
-        session.patient = None
+        session.live = None
         session.updates += seen.weights_are_sound is not None
         is_healed = session.has_healed(number)
         self._awaits_update = follows_bad or (is_bad and not is_healed)
@@ -115,7 +115,7 @@ class Monitor:
             self._note_update(seen.weights_are_sound or is_healed, was_made)
         session.end_step()
 
-    def _unscaled(self, seen: Seen) -> Seen:
+    def _unscaled(self, seen: StepReading) -> StepReading:
         """A guess. It changes only what is shown, and leaves it to the update to say whether an overflow did harm."""
         self._own_scale = None
         if seen.factors is None or seen.loss_scale is not None:
@@ -131,7 +131,7 @@ class Monitor:
         self._own_scale = scale
         return replace(seen, loss=loss, gradient_norm=seen.gradient_norm and seen.gradient_norm / scale)
 
-    def _keep_state(self, seen: Seen, is_at_risk: bool) -> None:
+    def _keep_state(self, seen: StepReading, is_at_risk: bool) -> None:
         stopping = self.session.stopping
         if seen.state_before is None or not stopping.weights_finite:
             return
@@ -156,8 +156,8 @@ class Monitor:
     def after_update(self, weights_are_sound: bool, weights_moved: bool = False) -> None:
         """For an update outside the step. May raise the stop."""
         if self.pending is not None and not weights_are_sound:
-            (lab, sighting), self.pending = self.pending, None
-            self.session.diagnose(lab, replace(sighting, weights_hit=True))
+            (recorded, symptom), self.pending = self.pending, None
+            self.session.diagnose(recorded, replace(symptom, weights_hit=True))
         # After the diagnosis, which a run that is known to be dead does not get.
         self._note_update(weights_are_sound, weights_moved or not self._awaits_update)
 
@@ -169,8 +169,8 @@ class Monitor:
         if not weights_are_sound and self.pending is None and session.finding is None:
             session.stopping.measured(self._model, False)
             what = "the update left a weight that is not finite"
-            sighting = Sighting(session.steps - 1, session.updates, "update", what, site(), True, update_site=site())
-            session.diagnose(OpListLab(self._framework, Step(), session.updates, site()), sighting)
+            symptom = Symptom(session.steps - 1, session.updates, "update", what, site(), True, update_site=site())
+            session.diagnose(OpListRecordedStep(self._framework, Step(), session.updates, site()), symptom)
         self.after_update(weights_are_sound, weights_moved)
         session.updates += 1
 
@@ -178,25 +178,23 @@ class Monitor:
         if self.pending is not None:
             self.session.note_unused(self.pending[1].step)
 
-    def _suspect(
-        self, seen: Seen, phase: str, what: str, by_gradients: bool = False, **details: Any
-    ) -> tuple[OpListLab, Sighting]:
+    def _bad_step(
+        self, seen: StepReading, phase: str, what: str, by_gradients: bool = False, **details: Any
+    ) -> tuple[OpListRecordedStep, Symptom]:
         session, step, site = self.session, seen.record(by_gradients), seen.site()
         step.gradient_ceiling = details.pop("gradient_ceiling", None)
-        sighting = Sighting(
-            session.steps - 1, session.updates, phase, what, site, False, seen.loss, step.is_approximate
-        )
-        sighting = replace(sighting, update_site=seen.update_site(), **details)
-        return OpListLab(self._framework, step, session.updates, site), sighting
+        symptom = Symptom(session.steps - 1, session.updates, phase, what, site, False, seen.loss, step.is_approximate)
+        symptom = replace(symptom, update_site=seen.update_site(), **details)
+        return OpListRecordedStep(self._framework, step, session.updates, site), symptom
 
-    def _report(self, seen: Seen, phase: str, what: str, by_gradients: bool = False, **details: Any) -> None:
+    def _report(self, seen: StepReading, phase: str, what: str, by_gradients: bool = False, **details: Any) -> None:
         self.pending = None
         if self.session.wants_diagnosis or (details.get("weights_hit") and self.session.wants_fatal_diagnosis):
-            self.session.diagnose(*self._suspect(seen, phase, what, by_gradients, **details))
+            self.session.diagnose(*self._bad_step(seen, phase, what, by_gradients, **details))
         else:
             self.session.count_bad_step(self.session.steps - 1)
 
-    def _bad_gradients(self, seen: Seen, weights_hit: bool) -> None:
+    def _bad_gradients(self, seen: StepReading, weights_hit: bool) -> None:
         what = "a gradient was not finite"
         # A loss scaler halves its scale at each overflow, so one that has come down to 1 has tried them all.
         has_sunk = seen.loss_scale is not None and seen.loss_scale <= 1
@@ -207,24 +205,26 @@ class Monitor:
             self.session.skipped_steps += 1
         elif seen.weights_are_sound:
             self.session.note_discarded(self.session.steps - 1)
-        elif seen.patient is not None and self._own_scale is None:  # a scaler must see its overflow, to come down
+        elif seen.live is not None and self._own_scale is None:  # a scaler must see its overflow, to come down
             self._report(seen, "backward", what, by_gradients=True)
         elif self.pending is None:
-            self.pending = self._suspect(seen, "backward", what, by_gradients=True)
+            self.pending = self._bad_step(seen, "backward", what, by_gradients=True)
 
-    def _sound_step(self, seen: Seen) -> None:
+    def _sound_step(self, seen: StepReading) -> None:
         session, norm = self.session, seen.gradient_norm
         if self.pending is not None:
             session.note_discarded(self.pending[1].step)
             self.pending = None
         if session.finding is not None or not session.experiments_allowed:
             return
-        if norm is not None and self._scrutiny.leaps.gradient_leaps(session.steps - 1, norm, seen.loss):
+        if norm is not None and self._spot_checks.spikes.gradient_spikes(session.steps - 1, norm, seen.loss):
             ceiling = norm * (seen.loss_scale or self._own_scale or 1) / spot_checks.REPEATED_WITHIN
             what = f"the gradient norm leapt to {norm:.3g}"
-            self._scrutiny.examine_gradient_leap(*self._suspect(seen, "backward", what, True, gradient_ceiling=ceiling))
-        if self._scrutiny.audit_is_due:
-            self._scrutiny.audit(*self._suspect(seen, "forward", spot_checks.DISAGREEMENT))
+            self._spot_checks.examine_gradient_spike(
+                *self._bad_step(seen, "backward", what, True, gradient_ceiling=ceiling)
+            )
+        if self._spot_checks.audit_is_due:
+            self._spot_checks.audit(*self._bad_step(seen, "forward", spot_checks.DISAGREEMENT))
 
 
 def _random_mark(environment: dict[str, Any]) -> str:

@@ -36,10 +36,10 @@ _FORMATS = (
 
 
 def install(session: Session) -> None:
-    probe, guest = _Probe(session), session.guest
+    probe, patcher = _Probe(session), session.patcher
 
     def patch(owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
-        guest.wrap(owner, name, wrap)
+        patcher.wrap(owner, name, wrap)
         getattr(owner, name).autograph_info__ = None  # AutoGraph must not rewrite it
 
     patch(internals.pywrap_tf_session, "TF_GraphToFunction_wrapper", probe.function_made)
@@ -48,13 +48,13 @@ def install(session: Session) -> None:
     patch(internals.gradients_util, "_MaybeCompile", probe.symbolic_derivative)
     register = internals.pywrap_tfe.TFE_Py_RegisterGradientFunction
     register(probe.derivative(backprop._gradient_function))
-    guest.on_leaving(lambda: register(backprop._gradient_function))
+    patcher.on_leaving(lambda: register(backprop._gradient_function))
     patch(tf.GradientTape, "__enter__", probe.tape_opening)
     patch(tf.GradientTape, "__exit__", probe.tape_closing)
     patch(tf.GradientTape, "gradient", probe.gradient)
     # TensorFlow's own debugging tools replace the second by a function that calls the first.
     patch(execute, "quick_execute", probe.execution)
-    guest.replace(execute, "execute", execute.quick_execute)
+    patcher.replace(execute, "execute", execute.quick_execute)
 
     def patch_any(owner: Any, wrap: Callable[[Function], Function], *names: str) -> None:
         for name in (name for name in names if hasattr(owner, name)):
@@ -71,12 +71,12 @@ def install(session: Session) -> None:
             patch_any(owner, probe.loading_new, "load_model", "load_model_from_hdf5")
 
     for module in (*_MODELS, *_FORMATS):
-        when_imported(module, partial(probe.guarded, patch_keras), guest)
+        when_imported(module, partial(probe.guarded, patch_keras), patcher)
     patch_any(tf.train.Checkpoint, probe.saving, "save", "write", "_write")
     patch_any(tf.train.Checkpoint, probe.loading, "restore", "read")
     patch_any(tf.saved_model, probe.saving, "save")
-    guest.follow(probe.forked, probe.finish)
-    for name, graph in internals.functions_traced_so_far() if guest.is_temporary else ():
+    patcher.follow(probe.forked, probe.finish)
+    for name, graph in internals.functions_traced_so_far() if patcher.is_temporary else ():
         notes.by_function[name] = notes.notes_of(graph)
     if session.settings.seed is not None:
         tf.random.set_seed(session.settings.seed)
@@ -290,5 +290,5 @@ class _Probe:
         self.guarded(self.watch.finish)
         self.session.finish()
         self.watch = steps.Watch(self.session)  # lets go of every tensor
-        if self.session.guest.is_temporary:
+        if self.session.patcher.is_temporary:
             self._listen_if_wanted()

@@ -40,10 +40,10 @@ _CONTENT_NAMES, _TARGET_NAMES = ("obj", "tensors", "state_dict"), ("f", "filenam
 
 
 def install(session: Session) -> None:
-    probe, guest = _Probe(session), session.guest
+    probe, patcher = _Probe(session), session.patcher
     probe.patch(nn.Module, "__call__", probe.module_call)
     probe.patch(nn.utils.stateless, "_functional_call", probe.functional_call)
-    probe.patch(*compat.backward_patch_point(guest), probe.backward)
+    probe.patch(*compat.backward_patch_point(patcher), probe.backward)
     probe.patch(torch.Tensor, "backward", probe.unrecorded)  # only spares it the detour through the tape's mode
     probe.patch(torch.optim.Optimizer, "_patch_step_function", probe.optimizer_made)
     probe.patch(torch.optim.Optimizer, "load_state_dict", probe.state_loading)
@@ -55,19 +55,21 @@ def install(session: Session) -> None:
     probe.patch(torch, "compile", probe.compiler)
     probe.patch(nn.Module, "load_state_dict", probe.module_loading)
     for name, (savers, loaders) in _CHECKPOINT_FUNCTIONS.items():
-        when_imported(name, functools.partial(probe.follow_checkpoints, savers, loaders), guest)
+        when_imported(name, functools.partial(probe.follow_checkpoints, savers, loaders), patcher)
     probe.patch(torch.utils.data._utils.worker, "_worker_loop", probe.loader_worker)
     if not session.settings.heal:
         probe.patch(internals.BatchFetcher, "fetch", probe.fetching)
-    guest.replace(torch.overrides, "has_torch_function", _OverrideTest(probe.tape, torch.overrides.has_torch_function))
-    guest.on_leaving(internals.scripts_as(torch.overrides.has_torch_function, "aten::has_torch_function"))
+    patcher.replace(
+        torch.overrides, "has_torch_function", _OverrideTest(probe.tape, torch.overrides.has_torch_function)
+    )
+    patcher.on_leaving(internals.scripts_as(torch.overrides.has_torch_function, "aten::has_torch_function"))
     apply = _wrapped(compat.unbound_apply(), probe.function_apply)
-    guest.replace(torch.autograd.Function, "apply", classmethod(compat.picklable_apply(apply)))
-    legacy.show_indexing_to_modes(guest, compat.with_function_modes, compat.never_compile)
+    patcher.replace(torch.autograd.Function, "apply", classmethod(compat.picklable_apply(apply)))
+    legacy.show_indexing_to_modes(patcher, compat.with_function_modes, compat.never_compile)
     if torch.distributed.is_available():
-        distributed_internals.on_receipt(probe.tape.note_received, guest)
-    guest.follow(probe.forked, probe.finish, trampoline="handle_torch_function")
-    if guest.is_temporary:
+        distributed_internals.on_receipt(probe.tape.note_received, patcher)
+    patcher.follow(probe.forked, probe.finish, trampoline="handle_torch_function")
+    if patcher.is_temporary:
         probe.adopt_optimizers()
     if session.settings.seed is not None:
         torch.manual_seed(session.settings.seed)
@@ -126,10 +128,10 @@ class _Probe:
         self.tape = Tape(self._fail)
         self.watch = Watch(session, self.tape, self.guarded)
         self._adopted: weakref.WeakSet[Any] = weakref.WeakSet()
-        session.guest.on_leaving(self.release_optimizers)  # the last thing undone
+        session.patcher.on_leaving(self.release_optimizers)  # the last thing undone
 
     def patch(self, owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
-        self.session.guest.replace(owner, name, _wrapped(getattr(owner, name), wrap))
+        self.session.patcher.replace(owner, name, _wrapped(getattr(owner, name), wrap))
 
     def adopt_optimizers(self) -> None:
         """Those that an earlier cell made. A scheduler's wrapper holds on to the `step` that it first found."""

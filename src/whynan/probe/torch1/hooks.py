@@ -22,17 +22,17 @@ _wrappers: list[NativeFunction] = []
 
 
 def install(session: Session) -> None:
-    probe, guest = _Probe(session), session.guest
+    probe, patcher = _Probe(session), session.patcher
     probe.overhear_kernels()
-    guest.wrap(nn.Module, "__call__", probe.module_call)
-    guest.wrap(torch.autograd, "backward", probe.backward)
-    guest.wrap(torch.optim.Optimizer, "_hook_for_profile", probe.optimizer_made)
-    guest.wrap(torch.optim.Optimizer, "zero_grad", probe.unrecorded)
-    guest.wrap(torch.cuda.amp.GradScaler, "scale", partial(probe.preceded_by, probe.loss_scaled))
-    guest.wrap(torch, "save", probe.save)
-    guest.wrap(torch, "load", partial(probe.preceded_by, probe.loading))
-    guest.wrap(nn.Module, "load_state_dict", partial(probe.preceded_by, probe.loading_into))
-    guest.follow(probe.forked, probe.finish)
+    patcher.wrap(nn.Module, "__call__", probe.module_call)
+    patcher.wrap(torch.autograd, "backward", probe.backward)
+    patcher.wrap(torch.optim.Optimizer, "_hook_for_profile", probe.optimizer_made)
+    patcher.wrap(torch.optim.Optimizer, "zero_grad", probe.unrecorded)
+    patcher.wrap(torch.cuda.amp.GradScaler, "scale", partial(probe.preceded_by, probe.loss_scaled))
+    patcher.wrap(torch, "save", probe.save)
+    patcher.wrap(torch, "load", partial(probe.preceded_by, probe.loading))
+    patcher.wrap(nn.Module, "load_state_dict", partial(probe.preceded_by, probe.loading_into))
+    patcher.follow(probe.forked, probe.finish)
     if session.settings.seed is not None:
         torch.manual_seed(session.settings.seed)
         process.seed_generators(session.settings.seed)
@@ -44,16 +44,16 @@ class _Probe:
 
     def __init__(self, session: Session) -> None:
         self.session, self.tape = session, Tape(session.fail, lambda *seen: self.watch.scalar_inspected(*seen))
-        self.ear = self.tape.ear
+        self.dispatcher = self.tape.dispatcher
         self.watch: Watch = Watch(session, self.tape)
         self._in_backward = False
         self._updating: set[int] = set()
 
     def _guarded(self, check: Function, *args: Any) -> Any:
-        if not self.tape.on or not self.session.active or isinstance(self.ear.listener, Replay):
+        if not self.tape.on or not self.session.active or isinstance(self.dispatcher.listener, Replay):
             return None
         try:
-            with self.ear.lent_to(None):
+            with self.dispatcher.lent_to(None):
                 return None if internals.is_being_compiled() else check(*args)
         except Exception as error:
             self.tape.on = False
@@ -61,28 +61,31 @@ class _Probe:
             return None
 
     def _refuse_in_replay(self) -> None:
-        if isinstance(self.ear.listener, Replay):
+        if isinstance(self.dispatcher.listener, Replay):
             raise NotRun("the step trains inside a module's forward pass")
 
     def overhear_kernels(self) -> None:
-        guest, ear, wrappers = self.session.guest, self.ear, {}
+        patcher, dispatcher, wrappers = self.session.patcher, self.dispatcher, {}
         for owner, name, native in list(internals.native_functions()):
             if native not in wrappers:
-                wrappers[native] = NativeFunction(ear, native)
+                wrappers[native] = NativeFunction(dispatcher, native)
                 internals.introduce_to_compilers(wrappers[native], native)
-            guest.replace(owner, name, wrappers[native])
+            patcher.replace(owner, name, wrappers[native])
         _wrappers.extend(wrappers.values())
         for name in internals.tensor_methods():
-            guest.wrap(Tensor, name, partial(overheard, ear, name))
+            patcher.wrap(Tensor, name, partial(overheard, dispatcher, name))
             method = getattr(Tensor, name)
             method.__module__, method.__qualname__ = "torch", f"Tensor.{name}"  # where pickle will look
         self._overhear_indexing()
         for name in ("data", "T"):
             field = getattr(Tensor, name)
-            read, write = overheard(ear, name, field.__get__), overheard(ear, f"set_{name}_", field.__set__)
-            guest.replace(Tensor, name, property(read, write))
-        guest.wrap(torch.autograd, "grad", partial(overheard, ear, "grad"))
-        guest.replace(torch.autograd.Function, "apply", FunctionApply(ear, internals.function_apply()))
+            read, write = (
+                overheard(dispatcher, name, field.__get__),
+                overheard(dispatcher, f"set_{name}_", field.__set__),
+            )
+            patcher.replace(Tensor, name, property(read, write))
+        patcher.wrap(torch.autograd, "grad", partial(overheard, dispatcher, "grad"))
+        patcher.replace(torch.autograd.Function, "apply", FunctionApply(dispatcher, internals.function_apply()))
 
     def _overhear_indexing(self) -> None:
         def subclassed(kind: type[Tensor], /, **kwargs: Any) -> None:
@@ -90,13 +93,13 @@ class _Probe:
             internals.keep_from_being_sequence(kind)
 
         internals.keep_from_being_sequence(Tensor)  # raises while nothing has changed, if it cannot be done
-        self.session.guest.wrap(Tensor, "__getitem__", partial(overheard, self.ear, "__getitem__"))
-        self.session.guest.replace(Tensor, "__init_subclass__", classmethod(subclassed))
+        self.session.patcher.wrap(Tensor, "__getitem__", partial(overheard, self.dispatcher, "__getitem__"))
+        self.session.patcher.replace(Tensor, "__init_subclass__", classmethod(subclassed))
         internals.keep_from_being_sequence(Tensor)
 
     def module_call(self, original: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            listener = self.ear.listener
+            listener = self.dispatcher.listener
             return original(*args, **kwargs) if listener is None else listener.module(original, args, kwargs)
 
         return call
@@ -120,7 +123,7 @@ class _Probe:
             check = partial(self._guarded, self.watch.after_backward, roots, seeds, retain_graph or create_graph)
             self._in_backward = True
             try:
-                with self.ear.lent_to(None):
+                with self.dispatcher.lent_to(None):
                     run()
             except RuntimeError as error:
                 if "nan values" in str(error):
@@ -143,17 +146,17 @@ class _Probe:
         self.watch.optimizers.add(optimizer)
         kind = type(optimizer)
         if not isinstance(kind.step, WatchedMethod):
-            self.session.guest.replace(kind, "step", WatchedMethod(kind.step, self.optimizer_step(kind.step)))
+            self.session.patcher.replace(kind, "step", WatchedMethod(kind.step, self.optimizer_step(kind.step)))
 
     def optimizer_step(self, original: Function) -> Function:
         def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             self._refuse_in_replay()
             if id(optimizer) in self._updating:  # a subclass calls its parent's
                 return original(optimizer, *args, **kwargs)
-            closure, listener = args[0] if args else kwargs.get("closure"), self.ear.listener
+            closure, listener = args[0] if args else kwargs.get("closure"), self.dispatcher.listener
 
             def watched_closure() -> Any:
-                with self.ear.lent_to(listener):
+                with self.dispatcher.lent_to(listener):
                     loss = closure()  # type: ignore[misc]
                 self._guarded(self.watch.before_update, optimizer)
                 return loss
@@ -166,7 +169,7 @@ class _Probe:
                 kwargs["closure"] = watched_closure
             self._updating.add(id(optimizer))
             try:
-                with self.ear.lent_to(None):
+                with self.dispatcher.lent_to(None):
                     result = original(optimizer, *args, **kwargs)
             finally:
                 self._updating.discard(id(optimizer))
@@ -177,7 +180,7 @@ class _Probe:
 
     def unrecorded(self, original: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            with self.ear.lent_to(None):
+            with self.dispatcher.lent_to(None):
                 return original(*args, **kwargs)
 
         return call

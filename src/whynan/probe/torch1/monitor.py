@@ -15,13 +15,13 @@ from ..core.base import machine
 from ..core.base.locations import Where
 from ..core.base.stop_policy import AT_FINDING
 from ..core.detect.overflows import Overflows
-from ..core.detect.symptom import Sighting
+from ..core.detect.symptom import Symptom
 from ..core.diagnose.facts import Fix
 from ..core.record.history import Reading
 from ..core.session import Session
 from ..oplist.stop.models import Model, Models
 from .base import internals, measure
-from .diagnose.recorded_step import WholeStepLab
+from .diagnose.recorded_step import Torch1RecordedStep
 from .record.tape import Call, Step, Tape
 from .stop.checkpoints import Checkpoints
 from .stop.training_state import State, weights_of
@@ -30,7 +30,7 @@ _UPGRADE = (
     "Upgrade to PyTorch 2.0 or later. whynan then also checks the device op by op, tries fixes at the guilty line, "
     "saves a capsule, heals the run, and compares the ranks of a job."
 )
-_SECONDS_LEFT_TO_GUILTY_RANK = 10.0
+_SECONDS_LEFT_TO_FAULTY_RANK = 10.0
 
 
 class Watch:
@@ -41,7 +41,7 @@ class Watch:
 
     def restart(self) -> None:
         # Bad gradients under a finite loss. They do harm only if an update takes them: the script may skip it.
-        self._pending: tuple[WholeStepLab, Sighting] | None = None
+        self._pending: tuple[Torch1RecordedStep, Symptom] | None = None
         self._overflows = Overflows()
         self._scaling: tuple[Any, Tensor] | None = None
         # By id: each weight, its norm when last read, and whether it was bad when first read.
@@ -77,8 +77,8 @@ class Watch:
             return
         self._inspected = call.order
         if session.finding is None:
-            suspect = self._suspect(Step([value], [None]), "forward", f"the loss was {loss}", call.where, loss)
-            self._report(*suspect, step=session.steps)
+            bad_step = self._bad_step(Step([value], [None]), "forward", f"the loss was {loss}", call.where, loss)
+            self._report(*bad_step, step=session.steps)
 
     def before_backward(self) -> None:
         """Bad gradients that are still there belong to an update that is being accumulated."""
@@ -130,11 +130,11 @@ class Watch:
             session.stopping.rescue.snapshot(self._read_state, session.updates)
 
         if not math.isfinite(loss or 0):
-            suspect = self._suspect(step, "forward", f"the loss was {loss}", where, loss)
-            self._report(*suspect, can_recover=math.isfinite(gradient_norm))
+            bad_step = self._bad_step(step, "forward", f"the loss was {loss}", where, loss)
+            self._report(*bad_step, can_recover=math.isfinite(gradient_norm))
         elif not math.isfinite(gradient_norm):
-            suspect = self._suspect(step, "backward", "a gradient was not finite", where, loss)
-            self._bad_gradients(*suspect, scale if scaler else None, raised)
+            bad_step = self._bad_step(step, "backward", "a gradient was not finite", where, loss)
+            self._bad_gradients(*bad_step, scale if scaler else None, raised)
         else:
             self._gradients_sound()
             self._learn_loss_places(step)
@@ -143,23 +143,23 @@ class Watch:
                 call.forget()
         session.end_step()
 
-    def _bad_gradients(self, lab: WholeStepLab, sighting: Sighting, scale: float | None, raised: bool) -> None:
+    def _bad_gradients(self, recorded: Torch1RecordedStep, symptom: Symptom, scale: float | None, raised: bool) -> None:
         if raised:
-            self._report(lab, sighting)
+            self._report(recorded, symptom)
         elif not self._session.stopping.weights_finite:
-            self._session.count_bad_step(sighting.step)
-        elif self._overflows.is_suspicious(scale) and self._is_more_than_overflow(lab, scale):
-            self._report(lab, sighting)
+            self._session.count_bad_step(symptom.step)
+        elif self._overflows.is_suspicious(scale) and self._is_more_than_overflow(recorded, scale):
+            self._report(recorded, symptom)
         elif scale is not None:
             self._session.skipped_steps += 1
         elif self._pending is None:
-            lab.step.weights_then = {id(weight): weight.detach().clone() for weight in self._updated_by_hand}
-            self._pending = lab, sighting
+            recorded.step.weights_then = {id(weight): weight.detach().clone() for weight in self._updated_by_hand}
+            self._pending = recorded, symptom
 
-    def _is_more_than_overflow(self, lab: WholeStepLab, scale: float | None) -> bool:
+    def _is_more_than_overflow(self, recorded: Torch1RecordedStep, scale: float | None) -> bool:
         """A replay has no GradScaler's scale, so it fails only where no scale would help."""
         is_worth_replay = scale is not None and self._session.experiments_allowed and self._session.wants_diagnosis
-        return self._overflows.is_hopeless(scale) or (is_worth_replay and lab.fails_again())
+        return self._overflows.is_hopeless(scale) or (is_worth_replay and recorded.fails_again())
 
     def _follow(self, step: Step, weights: list[Tensor]) -> None:
         if weights:
@@ -225,7 +225,7 @@ class Watch:
         try:
             if self._session.finding is None or (self._pending is not None and self._session.wants_fatal_diagnosis):
                 what, where = "an update left a weight that is not finite", self._tape.last_update
-                self._report(*(self._pending or self._suspect(Step([], []), "update", what, where)), weights_hit=True)
+                self._report(*(self._pending or self._bad_step(Step([], []), "update", what, where)), weights_hit=True)
         finally:  # a stop may have put them back
             self._session.stopping.measured(self._model_of(weights), measure.are_finite(weights))
 
@@ -234,44 +234,46 @@ class Watch:
 
     def _weigh(self, weights: list[Tensor]) -> bool:
         """Whether one that was finite no longer is."""
-        is_spoiled = False
+        is_corrupted = False
         for weight, norm in zip(weights, measure.read([], weights)[1]):
             _, before, from_start = self._weights[id(weight)] if self._is_known(weight) else (None, norm, None)
-            is_spoiled = is_spoiled or (math.isfinite(before) and not math.isfinite(norm))
+            is_corrupted = is_corrupted or (math.isfinite(before) and not math.isfinite(norm))
             from_start = not math.isfinite(norm) if from_start is None else from_start
             self._weights[id(weight)] = weakref.ref(weight), norm, from_start
-        return is_spoiled
+        return is_corrupted
 
-    def _suspect(
+    def _bad_step(
         self, step: Step, phase: str, what: str, where: Where, loss: float | None = None
-    ) -> tuple[WholeStepLab, Sighting]:
+    ) -> tuple[Torch1RecordedStep, Symptom]:
         session = self._session
-        lab = WholeStepLab(self._tape.ear, step, {key: kept[2] for key, kept in self._weights.items()})
+        recorded = Torch1RecordedStep(
+            self._tape.dispatcher, step, {key: kept[2] for key, kept in self._weights.items()}
+        )
         number, update_site = session.steps - 1, self._tape.last_update.site
-        return lab, Sighting(number, session.updates, phase, what, where.site, False, loss, update_site=update_site)
+        return recorded, Symptom(number, session.updates, phase, what, where.site, False, loss, update_site=update_site)
 
-    def _report(self, lab: WholeStepLab, sighting: Sighting, is_fatal: bool = False, **details: Any) -> None:
+    def _report(self, recorded: Torch1RecordedStep, symptom: Symptom, is_fatal: bool = False, **details: Any) -> None:
         session, self._pending = self._session, None
         distributed = torch.distributed
         rank = distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
-        may_be_innocent = rank is not None and sighting.phase == "backward" and session.finding is None
+        may_be_innocent = rank is not None and symptom.phase == "backward" and session.finding is None
         stops_here = session.settings.stop == AT_FINDING
-        if may_be_innocent and stops_here and session.experiments_allowed and not lab.fails_again():
-            time.sleep(_SECONDS_LEFT_TO_GUILTY_RANK)  # a launcher ends every rank when one exits
+        if may_be_innocent and stops_here and session.experiments_allowed and not recorded.fails_again():
+            time.sleep(_SECONDS_LEFT_TO_FAULTY_RANK)  # a launcher ends every rank when one exits
 
         def amend(finding: dict[str, Any]) -> None:
             finding["fixes"].append(asdict(Fix(_UPGRADE)))
-            if lab.origin is not None:
+            if recorded.origin is not None:
                 finding["rank"] = rank
-            if finding["cause"] == "backend" and lab.met_singularity:
+            if finding["cause"] == "backend" and recorded.met_singularity:
                 finding["cause"] = "unknown"
                 finding["summary"] += " It meets a singularity, where ordinary rounding can make that difference."
 
         if is_fatal and session.wants_fatal_diagnosis:
-            session.count_bad_step(sighting.step)
-            session.diagnose_fatal(lab, replace(sighting, **details), amend)
+            session.count_bad_step(symptom.step)
+            session.diagnose_fatal(recorded, replace(symptom, **details), amend)
         else:
-            session.diagnose(lab, replace(sighting, **details), amend)
+            session.diagnose(recorded, replace(symptom, **details), amend)
 
     def _learning_rate(self) -> float | None:
         rates = [group.get("lr") for optimizer in self.optimizers for group in optimizer.param_groups]

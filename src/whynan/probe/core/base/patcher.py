@@ -59,7 +59,7 @@ def _picklable(owner: Any, name: str, value: Any, before: Any) -> Any:
     return value
 
 
-class Guest:
+class Patcher:
     """A temporary guest leaves when a `with` block ends. Any other stays until the process does."""
 
     def __init__(self, is_temporary: bool = False) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .schedule import CONFIRMING_RUNS
 
-# Bad cells spoil a few words. A wrong kernel that writes or reads them spoils many.
+# Bad cells corrupt a few words. A wrong kernel that writes or reads them corrupts many.
 _SHARE_OF_BAD_CELLS = 0.01
 _CARD_FIXES = (
     "Return the card to stock core and memory clocks, undo any undervolting, and test again.",
@@ -41,7 +41,7 @@ _NOT_PROVEN = (
 
 @dataclass(frozen=True)
 class _Sign:
-    """Of several signs, that of the lowest rank decides: a flaky card or a bad link spoils other checks too."""
+    """Of several signs, that of the lowest rank decides: a flaky card or a bad link corrupts other checks too."""
 
     rank: int
     cause: str

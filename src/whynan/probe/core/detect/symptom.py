@@ -8,7 +8,7 @@ from ..base.locations import Site
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Symptom:
     step: int
     updates: int
     phase: str

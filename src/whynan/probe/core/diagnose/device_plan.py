@@ -4,162 +4,166 @@ from __future__ import annotations
 
 from ..base.errors import NotRun
 from ..replay.changes import AsItWas, OnCpu, Uncompiled
-from ..replay.results import Trial
+from ..replay.results import OpCheck
 from ..trace.failure_kinds import Kind
 from ..trace.graph import Op, Value
 from .facts import AUDIT, CPU, FINITE, NONFINITE, NOT_RUN, OP_ON_CPU, OP_ON_DEVICE, REPEAT, REPLAY, UNCOMPILED
-from .runner import Bench
+from .runner import ExperimentRunner
 
 # Shares of the time that is left. A fault that comes and goes is rare on a CPU, so there the search is short.
 _CPU_SHARE = 0.25
 _AUDIT_SHARE = 0.3
-_HUNT_SHARE = 0.5
-_MOST_HUNTS = {"cpu": 10, "accelerator": 3000}
+_SEARCH_SHARE = 0.5
+_MOST_SEARCHES = {"cpu": 10, "accelerator": 3000}
 _COMPILED_REPEATS = 3
 
 
-def examine_device(bench: Bench) -> None:
-    facts = bench.facts
+def examine_device(runner: ExperimentRunner) -> None:
+    facts = runner.facts
     try:
-        facts.device = bench.lab.accelerator()
+        facts.device = runner.recorded.accelerator()
     except NotRun:
         return
-    _try_origin(bench)
+    _try_origin(runner)
     if facts.device and (facts.origin or facts.outcome(REPLAY) == NONFINITE):
-        with bench.within(_CPU_SHARE):  # a step that fills a GPU takes a CPU minutes
-            bench.experiment(CPU, "replaying on the CPU", OnCpu())
+        with runner.within(_CPU_SHARE):  # a step that fills a GPU takes a CPU minutes
+            runner.experiment(CPU, "replaying on the CPU", OnCpu())
         if (
-            facts.trial
-            and facts.trial.comes_and_goes
-            and not facts.trial.op.is_transfer
+            facts.op_check
+            and facts.op_check.comes_and_goes
+            and not facts.op_check.op.is_transfer
             and facts.outcome(CPU) == NONFINITE
         ):
             # The device did slip in our trace, but the step fails without it. That is the fault to explain.
-            facts.side_fault, facts.trial = facts.trial, None
-            bench.trace(OnCpu())
+            facts.side_fault, facts.op_check = facts.op_check, None
+            runner.trace(OnCpu())
     if facts.origin is None and facts.outcome(REPLAY) == NONFINITE:
-        _try_uncompiled(bench)
+        _try_uncompiled(runner)
     if facts.device and not facts.has_faulty_op and facts.outcome(REPLAY) != NOT_RUN:
-        audit(bench)
+        audit(runner)
     # A step that failed in one replay and not in another has a fault that comes and goes, too.
     is_erratic = facts.device and facts.origin is None and facts.outcome(REPLAY) == NONFINITE and not facts.miscompiled
     if (facts.outcome(REPLAY) == FINITE or is_erratic) and not facts.has_faulty_op:
-        _hunt(bench)
-    try_other_kernels(bench)
+        _find_flaky_op(runner)
+    try_other_kernels(runner)
 
 
-def _try_origin(bench: Bench) -> None:
-    origin, breakage = bench.facts.origin, bench.facts.breakage
-    if origin and origin.op and breakage and breakage.kind not in (Kind.UNINITIALISED, Kind.WRITTEN):
-        _try_op(bench, origin.op)
+def _try_origin(runner: ExperimentRunner) -> None:
+    origin, failure = runner.facts.origin, runner.facts.failure
+    if origin and origin.op and failure and failure.kind not in (Kind.UNINITIALISED, Kind.WRITTEN):
+        _try_op(runner, origin.op)
     elif origin and origin.given and origin.value.on_accelerator:
-        _try_upload(bench, origin.value)
+        _try_upload(runner, origin.value)
 
 
-def _try_upload(bench: Bench, value: Value) -> None:
+def _try_upload(runner: ExperimentRunner, value: Value) -> None:
     """A bad weight or input on a device may have been sound when it left the host."""
     try:
-        trial = bench.do("copying known values to the device", lambda: bench.lab.try_upload(value))
+        op_check = runner.do("copying known values to the device", lambda: runner.recorded.try_upload(value))
     except NotRun as reason:
-        bench.record("upload", NOT_RUN, str(reason))
+        runner.record("upload", NOT_RUN, str(reason))
         return
-    if trial.is_faulty:
-        bench.facts.trial = trial
-        _record_trial(bench, trial)
+    if op_check.is_faulty:
+        runner.facts.op_check = op_check
+        _record_op_check(runner, op_check)
     else:
-        bench.record("upload", FINITE, f"known values arrived whole {trial.runs} times")
+        runner.record("upload", FINITE, f"known values arrived whole {op_check.runs} times")
 
 
-def _try_op(bench: Bench, op: Op) -> None:
+def _try_op(runner: ExperimentRunner, op: Op) -> None:
     try:
-        trial = bench.do(f"running {op.name} again on the same inputs", lambda: bench.lab.try_op(op))
+        op_check = runner.do(f"running {op.name} again on the same inputs", lambda: runner.recorded.try_op(op))
     except NotRun as reason:
-        if bench.facts.device:
-            bench.record(OP_ON_DEVICE, NOT_RUN, str(reason))
+        if runner.facts.device:
+            runner.record(OP_ON_DEVICE, NOT_RUN, str(reason))
         return
-    bench.facts.trial = trial
-    if bench.facts.device or trial.is_faulty:
-        _record_trial(bench, trial)
+    runner.facts.op_check = op_check
+    if runner.facts.device or op_check.is_faulty:
+        _record_op_check(runner, op_check)
 
 
-def _record_trial(bench: Bench, trial: Trial) -> None:
-    bench.forget(OP_ON_DEVICE, OP_ON_CPU)
-    detail = f"{trial.op.name}: broken in {trial.broken} of {trial.runs} runs on identical inputs"
-    bench.record(OP_ON_DEVICE, NONFINITE if trial.broken else FINITE, detail + f"; {trial.detail}" * bool(trial.detail))
-    if trial.cpu_sound is None:
-        bench.record(OP_ON_CPU, NOT_RUN, f"{trial.op.kernel} has no kernel for the CPU")
-    elif bench.facts.device:
-        bench.record(OP_ON_CPU, FINITE if trial.cpu_sound else NONFINITE, "the same op and inputs")
-    if trial.comes_and_goes:
-        outcome = NOT_RUN if trial.reads_stale_memory is None else NONFINITE if trial.reads_stale_memory else FINITE
-        detail = "the result follows what freed memory held" if trial.reads_stale_memory else "no effect"
-        bench.record("poisoned_memory", outcome, "" if outcome == NOT_RUN else detail)
+def _record_op_check(runner: ExperimentRunner, op_check: OpCheck) -> None:
+    runner.forget(OP_ON_DEVICE, OP_ON_CPU)
+    detail = f"{op_check.op.name}: broken in {op_check.broken} of {op_check.runs} runs on identical inputs"
+    runner.record(
+        OP_ON_DEVICE, NONFINITE if op_check.broken else FINITE, detail + f"; {op_check.detail}" * bool(op_check.detail)
+    )
+    if op_check.cpu_sound is None:
+        runner.record(OP_ON_CPU, NOT_RUN, f"{op_check.op.kernel} has no kernel for the CPU")
+    elif runner.facts.device:
+        runner.record(OP_ON_CPU, FINITE if op_check.cpu_sound else NONFINITE, "the same op and inputs")
+    if op_check.comes_and_goes:
+        outcome = (
+            NOT_RUN if op_check.reads_stale_memory is None else NONFINITE if op_check.reads_stale_memory else FINITE
+        )
+        detail = "the result follows what freed memory held" if op_check.reads_stale_memory else "no effect"
+        runner.record("poisoned_memory", outcome, "" if outcome == NOT_RUN else detail)
 
 
-def audit(bench: Bench) -> None:
-    seconds = bench.seconds_left * _AUDIT_SHARE
+def audit(runner: ExperimentRunner) -> None:
+    seconds = runner.seconds_left * _AUDIT_SHARE
     try:
-        result = bench.do("auditing each op against the CPU", lambda: bench.lab.audit(seconds))
+        result = runner.do("auditing each op against the CPU", lambda: runner.recorded.audit(seconds))
     except NotRun as reason:
-        bench.record(AUDIT, NOT_RUN, str(reason))
+        runner.record(AUDIT, NOT_RUN, str(reason))
         return
     skipped = f"; not checked: {', '.join(result.unchecked)}" * bool(result.unchecked)
     if result.wrong is None:
-        bench.record(AUDIT, FINITE if result.checked else NOT_RUN, f"{result.checked} ops agree with the CPU{skipped}")
+        runner.record(AUDIT, FINITE if result.checked else NOT_RUN, f"{result.checked} ops agree with the CPU{skipped}")
     else:
-        bench.record(AUDIT, NONFINITE, f"{result.wrong.name} disagrees with the CPU")
-        _try_op(bench, result.wrong)
+        runner.record(AUDIT, NONFINITE, f"{result.wrong.name} disagrees with the CPU")
+        _try_op(runner, result.wrong)
 
 
-def _hunt(bench: Bench) -> None:
-    seconds, most = bench.seconds_left * _HUNT_SHARE, _MOST_HUNTS["accelerator" if bench.facts.device else "cpu"]
+def _find_flaky_op(runner: ExperimentRunner) -> None:
+    seconds, most = runner.seconds_left * _SEARCH_SHARE, _MOST_SEARCHES["accelerator" if runner.facts.device else "cpu"]
     try:
-        op, replays = bench.do("repeating each op of the step", lambda: bench.lab.hunt(seconds, most))
+        op, replays = runner.do("repeating each op of the step", lambda: runner.recorded.find_flaky_op(seconds, most))
     except NotRun as reason:
-        bench.record(REPEAT, NOT_RUN, str(reason))
+        runner.record(REPEAT, NOT_RUN, str(reason))
         return
     if op is None:
-        bench.record(REPEAT, FINITE, f"every op gave the same result {replays} more times")
-        if bench.facts.device and bench.facts.same_loss:
-            bench.facts.lone_gradient = bench.lab.lone_gradient()
+        runner.record(REPEAT, FINITE, f"every op gave the same result {replays} more times")
+        if runner.facts.device and runner.facts.same_loss:
+            runner.facts.lone_gradient = runner.recorded.lone_gradient()
     else:
-        bench.record(REPEAT, NONFINITE, f"{op.name} gave two different results, within {replays} repeats")
-        _try_op(bench, op)
+        runner.record(REPEAT, NONFINITE, f"{op.name} gave two different results, within {replays} repeats")
+        _try_op(runner, op)
 
 
-def _try_uncompiled(bench: Bench) -> None:
-    if bench.lab.advise(Uncompiled()) is None:
+def _try_uncompiled(runner: ExperimentRunner) -> None:
+    if runner.recorded.advise(Uncompiled()) is None:
         return
-    outcome = bench.experiment(UNCOMPILED, "replaying uncompiled", Uncompiled())
+    outcome = runner.experiment(UNCOMPILED, "replaying uncompiled", Uncompiled())
     if outcome is None or not outcome.finite:
         return
     try:
         # Compiled code draws other random numbers, so the difference must hold for fresh ones as well.
         for seed in range(1, _COMPILED_REPEATS + 1):
-            compiled = bench.attempt("replaying compiled", AsItWas(seed))
-            if compiled.finite or not bench.attempt("replaying uncompiled", Uncompiled(seed)).finite:
-                bench.record("compiled", FINITE, "the difference does not hold with other random numbers")
+            compiled = runner.attempt("replaying compiled", AsItWas(seed))
+            if compiled.finite or not runner.attempt("replaying uncompiled", Uncompiled(seed)).finite:
+                runner.record("compiled", FINITE, "the difference does not hold with other random numbers")
                 return
-        bench.record("compiled", NONFINITE, f"{_COMPILED_REPEATS} more times")
-        bench.facts.miscompiled, bench.facts.compiled_site = True, bench.lab.compiled_site()
-        bench.facts.cured_loss = outcome.loss
-        bench.facts.miscompiled_op = bench.do("compiling the suspect ops one by one", bench.lab.miscompiled_op)
+        runner.record("compiled", NONFINITE, f"{_COMPILED_REPEATS} more times")
+        runner.facts.miscompiled, runner.facts.compiled_site = True, runner.recorded.compiled_site()
+        runner.facts.cured_loss = outcome.loss
+        runner.facts.miscompiled_op = runner.do("compiling the suspect ops one by one", runner.recorded.miscompiled_op)
     except NotRun as reason:
-        bench.record("compiled_ops" if bench.facts.miscompiled else "compiled", NOT_RUN, str(reason))
-    for name in bench.lab.optimisations() if bench.facts.miscompiled else ():
-        outcome = bench.experiment(f"{name}_off", f"replaying without {name}", Uncompiled(only=name))
+        runner.record("compiled_ops" if runner.facts.miscompiled else "compiled", NOT_RUN, str(reason))
+    for name in runner.recorded.optimisations() if runner.facts.miscompiled else ():
+        outcome = runner.experiment(f"{name}_off", f"replaying without {name}", Uncompiled(only=name))
         if outcome is not None and outcome.finite:
-            bench.facts.guilty_optimisation = name
+            runner.facts.faulty_optimisation = name
             return
 
 
-def try_other_kernels(bench: Bench) -> None:
-    facts = bench.facts
-    op = facts.guilty_op("backend")
-    if op is None or facts.miscompiled or (facts.trial and facts.trial.comes_and_goes):
+def try_other_kernels(runner: ExperimentRunner) -> None:
+    facts = runner.facts
+    op = facts.faulty_op("backend")
+    if op is None or facts.miscompiled or (facts.op_check and facts.op_check.comes_and_goes):
         return
-    for kernel in bench.lab.other_kernels(op):
-        outcome = bench.experiment(kernel.name, f"replaying with {kernel.name}", kernel)
+    for kernel in runner.recorded.other_kernels(op):
+        outcome = runner.experiment(kernel.name, f"replaying with {kernel.name}", kernel)
         if outcome is not None and outcome.finite:
             facts.curing_kernel, facts.cured_loss = kernel, outcome.loss
             return

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..base.locations import Site
-from ..detect.symptom import Sighting
+from ..detect.symptom import Symptom
 from ..record.history import Growth
 from ..replay.changes import OtherKernel
-from ..replay.results import Batch, Trial
-from ..trace.failure_kinds import SPREADS, Breakage, Kind
+from ..replay.results import Batch, OpCheck
+from ..trace.failure_kinds import SPREADS, Failure, Kind
 from ..trace.graph import LARGEST, Op
 from ..trace.origin import Origin
 from ..trace.random_draws import Draw
-from .faulty_rank import Ruling
+from .faulty_rank import FaultyRank
 
 FINITE, NONFINITE, NOT_RUN = "finite", "nonfinite", "not_run"
 TRACE, REPLAY, WITHOUT_SAMPLES, RESET_STATE = "trace", "replay", "without_samples", "reset_state"
@@ -57,10 +57,10 @@ class Fix:
 
 @dataclass
 class Facts:
-    sighting: Sighting
+    symptom: Symptom
     growth: Growth
     origin: Origin | None = None
-    breakage: Breakage | None = None
+    failure: Failure | None = None
     is_in_loss: bool = False
     is_in_loop: bool = False
     draw: Draw | None = None
@@ -78,46 +78,48 @@ class Facts:
     magnitudes: list[dict[str, Any]] = field(default_factory=list)
     worst_conditioned: Op | None = None
     device: str | None = None
-    trial: Trial | None = None
+    op_check: OpCheck | None = None
     # An op that proved faulty, in a step that fails for another reason.
-    side_fault: Trial | None = None
+    side_fault: OpCheck | None = None
     lone_gradient: Op | None = None
     curing_kernel: OtherKernel | None = None
     # The loss with that kernel, or uncompiled.
     cured_loss: float | None = None
     miscompiled: bool = False
-    guilty_optimisation: str | None = None
+    faulty_optimisation: str | None = None
     miscompiled_op: Op | None = None
     compiled_site: Site | None = None
-    # An earlier leap of the gradients or the weights that no replay repeated.
-    unexplained_leap: str | None = None
+    # An earlier spike of the gradients or the weights that no replay repeated.
+    unexplained_spike: str | None = None
     # In a job of several ranks: what they agreed on, and the collective that merges their gradients.
-    ruling: Ruling | None = None
+    faulty_rank: FaultyRank | None = None
     reduction: str = ""
     # In a process with several devices: a copy that arrives damaged, and a replica with its count of samples.
-    bad_link: Trial | None = None
+    bad_link: OpCheck | None = None
     thin_shard: tuple[int, int] | None = None
 
     @property
     def has_faulty_op(self) -> bool:
-        return self.trial is not None and self.trial.is_faulty
+        return self.op_check is not None and self.op_check.is_faulty
 
     @property
     def is_overflow_of_a_sum(self) -> bool:
-        return self.sighting.is_half_sum and self.growth.gradients.now >= LARGEST["float16"] / 10
+        return self.symptom.is_half_sum and self.growth.gradients.now >= LARGEST["float16"] / 10
 
     @property
     def is_spread_of_a_lone_sample(self) -> bool:
         """Then the size of the batch is at fault, and no value in it."""
         op = self.origin.op if self.origin else None
-        is_singular = self.breakage is not None and self.breakage.kind is Kind.SINGULAR
-        return is_singular and op is not None and op.kind in SPREADS and self.batch.size == 1 and self.sighting.step > 0
+        is_singular = self.failure is not None and self.failure.kind is Kind.SINGULAR
+        return is_singular and op is not None and op.kind in SPREADS and self.batch.size == 1 and self.symptom.step > 0
 
-    def guilty_op(self, cause: str) -> Op | None:
+    def faulty_op(self, cause: str) -> Op | None:
         if cause == "distributed":
             return self.bad_link.op if self.bad_link else None
         if cause in ("backend", "hardware") or (cause == "unknown" and self.has_faulty_op):
-            found = self.trial.op if self.trial and self.has_faulty_op else self.lone_gradient or self.miscompiled_op
+            found = (
+                self.op_check.op if self.op_check and self.has_faulty_op else self.lone_gradient or self.miscompiled_op
+            )
             if found is not None:
                 return found
         return self.origin.value.producer if self.origin else None

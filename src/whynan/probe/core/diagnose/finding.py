@@ -22,15 +22,15 @@ Amendment = Callable[[Dict[str, Any]], None]
 
 
 def to_json(facts: Facts) -> dict[str, Any]:
-    sighting, origin = facts.sighting, facts.origin
+    symptom, origin = facts.symptom, facts.origin
     verdict = decide(facts)
-    guilty = facts.guilty_op(verdict.cause)
+    faulty = facts.faulty_op(verdict.cause)
     finding = {
         **asdict(verdict),
-        "step": sighting.step,
-        "updates": sighting.updates,
-        "symptom": sighting.what,
-        "phase": sighting.phase,
+        "step": symptom.step,
+        "updates": symptom.updates,
+        "symptom": symptom.what,
+        "phase": symptom.phase,
         "op": None,
         "kernel": None,
         "module": None,
@@ -41,28 +41,28 @@ def to_json(facts: Facts) -> dict[str, Any]:
         "surfaced": None,
         "operands": [],
         "path": [],
-        **_place(facts.compiled_site or sighting.site),
+        **_place(facts.compiled_site or symptom.site),
         **(_origin_fields(origin) if origin else {}),
-        **(_op_fields(guilty, by_own_name=verdict.cause in MACHINE_CAUSES) if guilty else {}),
+        **(_op_fields(faulty, by_own_name=verdict.cause in MACHINE_CAUSES) if faulty else {}),
         "condition": _condition(facts.worst_conditioned),
         "magnitudes": facts.magnitudes,
         "bad_values": plot_data.bad_values(origin),
         "remarks": _remarks(facts, verdict.cause),
         "capsule": None,
         "recurrence": None,
-        **_whose(facts, guilty or (origin.op if origin else None), verdict.cause),
+        **_whose(facts, faulty or (origin.op if origin else None), verdict.cause),
         "samples": facts.samples,
         "batch_size": facts.batch.size or None,
-        "weights_hit": sighting.weights_hit or _is_bad_weight(origin),
-        "approximate_replay": sighting.approximate,
+        "weights_hit": symptom.weights_hit or _is_bad_weight(origin),
+        "approximate_replay": symptom.approximate,
         "growth": facts.growth.describe() or None,
         "experiments": [asdict(experiment) for experiment in facts.experiments],
         "fixes": [asdict(fix) for fix in facts.fixes],
     }
-    if finding["cause"] == "divergence" and sighting.update_site is not None and facts.growth.weights_grew:
+    if finding["cause"] == "divergence" and symptom.update_site is not None and facts.growth.weights_grew:
         # Where the overflow happened to surface is an accident. The update is what has to change.
         finding["surfaced"] = {field: finding[field] for field in _place(None)}
-        finding.update(_place(sighting.update_site))
+        finding.update(_place(symptom.update_site))
     return finding
 
 
@@ -71,12 +71,12 @@ def _is_bad_weight(origin: Origin | None) -> bool:
 
 
 def _whose(facts: Facts, op: Op | None, cause: str) -> dict[str, Any]:
-    ruling = facts.ruling
+    faulty_rank = facts.faulty_rank
     replica = op.replica if op is not None and cause != "distributed" else None
     fields: dict[str, Any] = {"rank": replica, "replica": replica, "host": None, "device_uuid": None}
-    if ruling is not None:
-        fields["rank"] = ruling.speaker if ruling.kind == OWN else next(iter(ruling.guilty), None)
-        if ruling.kind == REDUCTION:
+    if faulty_rank is not None:
+        fields["rank"] = faulty_rank.lead_rank if faulty_rank.kind == OWN else next(iter(faulty_rank.faulty), None)
+        if faulty_rank.kind == REDUCTION:
             fields["op"] = facts.reduction
     return fields
 
@@ -125,12 +125,12 @@ def _condition(op: Op | None) -> dict[str, Any] | None:
 
 def _remarks(facts: Facts, cause: str) -> list[str]:
     remarks = remarks_on_ranks(facts)
-    aside = facts.side_fault or (facts.trial if facts.has_faulty_op and cause not in MACHINE_CAUSES else None)
-    if aside is not None and aside.op is not facts.guilty_op(cause):
+    aside = facts.side_fault or (facts.op_check if facts.has_faulty_op and cause not in MACHINE_CAUSES else None)
+    if aside is not None and aside.op is not facts.faulty_op(cause):
         remarks.append(
             f"Apart from this, {aside.op.name} was broken on {facts.device} in {aside.broken} of {aside.runs} runs."
         )
-    if facts.sighting.can_recover:
+    if facts.symptom.can_recover:
         remarks.append("The gradients were finite, so the loss can be normal again on the next step.")
     return remarks
 
@@ -149,11 +149,11 @@ def in_one_line(finding: dict[str, Any]) -> str:
     )
 
 
-def traced_to(spoiler_of: Callable[[str], Facts | None]) -> Amendment:
-    """If the finding blames a tensor that an earlier step is known to have spoiled, point it at that step."""
+def traced_to(corrupter_of: Callable[[str], Facts | None]) -> Amendment:
+    """If the finding blames a tensor that an earlier step is known to have corrupted, point it at that step."""
 
     def amend(finding: dict[str, Any]) -> None:
-        earlier = spoiler_of(finding["tensor"]) if finding["tensor"] else None
+        earlier = corrupter_of(finding["tensor"]) if finding["tensor"] else None
         if earlier is None or earlier.origin is None:
             return
         root = to_json(earlier)
@@ -166,14 +166,14 @@ def traced_to(spoiler_of: Callable[[str], Facts | None]) -> Amendment:
 
 def capsule_manifest(facts: Facts) -> dict[str, Any]:
     """What a capsule says of its finding. It goes to strangers, so it has no path or source."""
-    found, trial = masked(to_json(facts)), facts.trial
+    found, op_check = masked(to_json(facts)), facts.op_check
     return {
         "finding": {field: found[field] for field in ("cause", "confidence", "summary", "step", "phase", "op")},
         "recorded": {
             "cause": found["cause"],
             "device": facts.device or "cpu",
             "compiled": facts.miscompiled,
-            "op": trial and {"runs": trial.runs, "broken": trial.broken, "cpu_sound": trial.cpu_sound},
+            "op": op_check and {"runs": op_check.runs, "broken": op_check.broken, "cpu_sound": op_check.cpu_sound},
             "step": {"device": facts.outcome(REPLAY), "cpu": facts.outcome(CPU)},
         },
     }

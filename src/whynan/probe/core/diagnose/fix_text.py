@@ -17,7 +17,7 @@ from ..replay.changes import (
     OptimizerEpsilon,
     ResetState,
     SwapDtype,
-    Widen,
+    Upcast,
     WithoutSamples,
 )
 from ..replay.guards import Bound, bound_for
@@ -26,7 +26,7 @@ from ..trace.origin import ALLOCATIONS, Origin, garbage_behind
 
 
 @dataclass(frozen=True)
-class Spelling:
+class CodeTemplates:
     """Templates for `str.format`. In those for an operand, `{x}` stands for it."""
 
     at_least: str  # {x}, {low}
@@ -53,23 +53,23 @@ class Spelling:
         return template.format(x="{0}", low=bound.low, high=bound.high)
 
 
-def advise(change: Change, origin: Origin | None, spelling: Spelling, is_update: bool = False) -> Advice | None:
+def advise(change: Change, origin: Origin | None, templates: CodeTemplates, is_update: bool = False) -> Advice | None:
     if isinstance(change, GuardOp):
-        return _guard(change, spelling)
-    if isinstance(change, Widen):
-        return _widen(change, spelling, is_update)
+        return _guard(change, templates)
+    if isinstance(change, Upcast):
+        return _upcast(change, templates, is_update)
     if isinstance(change, OnCpu):
-        return _on_cpu(change, spelling)
-    if isinstance(change, SwapDtype) and change.new in spelling.all_in:
+        return _on_cpu(change, templates)
+    if isinstance(change, SwapDtype) and change.new in templates.all_in:
         summary = f"Use {change.new} in place of {change.old}. It has the range of float32, and needs no loss scaling."
-        return Advice(summary, spelling.all_in[change.new])
+        return Advice(summary, templates.all_in[change.new])
     if isinstance(change, FiniteMasks):
-        return Advice("Mask with a large finite number in place of -inf.", spelling.finite_mask)
+        return Advice("Mask with a large finite number in place of -inf.", templates.finite_mask)
     if isinstance(change, WithoutSamples):
         listed = ", ".join(map(str, change.samples[:8])) + ", ..." * (len(change.samples) > 8)
         return Advice(f"Remove or repair such samples in the data set (in this batch, at {listed}).")
     if isinstance(change, FillInputs):
-        return Advice("Fill in the missing values when the data is read.", spelling.fill_missing)
+        return Advice("Fill in the missing values when the data is read.", templates.fill_missing)
     if isinstance(change, ResetState):
         return _reset(origin and (garbage_behind(origin) or origin))
     if isinstance(change, OptimizerEpsilon):
@@ -90,11 +90,11 @@ def at_guarded_op(change: GuardOp, advice: str, code: str) -> Advice:
     return Advice(f"{advice}, at {site}." if site else f"{advice}, in {change.op.module or 'the step'}.", code)
 
 
-def _guard(change: GuardOp, spelling: Spelling) -> Advice | None:
+def _guard(change: GuardOp, templates: CodeTemplates) -> Advice | None:
     bound, site = bound_for(change.op), change.op.inner_site
     if bound is None:
         return None
-    expression = spelling.of_bound(bound)
+    expression = templates.of_bound(bound)
     edited = None
     if site is not None and not change.everywhere:
         edited = source.with_operand_wrapped(site, bound.calls, bound.operand, expression)
@@ -111,28 +111,28 @@ def _reset(origin: Origin | None) -> Advice:
     return Advice("Allocate with zeros, or write every element before it is read.")
 
 
-def _on_cpu(change: OnCpu, spelling: Spelling) -> Advice:
+def _on_cpu(change: OnCpu, templates: CodeTemplates) -> Advice:
     if change.op is None:
         return Advice("Train on the CPU until the device's stack is repaired.")
     op = change.op.subject
-    code, place = spelling.on_cpu.format(op=op.name), (op.site or op.inner_site) if op.inner_site else op.module
+    code, place = templates.on_cpu.format(op=op.name), (op.site or op.inner_site) if op.inner_site else op.module
     if change.every_shape or not place:
         return Advice(f"Run every {op.name} on the CPU.", code)
     return Advice(f"Run the {op.name} at {place}, and any of the same shapes, on the CPU.", code)
 
 
-def _widen(change: Widen, spelling: Spelling, is_update: bool) -> Advice | None:
+def _upcast(change: Upcast, templates: CodeTemplates, is_update: bool) -> Advice | None:
     dtype = change.dtype
-    if dtype not in spelling.part_in:
+    if dtype not in templates.part_in:
         return None
-    code = spelling.part_in[dtype]
+    code = templates.part_in[dtype]
     if is_update:
         return Advice(f"Keep the weights and the optimizer in {dtype}, and narrow only the forward pass.")
     if change.modules:
-        result = f", and leave its result in {dtype}" * spelling.promotes
+        result = f", and leave its result in {dtype}" * templates.promotes
         return Advice(f"Run {change.modules} in {dtype}{result}.", code)
     if change.site is None:
-        return Advice(f"Run the whole step in {dtype}.", spelling.all_in[dtype])
+        return Advice(f"Run the whole step in {dtype}.", templates.all_in[dtype])
     in_function = change.whole_function and change.site.function != "<module>"
     if change.whole_function and not in_function:
         return Advice(f"Compute {change.site}, and the lines that feed it, in {dtype}.", code)

@@ -19,7 +19,7 @@ from ..replay.changes import (
     ResetState,
     SwapDtype,
     Uncompiled,
-    Widen,
+    Upcast,
     WithoutSamples,
 )
 from ..trace.failure_kinds import Kind
@@ -38,15 +38,15 @@ _LOGS_OF = {
 def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
     """Each ladder is one idea at growing reach. Its first rung that works is the fix."""
     op = facts.origin.op if facts.origin else None
-    guilty = facts.guilty_op(cause)
+    faulty = facts.faulty_op(cause)
     if facts.bad_link or facts.thin_shard:
         yield [OneDevice()]
     if cause == "backend" and facts.miscompiled:
-        yield [Uncompiled(only=facts.guilty_optimisation), Uncompiled()]
-    elif cause == "backend" and not (guilty and guilty.is_transfer):
+        yield [Uncompiled(only=facts.faulty_optimisation), Uncompiled()]
+    elif cause == "backend" and not (faulty and faulty.is_transfer):
         if facts.curing_kernel is not None:
             yield [facts.curing_kernel]
-        yield [OnCpu(guilty), OnCpu(guilty, every_shape=True), OnCpu()]
+        yield [OnCpu(faulty), OnCpu(faulty, every_shape=True), OnCpu()]
     elif cause == "hardware":
         yield [AsItWas()]
     elif cause == "state":
@@ -57,7 +57,7 @@ def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
         if facts.samples and len(facts.samples) < facts.batch.size:
             yield [WithoutSamples(tuple(facts.samples))]
         yield from _guards(facts, op)
-        if facts.batch.nonfinite and facts.breakage is None:
+        if facts.batch.nonfinite and facts.failure is None:
             yield [FillInputs()]
     elif cause == "math":
         yield from _guards(facts, op)
@@ -67,7 +67,7 @@ def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
             return
         if op.phase == "update":
             yield from _guards(facts, op)
-            yield [Widen(facts.curing_dtype or "float64")]
+            yield [Upcast(facts.curing_dtype or "float64")]
             return
         # float64 is a last resort for training, so at float32 a guard comes first.
         if dtype not in SIXTEEN_BIT:
@@ -75,12 +75,12 @@ def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
         yield _widenings(op, facts.curing_dtype or "float64")
         if dtype == "float16":
             yield [SwapDtype("float16", "bfloat16")]
-        if dtype in SIXTEEN_BIT and facts.breakage and facts.breakage.kind is not Kind.OVERFLOW:
+        if dtype in SIXTEEN_BIT and facts.failure and facts.failure.kind is not Kind.OVERFLOW:
             yield from _guards(facts, op)
 
 
 def _guards(facts: Facts, op: Op | None) -> Iterator[list[Change]]:
-    if op is None or facts.breakage is None:
+    if op is None or facts.failure is None:
         return
     matrix = facts.worst_conditioned
     # The inverse of such a matrix is finite garbage, which breaks some later op.
@@ -91,9 +91,9 @@ def _guards(facts: Facts, op: Op | None) -> Iterator[list[Change]]:
         and (matrix.condition or 0) > _ILL_CONDITIONED
     ):
         yield [GuardOp(matrix.subject)]
-    if op.phase == "update" and facts.breakage.kind is Kind.SINGULAR:
+    if op.phase == "update" and facts.failure.kind is Kind.SINGULAR:
         yield [OptimizerEpsilon(1e-8), OptimizerEpsilon(1e-4), OptimizerEpsilon(1e-3)]
-    if facts.breakage.kind is Kind.MASKED:
+    if facts.failure.kind is Kind.MASKED:
         yield [FiniteMasks()]
     else:
         yield [GuardOp(op.subject), GuardOp(op.subject, everywhere=True)]
@@ -105,11 +105,11 @@ def _widenings(op: Op, dtype: str) -> list[Change]:
         # Repeated blocks tend to overflow one after another.
         alike = re.sub(r"(?<![^.])\d+(?![^.])", "*", op.module)
         parent = alike.rpartition(".")[0]
-        ladder += [Widen(dtype, modules=pattern) for pattern in dict.fromkeys((op.module, alike, parent)) if pattern]
+        ladder += [Upcast(dtype, modules=pattern) for pattern in dict.fromkeys((op.module, alike, parent)) if pattern]
     if op.inner_site:
-        at_site = [Widen(dtype, site=op.inner_site), Widen(dtype, site=op.inner_site, whole_function=True)]
+        at_site = [Upcast(dtype, site=op.inner_site), Upcast(dtype, site=op.inner_site, whole_function=True)]
         ladder = [*at_site, *ladder] if op.inner_site == op.site else [*ladder, *at_site]
-    return [*ladder, Widen(dtype)]
+    return [*ladder, Upcast(dtype)]
 
 
 def untried(cause: str, facts: Facts) -> list[Fix]:
@@ -139,7 +139,7 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
             advice.append("Every sample is affected, so look for a bad feature or a fault in the preparation.")
         else:
             advice.append("Filter such samples out of the data set, or skip the batch when it has one.")
-    elif facts.breakage and facts.breakage.kind is Kind.WRITTEN and op is not None and op.phase == "update":
+    elif facts.failure and facts.failure.kind is Kind.WRITTEN and op is not None and op.phase == "update":
         advice.append("Check the learning rate and its schedule, and the optimizer's other settings.")
     elif cause == "precision" and facts.origin and facts.origin.value.dtype in LARGEST_IN_8_BITS:
         advice.append("Scale the operand by its largest value, and clamp it to that range, before the cast.")

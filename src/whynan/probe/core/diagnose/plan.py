@@ -6,144 +6,144 @@ import math
 from dataclasses import replace
 
 from ..base.errors import NotRun
-from ..replay.changes import AsItWas, Change, ResetState, Widen, WithoutSamples
+from ..replay.changes import AsItWas, Change, ResetState, Upcast, WithoutSamples
 from ..replay.results import Batch
 from ..trace.failure_kinds import Kind
 from ..trace.graph import LARGEST_IN_8_BITS, SIXTEEN_BIT, Op, Role
-from ..trace.origin import Origin, garbage_behind, spoiled_a_kept_result
+from ..trace.origin import Origin, corrupted_a_kept_result, garbage_behind
 from . import device_plan, fixes, replica_plan
 from .facts import MACHINE_CAUSES, NOT_RUN, REPLAY, RESET_STATE, WITHOUT_SAMPLES, Fix
 from .rules.table import decide
-from .runner import Bench
+from .runner import ExperimentRunner
 
 _MOST_SAMPLES_TESTED_ALONE = 64
 
 
-def investigate(bench: Bench) -> None:
-    examine_device(bench)
-    origin = bench.facts.origin
-    if origin is not None and decide(bench.facts).cause not in MACHINE_CAUSES:
-        if _blames_garbage(bench, origin):
+def investigate(runner: ExperimentRunner) -> None:
+    examine_device(runner)
+    origin = runner.facts.origin
+    if origin is not None and decide(runner.facts).cause not in MACHINE_CAUSES:
+        if _blames_garbage(runner, origin):
             return
-        _test_state(bench, origin)
-        _widen(bench, origin)
-        _find_samples(bench, origin)
+        _test_state(runner, origin)
+        _upcast(runner, origin)
+        _find_samples(runner, origin)
 
 
-def examine_device(bench: Bench) -> None:
+def examine_device(runner: ExperimentRunner) -> None:
     """All that a finite but absurd gradient gets, since that is a finding only if the device is at fault."""
-    bench.trace()
-    _replay(bench)
-    device_plan.examine_device(bench)
-    replica_plan.examine_replicas(bench)
+    runner.trace()
+    _replay(runner)
+    device_plan.examine_device(runner)
+    replica_plan.examine_replicas(runner)
 
 
-def audit(bench: Bench) -> None:
+def audit(runner: ExperimentRunner) -> None:
     """For a step in which nothing has gone visibly wrong."""
-    bench.facts.device = bench.lab.accelerator()
-    if bench.facts.device:
-        device_plan.audit(bench)
-        device_plan.try_other_kernels(bench)
+    runner.facts.device = runner.recorded.accelerator()
+    if runner.facts.device:
+        device_plan.audit(runner)
+        device_plan.try_other_kernels(runner)
 
 
-def _replay(bench: Bench) -> None:
-    outcome = bench.experiment(REPLAY, "replaying the step", AsItWas())
-    seen = bench.facts.sighting.loss
+def _replay(runner: ExperimentRunner) -> None:
+    outcome = runner.experiment(REPLAY, "replaying the step", AsItWas())
+    seen = runner.facts.symptom.loss
     if outcome is None or outcome.loss is None or seen is None:
         return
-    bench.facts.same_loss = math.isclose(seen, outcome.loss, rel_tol=1e-5)
-    bench.facts.replay_fails_sooner = math.isfinite(seen) and not math.isfinite(outcome.loss)
+    runner.facts.same_loss = math.isclose(seen, outcome.loss, rel_tol=1e-5)
+    runner.facts.replay_fails_sooner = math.isfinite(seen) and not math.isfinite(outcome.loss)
     if math.isfinite(seen) and not outcome.finite and not math.isclose(seen, outcome.loss, rel_tol=0.02, abs_tol=1e-6):
-        bench.facts.sighting = replace(bench.facts.sighting, approximate=True)
+        runner.facts.symptom = replace(runner.facts.symptom, approximate=True)
 
 
-def _blames_garbage(bench: Bench, origin: Origin) -> bool:
+def _blames_garbage(runner: ExperimentRunner, origin: Origin) -> bool:
     """A wider dtype survives an uninitialised weight too, and an update spreads it like a divergence."""
-    garbage, facts = garbage_behind(origin), bench.facts
+    garbage, facts = garbage_behind(origin), runner.facts
     if garbage is None:
         return False
-    outcome = bench.experiment(RESET_STATE, "replaying with ordinary weights", ResetState())
+    outcome = runner.experiment(RESET_STATE, "replaying with ordinary weights", ResetState())
     if not (outcome and outcome.finite) and decide(facts).cause != "divergence":
         return False
-    facts.origin, facts.breakage = garbage, None
+    facts.origin, facts.failure = garbage, None
     return True
 
 
-def _test_state(bench: Bench, origin: Origin) -> None:
+def _test_state(runner: ExperimentRunner, origin: Origin) -> None:
     bad_state = origin.given is not None and origin.given.role in (Role.WEIGHT, Role.BUFFER, Role.SLOT)
-    breakage = bench.facts.breakage
-    if bad_state or (breakage and (breakage.kind is Kind.UNINITIALISED or breakage.bad_state)):
-        bench.experiment(RESET_STATE, "replaying with finite state", ResetState())
+    failure = runner.facts.failure
+    if bad_state or (failure and (failure.kind is Kind.UNINITIALISED or failure.bad_state)):
+        runner.experiment(RESET_STATE, "replaying with finite state", ResetState())
 
 
-def _widen(bench: Bench, origin: Origin) -> None:
-    if bench.facts.breakage is None or bench.facts.breakage.kind is Kind.UNINITIALISED:
+def _upcast(runner: ExperimentRunner, origin: Origin) -> None:
+    if runner.facts.failure is None or runner.facts.failure.kind is Kind.UNINITIALISED:
         return
     for dtype in ("float32", "float64") if origin.value.dtype in SIXTEEN_BIT else ("float64",):
-        outcome = bench.experiment(dtype, f"replaying in {dtype}", Widen(dtype))
+        outcome = runner.experiment(dtype, f"replaying in {dtype}", Upcast(dtype))
         if outcome and outcome.finite:
-            bench.facts.wide_loss = outcome.loss
+            runner.facts.wide_loss = outcome.loss
             return
-        if outcome and any(value.dtype in LARGEST_IN_8_BITS for op in bench.ops for value in op.outputs):
-            bench.forget(dtype)
-            bench.record(dtype, NOT_RUN, "the step's float8 values cannot be widened, and with them it stays broken")
+        if outcome and any(value.dtype in LARGEST_IN_8_BITS for op in runner.ops for value in op.outputs):
+            runner.forget(dtype)
+            runner.record(dtype, NOT_RUN, "the step's float8 values cannot be widened, and with them it stays broken")
 
 
-def _find_samples(bench: Bench, origin: Origin) -> None:
+def _find_samples(runner: ExperimentRunner, origin: Origin) -> None:
     if origin.given is not None and origin.given.role is not Role.BATCH:
         return
     try:
-        bench.facts.batch = batch = bench.do("looking at the batch", bench.lab.batch)
-        is_of_samples = batch.size and not spoiled_a_kept_result(origin, batch.size)
-        if is_of_samples and decide(bench.facts).cause not in ("divergence", "state"):
-            _test_samples(bench, origin, batch)
+        runner.facts.batch = batch = runner.do("looking at the batch", runner.recorded.batch)
+        is_of_samples = batch.size and not corrupted_a_kept_result(origin, batch.size)
+        if is_of_samples and decide(runner.facts).cause not in ("divergence", "state"):
+            _test_samples(runner, origin, batch)
     except NotRun as reason:
-        bench.record(WITHOUT_SAMPLES, NOT_RUN, str(reason))
+        runner.record(WITHOUT_SAMPLES, NOT_RUN, str(reason))
 
 
-def _test_samples(bench: Bench, origin: Origin, batch: Batch) -> None:
+def _test_samples(runner: ExperimentRunner, origin: Origin, batch: Batch) -> None:
     def is_sound_without(samples: list[int]) -> bool:
-        return bench.attempt("replaying without suspect samples", WithoutSamples(tuple(samples))).finite
+        return runner.attempt("replaying without suspect samples", WithoutSamples(tuple(samples))).finite
 
-    facts, breakage = bench.facts, bench.facts.breakage
-    from_data = breakage is None or (breakage.uses_batch and not breakage.uses_weights)
+    facts, failure = runner.facts, runner.facts.failure
+    from_data = failure is None or (failure.uses_batch and not failure.uses_weights)
     guesses = [guess for guess in _sample_guesses(origin, batch) if guess]
     if from_data and (batch.size == 1 or (guesses and len(guesses[0]) == batch.size)):
         facts.samples = list(range(batch.size))
         raise NotRun("the batch has no other sample")
-    if breakage is None and guesses:
+    if failure is None and guesses:
         facts.samples = guesses[0]
     guesses = [guess for guess in guesses if len(guess) < batch.size]
-    guilty = next(filter(is_sound_without, guesses), None)
-    if guilty is None and from_data and 1 < batch.size <= _MOST_SAMPLES_TESTED_ALONE:
+    faulty = next(filter(is_sound_without, guesses), None)
+    if faulty is None and from_data and 1 < batch.size <= _MOST_SAMPLES_TESTED_ALONE:
         everyone = range(batch.size)
         failing = [i for i in everyone if not is_sound_without([j for j in everyone if j != i])]
         if 0 < len(failing) < batch.size and is_sound_without(failing):
-            guilty = failing
-    tested = guilty or next(iter(guesses), None)
+            faulty = failing
+    tested = faulty or next(iter(guesses), None)
     if tested:
-        facts.samples = guilty or facts.samples
-        bench.experiment(WITHOUT_SAMPLES, "", WithoutSamples(tuple(tested)), f"{len(tested)} of {batch.size} replaced")
+        facts.samples = faulty or facts.samples
+        runner.experiment(WITHOUT_SAMPLES, "", WithoutSamples(tuple(tested)), f"{len(tested)} of {batch.size} replaced")
 
 
-def try_fixes(bench: Bench) -> None:
-    cause, found = decide(bench.facts).cause, bench.facts.fixes
-    for ladder in fixes.ladders(cause, bench.facts):
-        fix = _climb(bench, ladder)
+def try_fixes(runner: ExperimentRunner) -> None:
+    cause, found = decide(runner.facts).cause, runner.facts.fixes
+    for ladder in fixes.ladders(cause, runner.facts):
+        fix = _climb(runner, ladder)
         if fix is not None:
             found.append(fix)
-    found += fixes.untried(cause, bench.facts)
+    found += fixes.untried(cause, runner.facts)
     found.sort(key=lambda fix: (not fix.verified, fix.tried))
 
 
-def _climb(bench: Bench, ladder: list[Change]) -> Fix | None:
+def _climb(runner: ExperimentRunner, ladder: list[Change]) -> Fix | None:
     first = None
     for change in ladder:
-        advice = bench.lab.advise(change)
+        advice = runner.recorded.advise(change)
         if advice is None:
             continue
         try:
-            outcome = bench.attempt("trying a fix", change)
+            outcome = runner.attempt("trying a fix", change)
         except NotRun as reason:
             first = first or Fix(advice.summary, advice.code, detail=str(reason))
             continue
@@ -154,13 +154,13 @@ def _climb(bench: Bench, ladder: list[Change]) -> Fix | None:
     return first
 
 
-def likely_samples(bench: Bench) -> list[int] | None:
+def likely_samples(runner: ExperimentRunner) -> list[int] | None:
     """By their place in the traced step alone, with no experiment."""
     try:
-        batch = bench.lab.batch()
+        batch = runner.recorded.batch()
     except NotRun:
         return None
-    origin = bench.facts.origin
+    origin = runner.facts.origin
     return next(filter(None, _sample_guesses(origin, batch)), None) if origin and batch.size else None
 
 

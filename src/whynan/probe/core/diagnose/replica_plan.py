@@ -6,29 +6,31 @@ from ..base.errors import NotRun
 from ..replay.changes import OneDevice
 from ..trace.graph import Op, Role, Value
 from .facts import FINITE, NONFINITE, NOT_RUN, ONE_DEVICE
-from .runner import Bench
+from .runner import ExperimentRunner
 
 
-def examine_replicas(bench: Bench) -> None:
-    facts = bench.facts
-    _note_thin_shard(bench)
-    devices = sorted({op.device for op in bench.ops if not op.is_transfer and any(map(_is_weight, op.inputs))})
+def examine_replicas(runner: ExperimentRunner) -> None:
+    facts = runner.facts
+    _note_thin_shard(runner)
+    devices = sorted({op.device for op in runner.ops if not op.is_transfer and any(map(_is_weight, op.inputs))})
     if len(devices) < 2:
         return
-    bench.experiment(ONE_DEVICE, "replaying on one device", OneDevice())
-    if facts.trial is not None and facts.trial.is_faulty and facts.trial.op.is_transfer:
-        facts.bad_link = facts.trial
-    copies = [op for op in bench.ops if op.is_transfer and op.outputs]
+    runner.experiment(ONE_DEVICE, "replaying on one device", OneDevice())
+    if facts.op_check is not None and facts.op_check.is_faulty and facts.op_check.op.is_transfer:
+        facts.bad_link = facts.op_check
+    copies = [op for op in runner.ops if op.is_transfer and op.outputs]
     if facts.bad_link is not None or not copies:
         return
     largest = max(copies, key=lambda op: op.outputs[0].size)
     try:
-        trial = bench.do("copying known values between the devices", lambda: bench.lab.try_links(devices, largest))
+        op_check = runner.do(
+            "copying known values between the devices", lambda: runner.recorded.try_links(devices, largest)
+        )
     except NotRun as reason:
-        bench.record("links", NOT_RUN, str(reason))
+        runner.record("links", NOT_RUN, str(reason))
         return
-    facts.bad_link = trial if trial.broken else None
-    bench.record("links", NONFINITE if trial.broken else FINITE, trial.detail)
+    facts.bad_link = op_check if op_check.broken else None
+    runner.record("links", NONFINITE if op_check.broken else FINITE, op_check.detail)
 
 
 def _is_weight(value: Value) -> bool:
@@ -38,16 +40,16 @@ def _is_weight(value: Value) -> bool:
     return value.producer is None and value.given is not None and value.given.role is Role.WEIGHT
 
 
-def _note_thin_shard(bench: Bench) -> None:
+def _note_thin_shard(runner: ExperimentRunner) -> None:
     """The last batch of an epoch can leave a replica with one sample, or none, where the others have more."""
     shards: dict[int, int] = {}
-    for op in bench.ops:
+    for op in runner.ops:
         samples = _samples_in(op)
         if op.replica is not None and samples is not None:
             shards.setdefault(op.replica, samples)
-    guilty = bench.facts.origin.op if bench.facts.origin else None
-    if guilty is not None and len(shards) > 1 and shards.get(guilty.replica or 0, 2) < 2 and guilty.replica is not None:
-        bench.facts.thin_shard = guilty.replica, shards[guilty.replica]
+    faulty = runner.facts.origin.op if runner.facts.origin else None
+    if faulty is not None and len(shards) > 1 and shards.get(faulty.replica or 0, 2) < 2 and faulty.replica is not None:
+        runner.facts.thin_shard = faulty.replica, shards[faulty.replica]
 
 
 def _samples_in(op: Op) -> int | None:

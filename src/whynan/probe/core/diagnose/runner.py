@@ -11,7 +11,7 @@ from typing import Callable, TypeVar
 from ..base import signals
 from ..base.errors import NotRun, SoundInPart
 from ..replay.changes import Change, OnCpu
-from ..replay.protocols import Lab
+from ..replay.protocols import RecordedStep
 from ..replay.results import Outcome
 from ..trace import plot_data
 from ..trace.failure_kinds import explain
@@ -23,30 +23,30 @@ from .facts import FINITE, NONFINITE, NOT_RUN, TRACE, Experiment, Facts
 T = TypeVar("T")
 
 
-class Bench:
+class ExperimentRunner:
     """`announce` is told of each experiment before it starts, so what is known can be saved: one may crash."""
 
-    def __init__(self, lab: Lab, facts: Facts, budget_seconds: float) -> None:
-        self.lab = lab
+    def __init__(self, recorded: RecordedStep, facts: Facts, budget_seconds: float) -> None:
+        self.recorded = recorded
         self.facts = facts
         self.announce: Callable[[str], None] = lambda activity: None
         self.ops: list[Op] = []
         self._outcomes: dict[Change, Outcome] = {}
-        lab.deadline = time.monotonic() + budget_seconds
+        recorded.deadline = time.monotonic() + budget_seconds
 
     @property
     def seconds_left(self) -> float:
-        return self.lab.deadline - time.monotonic()
+        return self.recorded.deadline - time.monotonic()
 
     @contextlib.contextmanager
     def within(self, share: float) -> Iterator[None]:
         """Give what follows only a share of the time that is left."""
-        deadline = self.lab.deadline
-        self.lab.deadline = min(deadline, time.monotonic() + share * self.seconds_left)
+        deadline = self.recorded.deadline
+        self.recorded.deadline = min(deadline, time.monotonic() + share * self.seconds_left)
         try:
             yield
         finally:
-            self.lab.deadline = deadline
+            self.recorded.deadline = deadline
 
     def do(self, activity: str, action: Callable[[], T]) -> T:
         if signals.is_urgent():
@@ -58,7 +58,7 @@ class Bench:
 
     def attempt(self, activity: str, change: Change) -> Outcome:
         if change not in self._outcomes:
-            self._outcomes[change] = self.do(activity, lambda: self.lab.attempt(change))
+            self._outcomes[change] = self.do(activity, lambda: self.recorded.attempt(change))
         return self._outcomes[change]
 
     def experiment(self, name: str, activity: str, change: Change, lead: str = "") -> Outcome | None:
@@ -80,18 +80,18 @@ class Bench:
 
     def trace(self, on_cpu: OnCpu | None = None) -> None:
         try:
-            trace = self.do("tracing the step op by op", lambda: self.lab.trace(on_cpu))
+            trace = self.do("tracing the step op by op", lambda: self.recorded.trace(on_cpu))
         except NotRun as reason:
             self.record(TRACE, NOT_RUN, str(reason))
             return
         self.ops = trace.ops
         if trace.is_approximate:
-            self.facts.sighting = replace(self.facts.sighting, approximate=True)
+            self.facts.symptom = replace(self.facts.symptom, approximate=True)
         self.facts.origin = origin = find_origin(trace.symptom) if trace.symptom else None
-        self.facts.breakage = explain(origin) if origin else None
+        self.facts.failure = explain(origin) if origin else None
         self.facts.is_in_loss = origin is not None and is_part_of_the_loss(origin, trace.ops)
         self.facts.is_in_loop = origin is not None and is_in_a_loop(origin, trace.ops)
-        self.facts.draw = draw_behind(self.facts.breakage, trace.ops, self.facts.sighting.site)
+        self.facts.draw = draw_behind(self.facts.failure, trace.ops, self.facts.symptom.site)
         self.facts.magnitudes = plot_data.magnitudes(trace.ops, origin)
         conditioned = [op for op in trace.ops if op.condition is not None]
         self.facts.worst_conditioned = max(conditioned, key=lambda op: op.condition or 0, default=None)

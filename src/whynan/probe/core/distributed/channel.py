@@ -17,12 +17,12 @@ from typing import Any, Callable, Protocol
 
 from ..base import process, signals
 from ..diagnose.facts import Experiment
-from ..diagnose.faulty_rank import Ruling, Testimony, rule
-from ..replay.protocols import Lab
+from ..diagnose.faulty_rank import FaultyRank, RankReport, rule
+from ..replay.protocols import RecordedStep
 
 _LOOK_EVERY_SECONDS = 0.25
 _STALL_SECONDS = 1.0
-# Once one rank is known to be guilty, the others are heard only to pick the same one each time.
+# Once one rank is known to be faulty, the others are heard only to pick the same one each time.
 _COURTESY_SECONDS = 3.0
 _PATIENCE_SECONDS = 30.0
 _SILENCE_SECONDS = 20.0
@@ -39,7 +39,7 @@ class Store(Protocol):
 
 
 class Peers(Protocol):
-    """What the council needs of a framework."""
+    """What the channel needs of a framework."""
 
     rank: int
     size: int
@@ -56,102 +56,102 @@ class Peers(Protocol):
     def is_blocked(self) -> bool:
         """Whether it surely is. A rank that is writing a checkpoint is not."""
 
-    def try_alone(self, lab: Lab) -> tuple[bool | None, bool]:
+    def try_alone(self, recorded: RecordedStep) -> tuple[bool | None, bool]:
         """Whether the step fails without the other ranks, and whether it reads their values."""
 
-    def gather_weights(self, lab: Lab, keep: bool) -> None:
+    def gather_weights(self, recorded: RecordedStep, keep: bool) -> None:
         """All ranks call this together, so that one of them can replay a sharded model."""
 
-    def test_reduction(self, lab: Lab, own_norm: float | None) -> list[Experiment]:
+    def test_reduction(self, recorded: RecordedStep, own_norm: float | None) -> list[Experiment]:
         """All ranks call this together."""
 
 
-class Silence(Exception):
+class RankTimeout(Exception):
     """The store, or the rank that was waited for, does not answer."""
 
 
-class Council:
+class RankChannel:
     def __init__(
         self, peers: Peers, attempt: str, on_finding: Callable[[dict[str, Any]], None], on_stop: Callable[[str], None]
     ) -> None:
-        """Both are called on the lookout's thread, if another rank concludes, or stops, while this one is stuck."""
+        """Both are called on the listener's thread, if another rank concludes, or stops, while this one is stuck."""
         self.peers, self.rank, self.size = peers, peers.rank, peers.size
-        self._prefix, self._hearing = f"whynan/{attempt}/", 0
+        self._prefix, self._consensus = f"whynan/{attempt}/", 0
         self._on_finding, self._on_stop = on_finding, on_stop
         self._held_store: Store | None = None
         self._has_heard = self._is_abandoned = False
-        self._recent: deque[Testimony] = deque(maxlen=64)
+        self._recent: deque[RankReport] = deque(maxlen=64)
         self._last_step_at = time.monotonic()
         self._lock = threading.Lock()
-        self._present = self._testified = self._leading = False
+        self._present = self._has_reported = self._leading = False
         self._closed = threading.Event()
-        # Joint experiments can hang in a collective. Past this time, the lookout calls `on_overrun`.
+        # Joint experiments can hang in a collective. Past this time, the listener calls `on_overrun`.
         self.overrun: tuple[float, Callable[[], None]] | None = None
         self.job: str = self._call("compare_set", "job", "", os.urandom(8).hex()).decode()
         self.put(f"/process/{self.rank}", [platform.node(), os.getpid()])
-        self._lookout = threading.Thread(target=self._look_out, name="whynan lookout", daemon=True)
-        self._lookout.start()
+        self._listener = threading.Thread(target=self._listen, name="whynan lookout", daemon=True)
+        self._listener.start()
 
     def within_timeout(self, seconds: float, share: float) -> float:
         """Ranks that wait in a collective give up at the group's timeout, so all that we do must fit inside it."""
         return min(seconds, share * self.peers.timeout_seconds)
 
     def record(self, step: int, loss: float | None, gradient_norm: float | None) -> None:
-        self._recent.append(Testimony(self.rank, step, loss, gradient_norm))
+        self._recent.append(RankReport(self.rank, step, loss, gradient_norm))
         self._last_step_at = time.monotonic()
 
-    def account_of(self, step: int) -> Testimony:
-        return next((each for each in list(self._recent) if each.step == step), Testimony(self.rank))
+    def account_of(self, step: int) -> RankReport:
+        return next((each for each in list(self._recent) if each.step == step), RankReport(self.rank))
 
     def close(self) -> None:
         self._closed.set()
-        if threading.current_thread() is not self._lookout:
-            self._lookout.join(1)
+        if threading.current_thread() is not self._listener:
+            self._listener.join(1)
 
-    def is_summoned(self, wait_seconds: float) -> bool:
+    def is_asked_to_join(self, wait_seconds: float) -> bool:
         try:
             return any(self._has("summons") for _ in self._ticks(wait_seconds))
-        except Silence:
+        except RankTimeout:
             return False
 
     def arrive(self, step: int) -> None:
         with self._lock:
             self._present = True
             self._leading = self._add("arrived") == 1
-            if not self._testified:
+            if not self._has_reported:
                 self._add("expected")
             if self._leading:
                 self.put("summons", step)
 
-    def testify(self, testimony: Testimony) -> None:
-        self.put(f"testimony/{self.rank}", asdict(testimony))
-        if testimony.is_guilty and testimony.present:
+    def send_report(self, rank_report: RankReport) -> None:
+        self.put(f"testimony/{self.rank}", asdict(rank_report))
+        if rank_report.is_faulty and rank_report.present:
             self.put("guilty", self.rank)
-        if not self._testified:
-            self._testified = True
+        if not self._has_reported:
+            self._has_reported = True
             self._add("testified")
 
-    def ruling(self) -> Ruling:
+    def faulty_rank(self) -> FaultyRank:
         """The first rank to arrive hears the others, and rules for all."""
         if self._leading:
             self._hear_the_others()
             heard = (self.read(f"testimony/{rank}") for rank in range(self.size))
-            self.put("ruling", asdict(rule([Testimony(**each) for each in heard if each], self.size)))
-        ruling = Ruling(**next(self._follow("ruling", self.within_timeout(4 * _PATIENCE_SECONDS, 0.3))))
-        self._leading = ruling.speaker == self.rank
-        return ruling
+            self.put("ruling", asdict(rule([RankReport(**each) for each in heard if each], self.size)))
+        faulty_rank = FaultyRank(**next(self._follow("ruling", self.within_timeout(4 * _PATIENCE_SECONDS, 0.3))))
+        self._leading = faulty_rank.lead_rank == self.rank
+        return faulty_rank
 
     def _hear_the_others(self) -> None:
         patience, courtesy = (self.within_timeout(s, 0.1) for s in (_PATIENCE_SECONDS, _COURTESY_SECONDS))
         for waited in self._ticks(2 * patience):
-            testified = self._add("testified", 0)
-            if testified == self.size:
+            reported = self._add("testified", 0)
+            if reported == self.size:
                 return
-            if testified == self._add("expected", 0) and waited > (courtesy if self._has("guilty") else patience):
+            if reported == self._add("expected", 0) and waited > (courtesy if self._has("guilty") else patience):
                 return
 
     def pool(self, topic: str, contribution: Any) -> list[Any]:
-        """Every rank's contribution, for the speaker; nothing for the others."""
+        """Every rank's contribution, for the lead rank; nothing for the others."""
         self.put(f"{topic}/{self.rank}", contribution)
         self._add(topic)
         if not self._leading:
@@ -169,13 +169,13 @@ class Council:
         return bool(self._call("compare_set", "decision", "", "yes" if is_carried else "no") == b"yes")
 
     def listen(self, seconds: float) -> Iterator[dict[str, Any]]:
-        """The speaker's finding as it grows, up to the one with no activity."""
+        """The lead rank's finding as it grows, up to the one with no activity."""
         for word in self._follow("finding", seconds):
             yield word
             if word["activity"] is None:
                 return
 
-    def end_hearings(self) -> None:
+    def end_rounds(self) -> None:
         """The finding stands, and the job goes on."""
         self._leading, self._has_heard = False, True
 
@@ -193,7 +193,7 @@ class Council:
         try:
             self._held_store = self._held_store or self.peers.store()
         except Exception:
-            raise Silence("can no longer be reached") from None
+            raise RankTimeout("can no longer be reached") from None
 
     def leave_together(self) -> None:
         """Until each rank has finished, or is stuck in a collective that only this one's exit can end."""
@@ -212,13 +212,13 @@ class Council:
         place = self.read(f"/process/{rank}")
         return place is None or self._has(f"/done/{rank}") or process.has_exited(*place)
 
-    def begin_next_hearing(self) -> None:
+    def begin_next_round(self) -> None:
         with self._lock:
-            self._hearing += 1
-            self._present = self._testified = self._leading = False
+            self._consensus += 1
+            self._present = self._has_reported = self._leading = False
 
-    def who_leapt(self, step: int, reduced_norm: float) -> str:
-        """All ranks see the same leap of the reduced gradients. It came from "me", "another" or "nobody"."""
+    def who_spiked(self, step: int, reduced_norm: float) -> str:
+        """All ranks see the same spike of the reduced gradients. It came from "me", "another" or "nobody"."""
         own = self.account_of(step).gradient_norm
         try:
             if own is None or own > _INNOCENT_SHARE * reduced_norm:
@@ -230,11 +230,11 @@ class Council:
                     return "another"
                 if self._add(f"leap/{step}", 0) == self.size:
                     return "nobody"
-        except Silence:
+        except RankTimeout:
             pass
         return "me"
 
-    def _look_out(self) -> None:
+    def _listen(self) -> None:
         while not self._closed.wait(_LOOK_EVERY_SECONDS):
             if self.overrun is not None and time.monotonic() > self.overrun[0]:
                 on_overrun, self.overrun = self.overrun[1], None
@@ -243,10 +243,10 @@ class Council:
                 if self._leading:
                     self._add("pulse")
                 elif self._is_stuck():
-                    self._speak_for_stuck_rank()
+                    self._report_for_stuck_rank()
                     self._let_others_leave()
                     self._closed.wait(10 * self._pause)
-            except Silence:
+            except RankTimeout:
                 return
 
     def _is_stuck(self) -> bool:
@@ -262,14 +262,14 @@ class Council:
         if self._is_abandoned and process.other_threads_are_idle():
             self.put(f"/done/{self.rank}", True)
 
-    def _speak_for_stuck_rank(self) -> None:
+    def _report_for_stuck_rank(self) -> None:
         with self._lock:
             step = None if self._present or self._has_heard else self.read("summons")
             if step is None:
                 return
-            if not self._testified:
+            if not self._has_reported:
                 self._add("expected")
-                self.testify(self.account_of(step))
+                self.send_report(self.account_of(step))
             word = self.read("finding")
             if word is not None and word["activity"] is None and word["remedy"] is None:
                 self._has_heard = True
@@ -286,8 +286,8 @@ class Council:
             if now != pulse:
                 pulse, pulse_at = now, waited
             elif waited - pulse_at > self.within_timeout(_SILENCE_SECONDS, 0.25):
-                raise Silence("stopped answering")
-        raise Silence("ran out of time")
+                raise RankTimeout("stopped answering")
+        raise RankTimeout("ran out of time")
 
     @property
     def _pause(self) -> float:
@@ -315,9 +315,9 @@ class Council:
     def _call(self, method: str, key: str | list[str], *arguments: Any) -> Any:
         """A key that begins with a slash is the whole job's, and any other the present hearing's."""
         name = key[0] if isinstance(key, list) else key
-        name = self._prefix + (name if name.startswith("/") else f"{self._hearing}/{name}")
+        name = self._prefix + (name if name.startswith("/") else f"{self._consensus}/{name}")
         try:
             store = self._held_store or self.peers.store()
             return getattr(store, method)([name] if isinstance(key, list) else name, *arguments)
         except Exception:  # each kind of store has its own errors
-            raise Silence("can no longer be reached") from None
+            raise RankTimeout("can no longer be reached") from None

@@ -1,4 +1,4 @@
-"""One rank's part when a job meets a bad step: testify, then explain the step or listen to the rank that does."""
+"""One rank's part when a job meets a bad step: report, then explain the step or listen to the rank that does."""
 
 from __future__ import annotations
 
@@ -9,109 +9,109 @@ from typing import Any, Callable
 
 from ..base.errors import NotRun
 from ..diagnose.facts import FINITE, NONFINITE, NOT_RUN, REPLAY, Experiment
-from ..diagnose.faulty_rank import OWN, REDUCTION, UNPLACED, Ruling, Testimony, listed
-from ..diagnose.runner import Bench
+from ..diagnose.faulty_rank import OWN, REDUCTION, UNPLACED, FaultyRank, RankReport, listed
+from ..diagnose.runner import ExperimentRunner
 from ..replay.changes import AsItWas
-from .channel import Council, Silence
+from .channel import RankChannel, RankTimeout
 
-# One kernel or one compilation can overrun the speaker's budget.
+# One kernel or one compilation can overrun the lead rank's budget.
 _OVERRUN_SECONDS = 60.0
 
 
-class Hearing:
-    def __init__(self, council: Council, bench: Bench) -> None:
-        self._council, self._bench = council, bench
-        self._seconds = bench.seconds_left
-        self.testimony = Testimony(council.rank)
-        self.ruling = Ruling(UNPLACED, council.rank, council.size)
+class Consensus:
+    def __init__(self, channel: RankChannel, runner: ExperimentRunner) -> None:
+        self._channel, self._runner = channel, runner
+        self._seconds = runner.seconds_left
+        self.rank_report = RankReport(channel.rank)
+        self.faulty_rank = FaultyRank(UNPLACED, channel.rank, channel.size)
 
     def open(self, is_proven: bool) -> bool:
         """Whether this rank is the one to explain the step. `is_proven`: its own experiments have shown a fault."""
-        council, sighting = self._council, self._bench.facts.sighting
-        own = council.account_of(sighting.step)
-        self.testimony = replace(
+        channel, symptom = self._channel, self._runner.facts.symptom
+        own = channel.account_of(symptom.step)
+        self.rank_report = replace(
             own,
-            step=sighting.step,
-            loss=own.loss if sighting.loss is None else sighting.loss,
-            phase=sighting.phase,
-            saw_fault=not sighting.is_reduced,
+            step=symptom.step,
+            loss=own.loss if symptom.loss is None else symptom.loss,
+            phase=symptom.phase,
+            saw_fault=not symptom.is_reduced,
             present=True,
             fails_alone=is_proven or None,
         )
         try:
-            council.arrive(sighting.step)
-            if not is_proven and self._seconds > 0 and (self.testimony.is_bad or own.gradient_norm is None):
-                fails, communicates = council.peers.try_alone(self._bench.lab)
-                self.testimony = replace(self.testimony, fails_alone=fails, communicates=communicates)
-            council.testify(self.testimony)
-            self.ruling = council.ruling()
-        except Silence:
-            others = [rank for rank in range(council.size) if rank != council.rank]
-            kind, guilty = (OWN, [council.rank]) if self.testimony.is_guilty else (UNPLACED, [])
-            self.ruling = Ruling(kind, council.rank, council.size, guilty=guilty, unheard=others)
-        self._bench.facts.ruling, self._bench.facts.reduction = self.ruling, council.peers.reduction
-        self._bench.lab.deadline = time.monotonic() + self._seconds
-        return self.speaks
+            channel.arrive(symptom.step)
+            if not is_proven and self._seconds > 0 and (self.rank_report.is_bad or own.gradient_norm is None):
+                fails, communicates = channel.peers.try_alone(self._runner.recorded)
+                self.rank_report = replace(self.rank_report, fails_alone=fails, communicates=communicates)
+            channel.send_report(self.rank_report)
+            self.faulty_rank = channel.faulty_rank()
+        except RankTimeout:
+            others = [rank for rank in range(channel.size) if rank != channel.rank]
+            kind, faulty = (OWN, [channel.rank]) if self.rank_report.is_faulty else (UNPLACED, [])
+            self.faulty_rank = FaultyRank(kind, channel.rank, channel.size, faulty=faulty, unheard=others)
+        self._runner.facts.faulty_rank, self._runner.facts.reduction = self.faulty_rank, channel.peers.reduction
+        self._runner.recorded.deadline = time.monotonic() + self._seconds
+        return self.leads
 
     @property
-    def speaks(self) -> bool:
-        return self.ruling.speaker == self._council.rank
+    def leads(self) -> bool:
+        return self.faulty_rank.lead_rank == self._channel.rank
 
     def experiment_together(self, on_overrun: Callable[[], None]) -> None:
         """Every rank calls this. The collectives run only if all of them wait at the same point."""
-        council, bench, ruling = self._council, self._bench, self.ruling
-        speaks = self.speaks
+        channel, runner, faulty_rank = self._channel, self._runner, self.faulty_rank
+        leads = self.leads
         obstacle = self._obstacle()
         if obstacle is not None:
-            if ruling.kind == REDUCTION and speaks:
-                bench.experiment(REPLAY, "replaying the step on this rank alone", AsItWas())
-                bench.record("collective", NOT_RUN, obstacle)
+            if faulty_rank.kind == REDUCTION and leads:
+                runner.experiment(REPLAY, "replaying the step on this rank alone", AsItWas())
+                runner.record("collective", NOT_RUN, obstacle)
             return
-        council.overrun = time.monotonic() + self._longest_wait(), on_overrun
+        channel.overrun = time.monotonic() + self._longest_wait(), on_overrun
         try:
-            council.peers.gather_weights(bench.lab, keep=speaks)
-            if ruling.kind != REDUCTION:
+            channel.peers.gather_weights(runner.recorded, keep=leads)
+            if faulty_rank.kind != REDUCTION:
                 return
-            if speaks:
-                bench.experiment(REPLAY, "replaying the step on this rank alone", AsItWas())
-                bench.announce("testing the collective with known values")
-            own = council.peers.test_reduction(bench.lab, self.testimony.gradient_norm)
-            pooled = council.pool("reduction", {done.name: [done.outcome, done.detail] for done in own})
-            bench.facts.experiments += [_worst_of(done.name, pooled) for done in own if speaks]
-        except (NotRun, Silence) as reason:
-            bench.record("collective" if ruling.kind == REDUCTION else "gather", NOT_RUN, str(reason))
+            if leads:
+                runner.experiment(REPLAY, "replaying the step on this rank alone", AsItWas())
+                runner.announce("testing the collective with known values")
+            own = channel.peers.test_reduction(runner.recorded, self.rank_report.gradient_norm)
+            pooled = channel.pool("reduction", {done.name: [done.outcome, done.detail] for done in own})
+            runner.facts.experiments += [_worst_of(done.name, pooled) for done in own if leads]
+        except (NotRun, RankTimeout) as reason:
+            runner.record("collective" if faulty_rank.kind == REDUCTION else "gather", NOT_RUN, str(reason))
         finally:
-            council.overrun = None
+            channel.overrun = None
 
     def _obstacle(self) -> str | None:
         if self._seconds <= 0:
             return "the time budget ran out"
-        return None if self.ruling.together else "not every rank stopped at this step"
+        return None if self.faulty_rank.together else "not every rank stopped at this step"
 
     def _longest_wait(self) -> float:
-        return self._council.within_timeout(self._seconds + _OVERRUN_SECONDS, 0.6)
+        return self._channel.within_timeout(self._seconds + _OVERRUN_SECONDS, 0.6)
 
     def announce(self, finding: dict[str, Any], activity: str | None, remedy: dict[str, str] | None) -> None:
-        with contextlib.suppress(Silence):
-            self._council.put("finding", {"finding": finding, "activity": activity, "remedy": remedy})
+        with contextlib.suppress(RankTimeout):
+            self._channel.put("finding", {"finding": finding, "activity": activity, "remedy": remedy})
 
     def all_agree(self, is_ready: bool) -> bool:
         """Every rank calls this, and gets the same answer."""
         try:
-            return self._council.vote(is_ready, self._longest_wait())
-        except Silence:
+            return self._channel.vote(is_ready, self._longest_wait())
+        except RankTimeout:
             return False
 
     def close(self) -> None:
-        self._council.begin_next_hearing()
+        self._channel.begin_next_round()
 
     def listen(self, adopt: Callable[[dict[str, Any], str | None, dict[str, str] | None], None]) -> str | None:
-        """Returns what went wrong, if the speaker did not finish."""
+        """Returns what went wrong, if the lead rank did not finish."""
         try:
-            for word in self._council.listen(self._longest_wait()):
+            for word in self._channel.listen(self._longest_wait()):
                 adopt(word["finding"], word["activity"], word["remedy"])
-        except Silence as silence:
-            return f"Rank {self.ruling.speaker} {silence} in mid-diagnosis, so this report is partial."
+        except RankTimeout as silence:
+            return f"Rank {self.faulty_rank.lead_rank} {silence} in mid-diagnosis, so this report is partial."
         return None
 
 

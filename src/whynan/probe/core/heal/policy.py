@@ -12,10 +12,10 @@ from ..base.errors import NotRun
 from ..diagnose import fixes, plan
 from ..diagnose.facts import Facts
 from ..diagnose.rules.table import decide
-from ..diagnose.runner import Bench
+from ..diagnose.runner import ExperimentRunner
 from ..replay.changes import AsItWas, Change, OnCpu
-from ..replay.protocols import Lab
-from .remedy import RETRY, SKIP, STANDING, WIDEN, Remedy, remedy_for
+from ..replay.protocols import RecordedStep
+from .remedy import LASTING, RETRY, SKIP, WIDEN, Remedy, remedy_for
 
 MOST_RETRIES = 6
 _FREE_SKIPS, _SHARE_SKIPPED = 3, 0.1
@@ -24,27 +24,27 @@ _MOST_FAULTS, _FAULT_WINDOW = 10, 1000
 _MOST_STEPS_LISTED = 1000
 
 
-class Mended(NamedTuple):
+class HealedStep(NamedTuple):
     loss: float | None
     gradient_norm: float | None
 
-    def agrees_with(self, other: Mended) -> bool:
+    def agrees_with(self, other: HealedStep) -> bool:
         return all(math.isclose(a or 0, b or 0, rel_tol=1e-3) for a, b in zip(self, other))
 
 
-class Patient(Protocol):
+class LiveStep(Protocol):
     """The live step. Each method may raise `NotRun`."""
 
     # Other ranks had a share in its gradients, so they all heal it or none does.
     is_shared: bool
 
-    def tailor(self, remedy: Remedy, lab: Lab) -> Remedy | None:
+    def tailor(self, remedy: Remedy, recorded: RecordedStep) -> Remedy | None:
         """The remedy as this framework would apply it, or None if it cannot."""
 
-    def prepare(self, remedy: Remedy, lab: Lab) -> None:
+    def prepare(self, remedy: Remedy, recorded: RecordedStep) -> None:
         """Put a standing remedy in force, and compute the step again unless it is to be skipped."""
 
-    def commit(self) -> Mended | None:
+    def commit(self) -> HealedStep | None:
         """Hand the script the new results, or take the step back. None for a skipped step."""
 
 
@@ -82,7 +82,7 @@ class SkippedUpdates:
 
 
 @dataclass
-class Treatment:
+class RemedyPlan:
     """One fault that is understood."""
 
     remedy: Remedy
@@ -114,84 +114,82 @@ class Healer:
         self.refusal: str | None = None
         self.last_step: int | None = None
         self._framework = framework
-        self._treatments: list[Treatment] = []
+        self._remedy_plans: list[RemedyPlan] = []
         self._redone = self._skipped = 0
         self._fault_steps: deque[int] = deque(maxlen=_MOST_FAULTS)
 
-    def recognise(self, bench: Bench) -> Treatment | None:
+    def recognise(self, runner: ExperimentRunner) -> RemedyPlan | None:
         """One replay, in place of a diagnosis, shows whether this is a fault that was met before."""
-        if bench.facts.growth.is_divergence(at_singularity=False):
+        if runner.facts.growth.is_divergence(at_singularity=False):
             return None
-        for known in (each for each in self._treatments if each.change is not None):
+        for known in (each for each in self._remedy_plans if each.change is not None):
             try:
-                if known.change is not None and bench.attempt("", known.change).finite:
+                if known.change is not None and runner.attempt("", known.change).finite:
                     return known
             except NotRun:
                 continue
-        skipping = [known for known in self._treatments if known.remedy.action == SKIP and known.origin]
+        skipping = [known for known in self._remedy_plans if known.remedy.action == SKIP and known.origin]
         if not skipping:
             return None
-        bench.trace()
-        same = next((each for each in skipping if each.origin == _origin_of(bench.facts)), None)
+        runner.trace()
+        same = next((each for each in skipping if each.origin == _origin_of(runner.facts)), None)
         if same is not None:
-            bench.facts.samples = plan.likely_samples(bench)
+            runner.facts.samples = plan.likely_samples(runner)
         return same
 
-    def prescribe(self, bench: Bench, patient: Patient) -> Treatment:
-        facts, verdict = bench.facts, decide(bench.facts)
+    def choose_remedy(self, runner: ExperimentRunner, live: LiveStep) -> RemedyPlan:
+        facts, verdict = runner.facts, decide(runner.facts)
         cause = verdict.cause
-        treatment = Treatment(Remedy(SKIP, self._framework), cause, verdict.summary, facts.sighting.step)
+        remedy_plan = RemedyPlan(Remedy(SKIP, self._framework), cause, verdict.summary, facts.symptom.step)
         if cause in ("data", "math"):
             edit = next((fix.code or fix.summary for fix in facts.fixes if fix.verified), None)
-            skip = patient.tailor(Remedy(SKIP, self._framework, "Skip the update.", edit), bench.lab)
+            skip = live.tailor(Remedy(SKIP, self._framework, "Skip the update.", edit), runner.recorded)
             if skip is None:
                 raise Refusal("this step cannot be taken back")
-            return replace(treatment, remedy=skip, origin=_origin_of(facts))
+            return replace(remedy_plan, remedy=skip, origin=_origin_of(facts))
         if cause not in ("backend", "precision", "hardware"):
             raise Refusal(f"a fault of the cause {cause} has no safe repair")
         for change in (change for ladder in fixes.ladders(cause, facts) for change in ladder):
-            remedy = self._remedy(change, bench, patient)
-            if remedy is not None and _cures(change, bench):
+            remedy = self._remedy(change, runner, live)
+            if remedy is not None and _cures(change, runner):
                 moved = (
-                    self._remedy(OnCpu(facts.guilty_op(cause), True), bench, patient)
-                    if remedy.action == RETRY
-                    else None
+                    self._remedy(OnCpu(facts.faulty_op(cause), True), runner, live) if remedy.action == RETRY else None
                 )
                 again = change if remedy.action in (RETRY, WIDEN) else None
-                return replace(treatment, remedy=remedy, change=again, next_resort=moved)
+                return replace(remedy_plan, remedy=remedy, change=again, next_resort=moved)
         raise Refusal("no remedy that can be applied in flight cured the step")
 
-    def _remedy(self, change: Change, bench: Bench, patient: Patient) -> Remedy | None:
-        advice = bench.lab.advise(change)
+    def _remedy(self, change: Change, runner: ExperimentRunner, live: LiveStep) -> Remedy | None:
+        advice = runner.recorded.advise(change)
         remedy = remedy_for(change, advice, self._framework) if advice else None
-        return patient.tailor(remedy, bench.lab) if remedy else None
+        return live.tailor(remedy, runner.recorded) if remedy else None
 
-    def ration(self, treatment: Treatment, step: int) -> Treatment:
-        """The treatment to give now, which may be a stronger one."""
-        if treatment.remedy.action == SKIP and self._skipped >= _FREE_SKIPS + _SHARE_SKIPPED * step:
+    def rate_limit(self, remedy_plan: RemedyPlan, step: int) -> RemedyPlan:
+        """The remedy to give now, which may be a stronger one."""
+        if remedy_plan.remedy.action == SKIP and self._skipped >= _FREE_SKIPS + _SHARE_SKIPPED * step:
             raise Refusal(f"{self._skipped} of {step} steps were skipped already, so the fault is not rare")
-        if treatment.cause != "hardware":
-            return treatment
+        if remedy_plan.cause != "hardware":
+            return remedy_plan
         if len(self._fault_steps) == _MOST_FAULTS and step - self._fault_steps[0] <= _FAULT_WINDOW:
             within = step - self._fault_steps[0] + 1
             raise Refusal(f"{_MOST_FAULTS + 1} faults in {within} steps put this device's finite results in doubt too")
         self._fault_steps.append(step)
-        if treatment.count + 1 < _FAULTS_BEFORE_MOVING or treatment.next_resort is None:
-            return treatment
-        treatment.change = None  # a fault after the move is another op's, and needs a diagnosis of its own
-        return Treatment(treatment.next_resort, treatment.cause, treatment.diagnosis, step)
+        if remedy_plan.count + 1 < _FAULTS_BEFORE_MOVING or remedy_plan.next_resort is None:
+            return remedy_plan
+        remedy_plan.change = None  # a fault after the move is another op's, and needs a diagnosis of its own
+        return RemedyPlan(remedy_plan.next_resort, remedy_plan.cause, remedy_plan.diagnosis, step)
 
-    def adopt(self, remedy: Remedy, finding: dict[str, Any]) -> Treatment:
+    def adopt(self, remedy: Remedy, finding: dict[str, Any]) -> RemedyPlan:
         """Another rank chose it."""
-        known = next((each for each in self._treatments if each.remedy == remedy), None)
-        return known or Treatment(remedy, finding["cause"], finding["summary"], finding["step"])
+        known = next((each for each in self._remedy_plans if each.remedy == remedy), None)
+        return known or RemedyPlan(remedy, finding["cause"], finding["summary"], finding["step"])
 
-    def record(self, treatment: Treatment, step: int, samples: list[int] | None) -> None:
-        known = next((each for each in self._treatments if each.remedy == treatment.remedy), None)
+    def record(self, remedy_plan: RemedyPlan, step: int, samples: list[int] | None) -> None:
+        known = next((each for each in self._remedy_plans if each.remedy == remedy_plan.remedy), None)
         if known is None:
-            self._treatments.append(known := treatment)
-        known.change, known.origin = treatment.change, treatment.origin or known.origin
-        known.next_resort = treatment.next_resort or known.next_resort
+            self._remedy_plans.append(known := remedy_plan)
+        known.change, known.origin = remedy_plan.change, remedy_plan.origin or known.origin
+        known.next_resort = remedy_plan.next_resort or known.next_resort
         known.count += 1
         is_skip = known.remedy.action == SKIP
         self._skipped, self._redone, self.last_step = self._skipped + is_skip, self._redone + (not is_skip), step
@@ -203,17 +201,17 @@ class Healer:
         return {
             "steps_redone": self._redone,
             "steps_skipped": self._skipped,
-            "actions": [treatment.to_json() for treatment in self._treatments],
-            "remedies": [each.remedy.to_json() for each in self._treatments if each.remedy.action in STANDING],
+            "actions": [remedy_plan.to_json() for remedy_plan in self._remedy_plans],
+            "remedies": [each.remedy.to_json() for each in self._remedy_plans if each.remedy.action in LASTING],
             "refusal": self.refusal,
             "first_finding": self.first_finding,
         }
 
 
-def _cures(change: Change, bench: Bench) -> bool:
+def _cures(change: Change, runner: ExperimentRunner) -> bool:
     try:
         # A fault that comes and goes can strike the one replay too. The retry itself will show.
-        return isinstance(change, AsItWas) or bench.attempt("trying a remedy", change).finite
+        return isinstance(change, AsItWas) or runner.attempt("trying a remedy", change).finite
     except NotRun:
         return False
 
@@ -224,4 +222,4 @@ def _origin_of(facts: Facts) -> object:
         return None
     if origin.given is not None:
         return origin.given.role, origin.given.name
-    return origin.op and (origin.op.subject.name, origin.op.inner_site, facts.breakage and facts.breakage.kind)
+    return origin.op and (origin.op.subject.name, origin.op.inner_site, facts.failure and facts.failure.kind)

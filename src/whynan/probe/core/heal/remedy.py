@@ -7,7 +7,7 @@ from typing import Any
 
 from ..base import source
 from ..base.locations import Site
-from ..replay.changes import AsItWas, Change, OnCpu, OtherKernel, Uncompiled, Widen
+from ..replay.changes import AsItWas, Change, OnCpu, OtherKernel, Uncompiled, Upcast
 from ..replay.results import Advice
 from ..trace.graph import Op
 
@@ -15,7 +15,7 @@ FORMAT = 1
 FILE_NAME = "remedies.json"
 KERNEL, CPU, UNCOMPILED, WIDEN, RETRY, SKIP = "kernel", "cpu", "uncompiled", "widen", "retry", "skip"
 # These stay in force for the rest of the run.
-STANDING = (KERNEL, CPU, UNCOMPILED, WIDEN)
+LASTING = (KERNEL, CPU, UNCOMPILED, WIDEN)
 _NEEDS = {KERNEL: ("name", "op"), CPU: ("kernel", "device"), WIDEN: ("dtype",)}
 
 
@@ -51,8 +51,8 @@ class Remedy:
         unknown = content.keys() - {field.name for field in fields(cls)}
         if unknown:
             raise ValueError(f"a remedy has the unknown field {min(unknown)!r}")
-        if content.get("action") not in (*STANDING, RETRY, SKIP):
-            raise ValueError(f"a remedy's action must be one of {', '.join(STANDING)}")
+        if content.get("action") not in (*LASTING, RETRY, SKIP):
+            raise ValueError(f"a remedy's action must be one of {', '.join(LASTING)}")
         missing = [name for name in ("framework", *_NEEDS.get(content["action"], ())) if not content.get(name)]
         if missing:
             raise ValueError(f"a remedy of the action {content['action']} lacks {missing[0]!r}")
@@ -83,7 +83,7 @@ def remedy_for(change: Change, advice: Advice, framework: str) -> Remedy | None:
         remedy = replace(_of_op(remedy, change.op), action=CPU)
         shapes = shapes_of(value.shape for value in change.op.inputs)
         return remedy if change.every_shape else replace(remedy, shapes=shapes, modules=change.op.module)
-    if isinstance(change, Widen):
+    if isinstance(change, Upcast):
         remedy, site = replace(remedy, action=WIDEN, dtype=change.dtype, modules=change.modules), change.site
         if site is None:
             return remedy

@@ -54,7 +54,7 @@ class OtherKernel:
 
 
 @dataclass(frozen=True)
-class Widen:
+class Upcast:
     """Compute in a wider dtype: in modules whose path matches, at a line or in its function, or else everywhere."""
 
     dtype: str
@@ -115,7 +115,7 @@ Change = Union[
     OnCpu,
     OneDevice,
     OtherKernel,
-    Widen,
+    Upcast,
     SwapDtype,
     GuardOp,
     FiniteMasks,

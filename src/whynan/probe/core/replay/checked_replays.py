@@ -1,4 +1,4 @@
-"""The part of a `Lab` that replays a step with a check on every op. The adapter supplies the checks."""
+"""The part of a `RecordedStep` that replays a step with a check on every op. The adapter supplies the checks."""
 
 from __future__ import annotations
 
@@ -12,25 +12,25 @@ from ..trace.graph import Op
 from . import op_checks
 from .results import Audit
 
-Specimen = TypeVar("Specimen")
+IsolatedOp = TypeVar("IsolatedOp")
 Result = TypeVar("Result")
 
 
 class Found(BaseException):
     """A check raises it to end the replay at the first op that is at fault."""
 
-    def __init__(self, op: Op, specimen: Any) -> None:
-        self.op, self.specimen = op, specimen
+    def __init__(self, op: Op, isolated: Any) -> None:
+        self.op, self.isolated = op, isolated
 
 
-class Inspecting(ABC, Generic[Specimen, Result]):
+class CheckedReplays(ABC, Generic[IsolatedOp, Result]):
     # The check against the CPU, and that against further runs of the op, whose first argument is their number.
     auditor: ClassVar[type[op_checks.AuditSchedule]]
     run_again: ClassVar[Callable[..., None]]
 
     def __init__(self) -> None:
         self.deadline = math.inf
-        self._specimens: dict[Op, Specimen] = {}
+        self._isolated_ops: dict[Op, IsolatedOp] = {}
         # An op whose result is wrong, though it may be finite. A fix has to put that right too.
         self._wrong_op: Op | None = None
 
@@ -43,15 +43,15 @@ class Inspecting(ABC, Generic[Specimen, Result]):
         self._wrong_op, _ = self._inspect(auditor)
         return Audit(auditor.checked, tuple(auditor.unchecked), self._wrong_op)
 
-    def hunt(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
+    def find_flaky_op(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
         run_again = type(self).run_again
-        return op_checks.hunt(lambda times: self._inspect(partial(run_again, times))[0], seconds, most_replays)
+        return op_checks.find_flaky_op(lambda times: self._inspect(partial(run_again, times))[0], seconds, most_replays)
 
     def _inspect(self, check: Any, change: Any = None) -> tuple[Op | None, Result | None]:
         try:
             return None, self._replay_with(check, change)
         except Found as found:
-            self._specimens[found.op] = found.specimen
+            self._isolated_ops[found.op] = found.isolated
             return found.op, None
 
     def _with_other_kernels(self, change: Any) -> Result | None:

@@ -12,7 +12,7 @@ from ..trace.graph import Op
 WELL_SCALED = 1e8
 # How many times the noise that rounding explains a result must be off by, to be called wrong.
 _MARGIN = 16
-_FEWEST_RUNS, _MOST_RUNS, _TRIAL_SECONDS = 5, 200, 2.0
+_FEWEST_RUNS, _MOST_RUNS, _OP_CHECK_SECONDS = 5, 200, 2.0
 _MOST_REPEATS_IN_A_REPLAY = 16
 # Their results are unique only up to sign or order, so only their finiteness can be compared.
 _NOT_UNIQUE = ("svd", "eig", "qr", "linalg_lu", "ldl", "lstsq", "topk")
@@ -38,7 +38,7 @@ def objection(not_finite: int, count: int, error: float, size: float, allowed: f
 def objections(first: str | None, run: Callable[[], str | None], deadline: float, keep_trying: int) -> list[str | None]:
     """Runs that are all sound end the trial after `keep_trying` of them."""
     found = [first]
-    until = deadline if keep_trying > _MOST_RUNS else min(deadline, time.monotonic() + _TRIAL_SECONDS)
+    until = deadline if keep_trying > _MOST_RUNS else min(deadline, time.monotonic() + _OP_CHECK_SECONDS)
     while len(found) < (_MOST_RUNS if any(found) else keep_trying):
         if len(found) >= _FEWEST_RUNS and time.monotonic() > until:
             break
@@ -46,7 +46,9 @@ def objections(first: str | None, run: Callable[[], str | None], deadline: float
     return found
 
 
-def hunt(replay_repeating: Callable[[int], Op | None], seconds: float, most_repeats: int) -> tuple[Op | None, int]:
+def find_flaky_op(
+    replay_repeating: Callable[[int], Op | None], seconds: float, most_repeats: int
+) -> tuple[Op | None, int]:
     until, op, repeats = time.monotonic() + seconds, None, 0
     while op is None and repeats < most_repeats and (not repeats or time.monotonic() < until):
         # Tracing costs more than a small kernel does, so later replays run each op more often.

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 from ..base.locations import Site
 from ..trace.graph import Op, Trace, Value
 from .changes import Change, OnCpu, OtherKernel
-from .results import Advice, Audit, Batch, Outcome, Trial
+from .results import Advice, Audit, Batch, OpCheck, Outcome
 
 
-class Lab(Protocol):
+class RecordedStep(Protocol):
     """Each method leaves the live run as it found it, and may raise `NotRun`."""
 
     deadline: float
@@ -20,17 +20,17 @@ class Lab(Protocol):
     def accelerator(self) -> str | None:
         """The device that the step runs on, unless that is the CPU."""
 
-    def try_op(self, op: Op) -> Trial: ...
+    def try_op(self, op: Op) -> OpCheck: ...
 
-    def try_upload(self, like: Value) -> Trial:
+    def try_upload(self, like: Value) -> OpCheck:
         """Copy known values of this shape and dtype from the host to the device."""
 
-    def try_links(self, devices: list[str], like: Op) -> Trial:
+    def try_links(self, devices: list[str], like: Op) -> OpCheck:
         """Copy known values, as many as this op does, each way between every two devices."""
 
     def audit(self, seconds: float) -> Audit: ...
 
-    def hunt(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
+    def find_flaky_op(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
         """Replay until some op gives two different results on the same inputs. Also returns the count of repeats."""
 
     def lone_gradient(self) -> Op | None:

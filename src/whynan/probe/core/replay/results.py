@@ -20,7 +20,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Trial:
+class OpCheck:
     """One op, run many times on identical inputs."""
 
     op: Op

@@ -28,7 +28,7 @@ class OldCheckpoints:
     def __init__(self, run_folder: str) -> None:
         self._run_folder = run_folder
         self._known: dict[str, None] = {}
-        self._spoiled: set[str] = set()
+        self._corrupted: set[str] = set()
         # The copy of each, by its own path.
         self.kept: dict[str, str] = {}
         self._is_hooked = self._is_on = False
@@ -40,7 +40,7 @@ class OldCheckpoints:
         """Weights were saved to this path or file, or loaded from it."""
         path = path_of(target)
         if path is not None and is_good:
-            self._spoiled.discard(path)
+            self._corrupted.discard(path)
             self._gets_good_weights = path
             if path in self.kept:  # it must never be put back over these
                 with contextlib.suppress(OSError):
@@ -49,12 +49,12 @@ class OldCheckpoints:
             if len(self._known) > _MOST_KNOWN:
                 del self._known[next(iter(self._known))]
         elif path is not None:
-            self._spoiled.add(path)
+            self._corrupted.add(path)
             self._gets_good_weights = None
 
     def would_replace_one(self, target: Any) -> bool:
         path = path_of(target)
-        if path is None or path in self._spoiled:
+        if path is None or path in self._corrupted:
             return False
         with contextlib.suppress(OSError):
             return path in self.kept or bool(os.listdir(path) if os.path.isdir(path) else os.path.getsize(path))
@@ -113,7 +113,7 @@ class OldCheckpoints:
         if path == self._gets_good_weights or not (path in self._known or _LOOKS_LIKE_ONE.search(path)):
             return
         if not os.path.isfile(path):
-            self._spoiled.add(path)  # it is being made now, of these weights
+            self._corrupted.add(path)  # it is being made now, of these weights
         elif self.would_replace_one(path) and free_space.disk_has_room(self._run_folder, os.path.getsize(path)):
             copy = os.path.join(self._run_folder, f"kept-{os.getpid()}-{len(self.kept)}-{os.path.basename(path)}")
             with open(path, "rb") as old, private_file(copy) as new:

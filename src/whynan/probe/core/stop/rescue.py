@@ -66,7 +66,7 @@ class Rescue:
         return self._routine.allows and not self.is_final
 
     def snapshot(self, read: Callable[[], TrainingState], updates: int) -> None:
-        """For an update that spoils the weights with no warning."""
+        """For an update that corrupts the weights with no warning."""
         with self._routine.timing() as timer:
             state = read()
             size = state.size(whole=False)
@@ -81,7 +81,7 @@ class Rescue:
             state.copy_to_host()
 
     def keep(self, read: Callable[[], TrainingState], updates: int, is_last_chance: bool = False) -> None:
-        """The next update may spoil the weights."""
+        """The next update may corrupt the weights."""
         if self.is_final or not (is_last_chance or self._emergency.allows):
             return
         with self._emergency.timing():

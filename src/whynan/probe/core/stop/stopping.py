@@ -8,10 +8,10 @@ import time
 from collections.abc import Hashable
 from typing import Any, Callable
 
-from ..base.patcher import Guest
+from ..base.patcher import Patcher
 from ..base.settings import Settings
 from ..base.stop_policy import AT_FINDING, NEVER, StopPolicy
-from ..distributed.channel import Council, Silence
+from ..distributed.channel import RankChannel, RankTimeout
 from .old_checkpoints import OldCheckpoints
 from .rescue import Rescue
 
@@ -23,21 +23,21 @@ class Stopping:
     """A `key` names the weights that are updated together. Methods that may raise the stop say so."""
 
     def __init__(
-        self, settings: Settings, guest: Guest, note: Callable[[str, str], None], publish: Callable[[], None]
+        self, settings: Settings, patcher: Patcher, note: Callable[[str, str], None], publish: Callable[[], None]
     ) -> None:
         self.policy = StopPolicy(settings.stop)
         self.rescue = Rescue(settings.run_folder, note)
         self.old_checkpoints = OldCheckpoints(settings.run_folder)
-        self.council: Council | None = None
+        self.channel: RankChannel | None = None
         # Set by the adapter: has `rescue` keep the weights as they are now. Called only while they are finite.
         self.keep_now: Callable[[], None] = lambda: None
         # Why the run was stopped.
         self.reason: str | None = None
         self.is_dead = False
-        self._guest, self._note, self._publish = guest, note, publish
+        self._patcher, self._note, self._publish = patcher, note, publish
         # A stop that waits for the training thread to end its step.
         self._due: str | None = None
-        self._spoiled: set[Hashable] = set()
+        self._corrupted: set[Hashable] = set()
         self._is_ending = False
         self._training_thread = threading.get_ident()
         self._rounds = self._sound_updates = 0
@@ -48,7 +48,7 @@ class Stopping:
 
     @property
     def guards_saves(self) -> bool:
-        """After a stop, a copy of the spoiled weights, such as their moving average, may still be saved."""
+        """After a stop, a copy of the corrupted weights, such as their moving average, may still be saved."""
         return not self.weights_finite or self.reason is not None
 
     def updated(self, key: Hashable, weights_finite: bool) -> None:
@@ -58,7 +58,7 @@ class Stopping:
             self.rescue.is_final = self.policy.knows(key) and self._sound_updates < _UPDATES_TO_TRUST_A_RECOVERY
         self.policy.updated(key, weights_finite, time.monotonic())
         if self.is_dead or not weights_finite:
-            (self._spoiled.discard if weights_finite else self._spoiled.add)(key)
+            (self._corrupted.discard if weights_finite else self._corrupted.add)(key)
             self._after_update()
 
     def skipped(self, key: Hashable) -> None:
@@ -69,7 +69,7 @@ class Stopping:
     def measured(self, key: Hashable, weights_finite: bool) -> None:
         """Outside an update. The script may have put good weights back."""
         self.policy.measured(key, weights_finite, time.monotonic())
-        (self._spoiled.discard if weights_finite else self._spoiled.add)(key)
+        (self._corrupted.discard if weights_finite else self._corrupted.add)(key)
         self._review()
 
     def checkpointed(self, target: Any = None) -> None:
@@ -89,7 +89,7 @@ class Stopping:
             self._note("unfinished", f"The unfinished checkpoint was moved out of the way, to {folder}.")
         if threading.get_ident() != self._training_thread and not self._is_ending:
             self._due = reason
-            self._guest.stop()
+            self._patcher.stop()
         self._stop(reason, even_at_exit=True)
 
     def found(self, is_before_backward: bool) -> None:
@@ -97,7 +97,7 @@ class Stopping:
         if self.policy.mode == AT_FINDING:
             self._due = _FAIL_FAST
             # The other ranks wait for this one in their backward pass, and can stop only once that is over.
-            if self.council is None or not is_before_backward:
+            if self.channel is None or not is_before_backward:
                 self._stop(_FAIL_FAST)
 
     def heard_of_finding(self) -> None:
@@ -112,8 +112,8 @@ class Stopping:
 
     def stop_if_others_have(self) -> None:
         """A collective has failed, as it does when another rank leaves. May raise."""
-        if self.reason is not None and self.council is not None:
-            self._guest.stop()
+        if self.reason is not None and self.channel is not None:
+            self._patcher.stop()
 
     def _review(self) -> None:
         was_dead, self.is_dead = self.is_dead, self.policy.is_dead
@@ -135,10 +135,10 @@ class Stopping:
             return
         self._rounds += 1
         reason = self.policy.why_stop(time.monotonic())
-        if self.council is not None and self.policy.mode != NEVER:
+        if self.channel is not None and self.policy.mode != NEVER:
             # Each rank has its own clock. They all stop at the update after the first one's time is up.
-            with contextlib.suppress(Silence):
-                request = self.council.request_stop(reason, self._rounds + 1) if reason else self.council.stop_request()
+            with contextlib.suppress(RankTimeout):
+                request = self.channel.request_stop(reason, self._rounds + 1) if reason else self.channel.stop_request()
                 reason = request["reason"] if request and self._rounds >= request["round"] else None
         if reason is not None:
             self._stop(reason)
@@ -148,19 +148,19 @@ class Stopping:
             return
         if self._due != _FAIL_FAST:  # that one is raised again if the script catches it and trains on
             self._due = None
-        if self.council is not None:
-            with contextlib.suppress(Silence):
-                self.council.request_stop(reason, 0)
-                self.council.hold_store()
+        if self.channel is not None:
+            with contextlib.suppress(RankTimeout):
+                self.channel.request_stop(reason, 0)
+                self.channel.hold_store()
         self.prepare_to_stop(reason)
-        self._guest.stop()
+        self._patcher.stop()
 
     def prepare_to_stop(self, reason: str) -> None:
-        """Also called on the lookout's thread, for a rank that is stuck in a collective which another has left."""
+        """Also called on the listener's thread, for a rank that is stuck in a collective which another has left."""
         try:
             self._write_rescue(is_last_chance=True)
             if self.rescue.put_back():
-                for key in list(self._spoiled):
+                for key in list(self._corrupted):
                     self.measured(key, True)
         finally:
             self.reason = self.reason or reason
@@ -173,10 +173,10 @@ class Stopping:
 
     def wait_for_other_ranks(self) -> None:
         """A launcher ends every rank as soon as one exits, even one that is writing a checkpoint."""
-        if self.reason is not None and self.council is not None:
-            council, self.council = self.council, None
-            with contextlib.suppress(Silence):
-                council.leave_together()
+        if self.reason is not None and self.channel is not None:
+            channel, self.channel = self.channel, None
+            with contextlib.suppress(RankTimeout):
+                channel.leave_together()
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from enum import Enum
 
-from .graph import LARGEST, LARGEST_IN_8_BITS, Given, Op, Role, Value
+from .graph import LARGEST, LARGEST_IN_8_BITS, Input, Op, Role, Value
 from .origin import ALLOCATIONS, Origin
 
 
@@ -20,7 +20,7 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Breakage:
+class Failure:
     kind: Kind
     # Completes the sentence "<op> ...".
     phrase: str
@@ -32,7 +32,7 @@ class Breakage:
         return any(operand.uses_weights for operand in self.operands)
 
     @property
-    def bad_state(self) -> Given | None:
+    def bad_state(self) -> Input | None:
         """The buffer or optimizer slot that is itself outside the op's domain."""
         if self.kind is not Kind.SINGULAR or len(self.operands) != 1:
             return None
@@ -76,7 +76,7 @@ def is_matrix_op(name: str) -> bool:
     return name.startswith(("linalg_", "cholesky", "triangular_solve")) and any(part in name for part in MATRIX_OPS)
 
 
-def explain(origin: Origin) -> Breakage | None:
+def explain(origin: Origin) -> Failure | None:
     """None for a value that was bad before any op touched it."""
     op = origin.value.producer
     if op is None:
@@ -84,11 +84,11 @@ def explain(origin: Origin) -> Breakage | None:
     if origin.mask is not None:
         return _masked(op, origin.mask)
     if op.kind in ALLOCATIONS:
-        return Breakage(Kind.UNINITIALISED, "allocated memory that was read before anything was written to it", ())
+        return Failure(Kind.UNINITIALISED, "allocated memory that was read before anything was written to it", ())
     constant = next((scalar for scalar in op.scalars if not math.isfinite(scalar)), None)
     if constant is not None:
         effect = ", and made NaN of it, as in 0 * inf" * turns_infinity_into_nan(op, origin.value)
-        return Breakage(Kind.WRITTEN, f"was handed the Python number {constant}{effect}", ())
+        return Failure(Kind.WRITTEN, f"was handed the Python number {constant}{effect}", ())
     singular = _derivative_singularity(op, op.forward) if op.forward else _singularity(op)
     return singular or _overflow(op, origin.value)
 
@@ -98,20 +98,20 @@ def turns_infinity_into_nan(op: Op, result: Value) -> bool:
     return bool(result.nan) and not any(map(math.isnan, op.scalars)) and not any(value.nan for value in op.inputs)
 
 
-def _masked(op: Op, mask: Value) -> Breakage:
+def _masked(op: Op, mask: Value) -> Failure:
     # The positions that a fill picks are its integer or boolean operands.
     pickers = tuple(v for v in mask.producer.inputs if v.dtype not in LARGEST) if mask.producer else (mask,)
     if "softmax" in op.kind or "logsumexp" in op.kind:
-        return Breakage(Kind.MASKED, "got a row in which every position is masked with -inf", pickers)
+        return Failure(Kind.MASKED, "got a row in which every position is masked with -inf", pickers)
     targets = tuple(operand for operand in op.inputs if operand.dtype not in LARGEST)
     if targets:
-        return Breakage(Kind.MASKED, "selected a position that is masked with infinity", pickers + targets)
-    return Breakage(Kind.MASKED, "computed with a mask's infinity, as in 0 * inf or inf - inf", tuple(op.inputs))
+        return Failure(Kind.MASKED, "selected a position that is masked with infinity", pickers + targets)
+    return Failure(Kind.MASKED, "computed with a mask's infinity, as in 0 * inf or inf - inf", tuple(op.inputs))
 
 
-def _singularity(op: Op) -> Breakage | None:
-    def singular(phrase: str, operands: list[Value]) -> Breakage:
-        return Breakage(Kind.SINGULAR, phrase, tuple(operands))
+def _singularity(op: Op) -> Failure | None:
+    def singular(phrase: str, operands: list[Value]) -> Failure:
+        return Failure(Kind.SINGULAR, phrase, tuple(operands))
 
     element, inputs = op.broken_element, op.inputs
     if op.kind in _DIVISOR and element:
@@ -159,24 +159,24 @@ def _selectors(empty: Value) -> list[Value]:
     return [empty]
 
 
-def _derivative_singularity(op: Op, forward: Op) -> Breakage | None:
+def _derivative_singularity(op: Op, forward: Op) -> Failure | None:
     inner = _singularity(op)
     if inner is None and forward.kind == "pow" and len(forward.inputs) == 2:  # its derivative is one fused op
         base, exponent = forward.inputs
         if base.low <= 0 <= base.high and exponent.low < 1:
-            return Breakage(Kind.SINGULAR, "has no finite derivative at 0", (base,))
+            return Failure(Kind.SINGULAR, "has no finite derivative at 0", (base,))
     if inner is None and forward.kind not in (*_NO_DERIVATIVE_AT_A_POINT, *_DOMAINS) and not is_matrix_op(forward.kind):
         return None
     detail = f" (its derivative {inner.phrase})" if inner and op.kind in (*_DIVISOR, "pow") else ""
     operands = forward.inputs[1:] if forward.kind == "div" and len(forward.inputs) == 2 else forward.inputs
-    return Breakage(Kind.SINGULAR, f"has no finite derivative at its operand{detail}", tuple(operands))
+    return Failure(Kind.SINGULAR, f"has no finite derivative at its operand{detail}", tuple(operands))
 
 
-def _overflow(op: Op, value: Value) -> Breakage:
+def _overflow(op: Op, value: Value) -> Failure:
     largest = LARGEST.get(value.dtype) or LARGEST_IN_8_BITS.get(value.dtype)
     operands = tuple(op.inputs)
     # NaN with no Inf beside it is overflow only inside a kernel that sums huge terms.
     huge_operand = largest and any(operand.magnitude**4 > largest for operand in operands if operand.magnitude < 1e70)
     if largest and (value.posinf or value.neginf or huge_operand):
-        return Breakage(Kind.OVERFLOW, f"overflowed {value.dtype}, whose largest value is {largest:.5g}", operands)
-    return Breakage(Kind.UNEXPLAINED, "returned NaN from finite operands", operands)
+        return Failure(Kind.OVERFLOW, f"overflowed {value.dtype}, whose largest value is {largest:.5g}", operands)
+    return Failure(Kind.UNEXPLAINED, "returned NaN from finite operands", operands)

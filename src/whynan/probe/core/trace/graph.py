@@ -34,7 +34,7 @@ class Role(Enum):
 
 
 @dataclass(frozen=True)
-class Given:
+class Input:
     role: Role
     name: str = ""
     # Where the step first uses an input, or where a weight was last written.
@@ -69,7 +69,7 @@ class Value:
     low: float = 0.0
     high: float = 0.0
     producer: Op | None = None
-    given: Given | None = None
+    given: Input | None = None
     on_accelerator: bool = False
     uses_weights: bool = False
     uses_batch: bool = False

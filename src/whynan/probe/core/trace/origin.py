@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ..base.locations import Site
-from .graph import LARGEST, Given, Op, Role, Value
+from .graph import LARGEST, Input, Op, Role, Value
 
 ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"})
 _TAKES_MASKS = ("softmax", "logsumexp", "attention")
@@ -25,8 +25,8 @@ class Origin:
     mask: Value | None = None
 
     @property
-    def given(self) -> Given | None:
-        return None if self.value.producer else self.value.given or Given(Role.CONSTANT)
+    def given(self) -> Input | None:
+        return None if self.value.producer else self.value.given or Input(Role.CONSTANT)
 
     @property
     def may_come_from(self) -> Site | None:
@@ -63,7 +63,7 @@ def rests_on_earlier_work(origin: Origin) -> bool:
     return any(given.role is Role.UNTRACED for _, _, given in _givens_behind(origin))
 
 
-def spoiled_a_kept_result(origin: Origin, batch_size: int) -> bool:
+def corrupted_a_kept_result(origin: Origin, batch_size: int) -> bool:
     """Outside the graph, on a model's output, and with no row for each sample: class centres, a memory bank."""
     op, rows = origin.value.producer, origin.value.shape[0] if origin.value.shape else 0
     if op is None or not op.prepares_batch or not any(value.uses_weights for value in op.inputs):
@@ -86,7 +86,7 @@ def is_a_lone_number(operands: Iterable[Value]) -> bool:
     return True
 
 
-def _givens_behind(origin: Origin) -> Iterator[tuple[Op, Value, Given]]:
+def _givens_behind(origin: Origin) -> Iterator[tuple[Op, Value, Input]]:
     seen = {origin.value.producer}
     unvisited = list(filter(None, seen))
     while unvisited:

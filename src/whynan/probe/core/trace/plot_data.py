@@ -31,14 +31,14 @@ def _label(op: Op) -> str:
 
 def _layer(ops: list[Op], harmed: set[Op | None], origin: Origin | None) -> dict[str, Any]:
     values = [value for op in ops for value in op.outputs if value.dtype in LARGEST]
-    guilty = next((op for op in ops if origin and op is origin.op), None)
+    faulty = next((op for op in ops if origin and op is origin.op), None)
     return {
-        "layer": _label(guilty or ops[0]),
-        "phase": (guilty or ops[0]).phase,
+        "layer": _label(faulty or ops[0]),
+        "phase": (faulty or ops[0]).phase,
         "largest": max(value.magnitude for value in values),
         "dtype": min((value.dtype for value in values), key=LARGEST.__getitem__),
         "bad": any(op in harmed for op in ops),
-        "origin": guilty is not None,
+        "origin": faulty is not None,
     }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..base.locations import Site
-from .failure_kinds import Breakage, Kind
+from .failure_kinds import Failure, Kind
 from .graph import Op
 
 
@@ -17,12 +17,12 @@ class Draw:
     is_noise: bool
 
 
-def draw_behind(breakage: Breakage | None, ops: Sequence[Op], loop: Site | None) -> Draw | None:
+def draw_behind(failure: Failure | None, ops: Sequence[Op], loop: Site | None) -> Draw | None:
     """`loop` is where the script runs its backward pass."""
-    if breakage is None or breakage.kind not in (Kind.SINGULAR, Kind.MASKED) or breakage.uses_weights:
+    if failure is None or failure.kind not in (Kind.SINGULAR, Kind.MASKED) or failure.uses_weights:
         return None
-    site = next(filter(None, (operand.drawn_at for operand in breakage.operands)), None)
-    if site is None or any(operand.uses_data for operand in breakage.operands):
+    site = next(filter(None, (operand.drawn_at for operand in failure.operands)), None)
+    if site is None or any(operand.uses_data for operand in failure.operands):
         return None
     in_graph = [op for op in ops if not op.prepares_batch]
     training = {(place.file, place.function) for place in (loop, *(op.site for op in in_graph)) if place}

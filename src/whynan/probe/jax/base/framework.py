@@ -1,4 +1,4 @@
-"""JAX as the shared lab sees it."""
+"""JAX as the shared replay code sees it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ...core.diagnose.fix_text import Spelling
+from ...core.diagnose.fix_text import CodeTemplates
 from ...oplist.base.nodes import Framework
 from . import devices, kernels
 
@@ -29,7 +29,7 @@ def _script_for(name: str, settings: dict[str, Any]) -> str:
 
 FRAMEWORK = Framework(
     name="jax",
-    spelling=Spelling(
+    templates=CodeTemplates(
         at_least="jnp.maximum({x}, {low})",
         at_most="jnp.minimum({x}, {high})",
         between="jnp.clip({x}, {low}, {high})",

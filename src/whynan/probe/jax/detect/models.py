@@ -44,8 +44,8 @@ class Model:
         with np.errstate(all="ignore"):
             before, after, move = (float(np.linalg.norm(each)) for each in (old, new, new - old))
         starts_again = move > 0 and np.array_equal(new, self._first_sample)
-        leaps = move > 0.7 * max(before, after) and after < 2 * before and move > 10 * self._last_move
-        if starts_again or leaps:
+        spikes = move > 0.7 * max(before, after) and after < 2 * before and move > 10 * self._last_move
+        if starts_again or spikes:
             return False
         self._sample, self._last_move = new, move or self._last_move
         return True

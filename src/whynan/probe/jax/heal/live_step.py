@@ -7,38 +7,38 @@ import jax.numpy as jnp
 
 from ...core.base.errors import NotRun
 from ...core.heal import remedy as actions
-from ...core.heal.policy import MOST_RETRIES, Mended
+from ...core.heal.policy import MOST_RETRIES, HealedStep
 from ...core.heal.remedy import Remedy
-from ...core.replay.protocols import Lab
+from ...core.replay.protocols import RecordedStep
 from ..detect.measure import Measurement
 from ..record.call import Call
 
 
-class JaxPatient:
+class JaxLiveStep:
     is_shared = False
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._mended: Mended | None = None
+        self._healed_step: HealedStep | None = None
 
-    def tailor(self, remedy: Remedy, lab: Lab) -> Remedy | None:
+    def tailor(self, remedy: Remedy, recorded: RecordedStep) -> Remedy | None:
         # Gradients that were merely returned cannot be taken back.
         can_skip = remedy.action == actions.SKIP and self._call.layout.new_weights
         return remedy if remedy.action == actions.RETRY or can_skip else None
 
-    def prepare(self, remedy: Remedy, lab: Lab) -> None:
+    def prepare(self, remedy: Remedy, recorded: RecordedStep) -> None:
         if remedy.action == actions.SKIP:
             self._take_back()
             return
         call = self._call
-        accepted: list[Mended] = []
+        accepted: list[HealedStep] = []
         for _ in range(MOST_RETRIES):
             call.result = call.arguments.passed_to(call.function, call.arguments.arrays)
             numbers = Measurement(call).read()
             # A faulty device can return finite garbage, so two runs must agree.
-            mark = Mended(numbers.loss, numbers.gradient_norm or numbers.weight_norm)
+            mark = HealedStep(numbers.loss, numbers.gradient_norm or numbers.weight_norm)
             if numbers.are_sound and any(map(mark.agrees_with, accepted)):
-                self._mended = Mended(numbers.loss, numbers.gradient_norm)
+                self._healed_step = HealedStep(numbers.loss, numbers.gradient_norm)
                 return
             accepted += [mark] * numbers.are_sound
         raise NotRun("no two runs of the step were sound and agreed")
@@ -50,5 +50,5 @@ class JaxPatient:
             results[at] = jnp.asarray(call.arguments.arrays[source])
         call.result = tree.unflatten(results)
 
-    def commit(self) -> Mended | None:
-        return self._mended
+    def commit(self) -> HealedStep | None:
+        return self._healed_step

@@ -17,7 +17,7 @@ _RECOMPUTED = "rematted_computation"
 _TAKES_MASKS = ("softmax", "log_softmax", "_softmax", "_softmax_deprecated", "logsumexp")
 
 
-class Standing(NamedTuple):
+class ActiveRemedies(NamedTuple):
     place: Place
     # The equation whose derivative this is.
     forward: Any = None
@@ -26,17 +26,17 @@ class Standing(NamedTuple):
 
 class Places:
     def __init__(self) -> None:
-        self._known: dict[tuple[int, Standing | None], list[Standing]] = {}
+        self._known: dict[tuple[int, ActiveRemedies | None], list[ActiveRemedies]] = {}
         # The latest equation that each stack of frames made in the forward pass.
         self._latest: dict[Any, Any] = {}
 
-    def of(self, jaxpr: Any, outer: Standing | None) -> list[Standing]:
+    def of(self, jaxpr: Any, outer: ActiveRemedies | None) -> list[ActiveRemedies]:
         key = id(jaxpr), outer and outer._replace(forward=None)
         if key not in self._known:
-            self._known[key] = self._find(jaxpr, outer or Standing(Place()))
+            self._known[key] = self._find(jaxpr, outer or ActiveRemedies(Place()))
         return self._known[key]
 
-    def _find(self, jaxpr: Any, outer: Standing) -> list[Standing]:
+    def _find(self, jaxpr: Any, outer: ActiveRemedies) -> list[ActiveRemedies]:
         found, leader, leaders_frames, is_past_gradients = [], None, None, False
         for eqn in jaxpr.eqns:
             frames, scope = internals.frames_of(eqn), internals.scope_of(eqn)
@@ -56,7 +56,7 @@ class Places:
                     place = replace(place, phase="update")
             is_past_gradients = is_past_gradients or scope == internals.BACKWARD
             in_softmax = outer.in_softmax or any(code.co_name in _TAKES_MASKS for code, _ in frames)
-            found.append(Standing(place, forward, in_softmax))
+            found.append(ActiveRemedies(place, forward, in_softmax))
         return found
 
 

@@ -13,7 +13,7 @@ from ...core.base.errors import NotRun
 from ...core.base.locations import Site
 from ...core.replay.muting import muted
 from ...core.replay.results import Advice
-from ...core.trace.graph import Given, Role
+from ...core.trace.graph import Input, Role
 from ...oplist.base import arrays
 from ...oplist.base.nodes import Cell, Ending, Node, Place
 from ...oplist.diagnose import retrain
@@ -58,7 +58,7 @@ class JaxStep(Step):
         for data, role, name in zip(self._inputs, layout.roles, layout.names):
             from_start = self._is_first and role is not Role.BATCH and not arrays.is_finite(data)
             site = self._call.where.site if role is Role.BATCH else None
-            cells.append([replay.given(data, Given(role, name, site, bad_from_start=from_start), device)])
+            cells.append([replay.given(data, Input(role, name, site, bad_from_start=from_start), device)])
         walker = Walker(replay, self._places, device)
         results = [cell for (cell,) in walker.call(self._closed, cells)]
         if layout.loss is not None and results[layout.loss].data.ndim:

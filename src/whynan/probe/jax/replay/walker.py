@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...core.base.errors import NotRun
-from ...core.trace.graph import Given, Role
+from ...core.trace.graph import Input, Role
 from ...oplist.base import arrays
 from ...oplist.base.nodes import Cell, Node
 from ...oplist.replay.walk import Replay
 from ..base import devices, internals, kernels
-from ..record.places import Places, Standing
+from ..record.places import ActiveRemedies, Places
 
 Cells = List[Cell]
 _PASSES_ON = ("name", "pvary", "pbroadcast", "sharding_constraint", "device_put", "optimization_barrier", "copy",
@@ -42,7 +42,7 @@ class Walker:
         # What the update found not to be finite.
         self.tested: Cells = []
 
-    def call(self, closed: Any, inputs: Sequence[Cells], outer: Standing | None = None) -> list[Cells]:
+    def call(self, closed: Any, inputs: Sequence[Cells], outer: ActiveRemedies | None = None) -> list[Cells]:
         jaxpr, constants = internals.opened(closed)
         values = {**dict(zip(jaxpr.constvars, map(self._constant, constants))), **dict(zip(jaxpr.invars, inputs))}
         variables = [atom for eqn in jaxpr.eqns for atom in eqn.invars] + list(jaxpr.outvars)
@@ -61,9 +61,9 @@ class Walker:
 
     def _constant(self, value: Any) -> Cells:
         data = kernels.to_data(value if hasattr(value, "sharding") else np.asarray(value))
-        return [self._replay.given(data, Given(Role.CONSTANT))] * len(self._lanes)
+        return [self._replay.given(data, Input(Role.CONSTANT))] * len(self._lanes)
 
-    def _run(self, eqn: Any, inputs: list[Cells], standing: Standing) -> Sequence[Cells]:
+    def _run(self, eqn: Any, inputs: list[Cells], standing: ActiveRemedies) -> Sequence[Cells]:
         name, params = eqn.primitive.name, eqn.params
         if name in _PASSES_ON or not eqn.outvars:  # the latter prints, or calls back
             return inputs
@@ -98,7 +98,7 @@ class Walker:
         name: str,
         compute: Callable[..., Any],
         inputs: Cells,
-        standing: Standing,
+        standing: ActiveRemedies,
         replica: int | None,
     ) -> Cell:
         """For what only moves or gathers values."""
@@ -111,14 +111,14 @@ class Walker:
         )
         return self._replay.apply(node, inputs)[0]
 
-    def _while(self, eqn: Any, inputs: list[Cells], standing: Standing) -> list[Cells]:
+    def _while(self, eqn: Any, inputs: list[Cells], standing: ActiveRemedies) -> list[Cells]:
         params, first = eqn.params, eqn.params["cond_nconsts"]
         constants, carry = inputs[first : first + params["body_nconsts"]], inputs[first + params["body_nconsts"] :]
         while _agreed(self.call(params["cond_jaxpr"], [*inputs[:first], *carry], standing)[0]):
             carry = self.call(params["body_jaxpr"], [*constants, *carry], standing)
         return carry
 
-    def _scan(self, eqn: Any, inputs: list[Cells], standing: Standing) -> list[Cells]:
+    def _scan(self, eqn: Any, inputs: list[Cells], standing: ActiveRemedies) -> list[Cells]:
         params, first, count = eqn.params, eqn.params["num_consts"], eqn.params["num_carry"]
         carry, turns, lanes = inputs[first : first + count], {}, self._lanes
         if not params["length"]:
@@ -150,7 +150,7 @@ class Walker:
         ]
         return [*carry, *stacked]
 
-    def _shard_map(self, eqn: Any, inputs: list[Cells], standing: Standing) -> list[Cells]:
+    def _shard_map(self, eqn: Any, inputs: list[Cells], standing: ActiveRemedies) -> list[Cells]:
         params, outer_lanes = eqn.params, self._lanes
         if self._axis_sizes:
             raise NotRun("one shard_map is inside another")
@@ -224,7 +224,7 @@ class Walker:
             whole[self._window(spec, lane, shape)] = shard
         return whole
 
-    def _collective(self, eqn: Any, inputs: list[Cells], standing: Standing) -> list[Cells]:
+    def _collective(self, eqn: Any, inputs: list[Cells], standing: ActiveRemedies) -> list[Cells]:
         name, params = eqn.primitive.name, eqn.params
         axes = _listed(params.get("axes", params.get("axis_name")))
         if name == "axis_index":

@@ -1,4 +1,4 @@
-"""MegEngine as the shared lab knows it: its words, its devices and its stack."""
+"""MegEngine as the shared replay code knows it: its words, its devices and its stack."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from megengine import device as devices
 
 from ...core.base import machine
 from ...core.base.errors import NotRun
-from ...core.diagnose.fix_text import Spelling
+from ...core.diagnose.fix_text import CodeTemplates
 from ...oplist.base.nodes import CPU, Framework
 from . import allowed_ops
 
-_SPELLING = Spelling(
+_TEMPLATES = CodeTemplates(
     at_least="F.maximum({x}, {low})",
     at_most="F.minimum({x}, {high})",
     between="F.clip({x}, {low}, {high})",
@@ -55,5 +55,5 @@ def _choose_device(asked: str | None) -> str:
 
 
 MEGENGINE = Framework(
-    "megengine", _SPELLING, _describe_stack, _choose_device, allowed_ops.unpack, allowed_ops.script_for
+    "megengine", _TEMPLATES, _describe_stack, _choose_device, allowed_ops.unpack, allowed_ops.script_for
 )

@@ -8,17 +8,17 @@ from megengine import Tensor
 from megengine import functional as F
 
 from ...core.heal import remedy as actions
-from ...core.heal.policy import Mended, SkippedUpdates
+from ...core.heal.policy import HealedStep, SkippedUpdates
 from ...core.heal.remedy import Remedy
-from ...core.replay.protocols import Lab
+from ...core.replay.protocols import RecordedStep
 from ...oplist.base.nodes import Ending
-from ...oplist.diagnose.recorded_step import OpListLab
+from ...oplist.diagnose.recorded_step import OpListRecordedStep
 from ..base import internals
 from ..record.tape import Tape
 from ..replay.steps import BackwardStep
 
 
-class MegEnginePatient:
+class MegEngineLiveStep:
     """Made before the backward pass, which adds its gradients to those of earlier passes."""
 
     is_shared = False
@@ -29,16 +29,16 @@ class MegEnginePatient:
         skipped.cancel(weights)
         self._earlier = {id(each): internals.snapshot(each.grad) for each in weights if each.grad is not None}
         self._statistics = [(held, tape.earlier_statistics[key]) for key, held in tape.statistics.items()]
-        self._redone: tuple[Ending, Mended] | None = None
+        self._redone: tuple[Ending, HealedStep] | None = None
 
-    def tailor(self, remedy: Remedy, lab: Lab) -> Remedy | None:
+    def tailor(self, remedy: Remedy, recorded: RecordedStep) -> Remedy | None:
         return remedy if remedy.action in (actions.RETRY, actions.SKIP) else None
 
-    def prepare(self, remedy: Remedy, lab: Lab) -> None:
-        assert isinstance(lab, OpListLab)
-        self._redone = lab.redo() if remedy.action == actions.RETRY else None
+    def prepare(self, remedy: Remedy, recorded: RecordedStep) -> None:
+        assert isinstance(recorded, OpListRecordedStep)
+        self._redone = recorded.redo() if remedy.action == actions.RETRY else None
 
-    def commit(self) -> Mended | None:
+    def commit(self) -> HealedStep | None:
         assert self.step is not None
         redone = self.step.gradients_by_owner if self._redone else {}
         for weight in (weight for weight in self._weights if weight.grad is not None):
@@ -53,7 +53,7 @@ class MegEnginePatient:
             held[...] = earlier
         if self._redone is None:
             return None
-        ending, mended = self._redone
+        ending, healed_step = self._redone
         for loss, cell in zip(self._losses, ending.losses):
             internals.overwrite(loss, Tensor(cell.data, device=loss.device))
-        return mended
+        return healed_step

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.base.locations import site_of
-from ...core.trace.graph import Given, Role
+from ...core.trace.graph import Input, Role
 from ...oplist.base import arrays
 from ...oplist.base.nodes import Cell, Node, Place
 from ...oplist.replay.walk import Replay
@@ -42,7 +42,7 @@ class Names:
 
 class _Source(NamedTuple):
     data: Any
-    given: Given
+    given: Input
     device: str
 
 
@@ -81,12 +81,12 @@ class Program:
         data, role = internals.to_array(ref.tensor), Role.CONSTANT if is_size else ref.role
         if role is Role.BATCH and not self._has_no_batch:
             count = sum(source.given.role is role for source in self.sources.values())
-            given = Given(role, f"input {count}", place.site or place.inner_site)
+            given = Input(role, f"input {count}", place.site or place.inner_site)
         elif role is Role.BATCH or ref.owner is None:
-            given = Given(Role.UNTRACED if role is Role.BATCH else role)
+            given = Input(Role.UNTRACED if role is Role.BATCH else role)
         else:
             name = ref.owner if isinstance(ref.owner, str) else self._names.of_tensor(ref.owner)
-            given = Given(role, name, bad_from_start=self._is_first)
+            given = Input(role, name, bad_from_start=self._is_first)
         self.sources[ref] = _Source(data, given, internals.device_name(ref.tensor.device))
 
     def forward(self, replay: Replay, replaced: Mapping[Ref, Any]) -> Walk:
@@ -117,7 +117,7 @@ class Walk:
         elif kernel.type_name in _FILLS:
             operands = [cell.data.astype(cell.declared or cell.data.dtype) for cell in inputs]
             filled = kernel(operands, call.device, {})[0]
-            self.cells[order, 0] = self._replay.given(filled, Given(Role.CONSTANT), call.device)
+            self.cells[order, 0] = self._replay.given(filled, Input(Role.CONSTANT), call.device)
         else:
             outputs = self._replay.apply(_node(order, kernel, kernel.kind, call.place, call.device), inputs)
             indices = [index % entry.output_count for index in kernel.kept_outputs(len(inputs)) or range(len(outputs))]
@@ -135,7 +135,7 @@ class Walk:
         for at, (ref, data) in enumerate(seeds):
             cell = self.cell(ref)
             seed = np.resize(data, cell.data.shape).astype(cell.declared or cell.data.dtype)
-            self._add(gradients, ref, self._replay.given(seed, Given(Role.CONSTANT)), ("seed", at), Place("backward"))
+            self._add(gradients, ref, self._replay.given(seed, Input(Role.CONSTANT)), ("seed", at), Place("backward"))
         for call, inputs, slots in reversed(self._done):
             seeded = [at for at, slot in enumerate(slots) if slot in gradients and slot in needed]
             wanted = [at for at, ref in enumerate(call.entry.inputs) if _slot(ref) in needed]

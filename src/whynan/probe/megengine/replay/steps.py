@@ -1,4 +1,4 @@
-"""A backward pass and an update, as steps that the shared lab can walk."""
+"""A backward pass and an update, as steps that the shared replay code can walk."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Backward:
     scale: float
     has_gap: bool
     loss: float | None
-    # See `Seen.factors`.
+    # See `StepReading.factors`.
     factors: tuple[float, float] | None = None
 
 

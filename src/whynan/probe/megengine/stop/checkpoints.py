@@ -42,7 +42,7 @@ def holds(sizes: Counter[int], model: Model) -> bool:
     return sum((wanted & sizes).elements()) > _LEAST_SHARE * sum(wanted.elements())
 
 
-def are_spoiled(arrays: list[Any], weights: list[Any], masks: list[Any]) -> bool:
+def are_corrupted(arrays: list[Any], weights: list[Any], masks: list[Any]) -> bool:
     """`masks` are the weights that had an infinity from the start."""
     sizes, masked = set(map(size_of, weights)), set(map(size_of, masks))
     values = (each if isinstance(each, np.ndarray) else each.numpy() for each in arrays if size_of(each) in sizes)

@@ -79,7 +79,7 @@ class Parameters(ArrayState):
         for at, optimizer in enumerate(filter(None, (each() for each in self._optimizers))):
             part = numbered("optimizer", at)
             slots = {f"{part}/{i}/{name}": ((id(weight), name), slot) for i, weight, name, slot in _slots(optimizer)}
-            # An optimizer whose own state is spoiled had better start afresh.
+            # An optimizer whose own state is corrupted had better start afresh.
             if slots and all(self.is_finite(key) for key, _ in slots.values()):
                 layout.arrays.update(slots)
                 layout.lines += [

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, List
 
 from ...core.base.locations import Site
-from ...core.diagnose.fix_text import Spelling
+from ...core.diagnose.fix_text import CodeTemplates
 from ...core.replay.results import Switch
-from ...core.trace.graph import Given, Op, Value
+from ...core.trace.graph import Input, Op, Value
 
 CPU = "cpu"
 
@@ -22,7 +22,7 @@ class Cell:
     """`data` is a NumPy array, or a framework's object that only its own ops can read."""
 
     data: Any
-    given: Given | None = None
+    given: Input | None = None
     value: Value | None = None
     # The dtype that it has when nothing is widened.
     declared: str | None = None
@@ -48,7 +48,7 @@ class Node:
     # The same in every replay.
     key: Hashable
     name: str
-    # The name that the rules in `breakage` and `guards` know, such as "div", "sqrt", "mean" or "linalg_inv".
+    # The name that the rules in `failure` and `guards` know, such as "div", "sqrt", "mean" or "linalg_inv".
     kind: str
     compute: Compute
     place: Place = Place()
@@ -73,7 +73,7 @@ class Ending:
 @dataclass(frozen=True)
 class Framework:
     name: str
-    spelling: Spelling
+    templates: CodeTemplates
     describe_stack: Callable[[list[str]], dict[str, Any]]
     # The device of that name, or the default one. Raises NotRun if there is none.
     choose_device: Callable[[str | None], str]

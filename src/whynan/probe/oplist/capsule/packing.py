@@ -11,7 +11,7 @@ from ...core.capsule import archive, saving
 from ...core.capsule.archive import Unpackable
 from ..base import arrays
 from ..base.nodes import CPU, Cell, Ending, Framework, Node
-from ..replay.isolated_op import Specimen
+from ..replay.isolated_op import IsolatedOp
 from ..replay.walk import Intervention, Proceed
 from . import reproducer
 
@@ -59,7 +59,7 @@ def save(
     folder: str,
     manifest: dict[str, Any],
     framework: Framework,
-    specimen: Specimen | None,
+    isolated: IsolatedOp | None,
     walk: Callable[[Intervention], Ending],
     device: str,
 ) -> dict[str, Any]:
@@ -68,18 +68,18 @@ def save(
     return saving.save(
         folder,
         {**manifest, "framework": framework.name, "environment": stack},
-        {"op": lambda: _pack_op(specimen), "step": lambda: _pack_step(walk, manifest["recorded"]["compiled"])},
+        {"op": lambda: _pack_op(isolated), "step": lambda: _pack_step(walk, manifest["recorded"]["compiled"])},
         lambda program: reproducer.script_for(framework, program, device, stack["software"], is_flaky),
     )
 
 
-def _pack_op(specimen: Specimen | None) -> Packer:
-    if specimen is None:
+def _pack_op(isolated: IsolatedOp | None) -> Packer:
+    if isolated is None:
         raise Unpackable("no single op is guilty")
-    if specimen.node.settings is None:
-        raise Unpackable(f"{specimen.node.name} is not among the ops that a capsule may run")
+    if isolated.node.settings is None:
+        raise Unpackable(f"{isolated.node.name} is not among the ops that a capsule may run")
     packer = Packer("op", archive.MOST_OP_BYTES)
-    packer.add(specimen.node, list(map(Cell, specimen.inputs)), list(map(Cell, specimen.seen)))
+    packer.add(isolated.node, list(map(Cell, isolated.inputs)), list(map(Cell, isolated.seen)))
     return packer
 
 

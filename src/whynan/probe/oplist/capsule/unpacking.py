@@ -13,9 +13,9 @@ from ...core.capsule.saving import judge_step, or_reason
 from ...core.trace.graph import Op
 from ..base import arrays
 from ..base.nodes import CPU, Framework, Node, Place
-from ..replay.isolated_op import Specimen
+from ..replay.isolated_op import IsolatedOp
 
-_TRIAL_SECONDS = 10.0
+_OP_CHECK_SECONDS = 10.0
 _FEWEST_RUNS, _MOST_RUNS = 3, 2000
 
 
@@ -57,12 +57,19 @@ class _Program:
     def try_first(self, recorded: dict[str, Any]) -> dict[str, Any]:
         if not self._nodes:
             raise CapsuleError("holds an empty program")
-        specimen = Specimen(self._nodes[0], [self._load(view) for view in self._program["ops"][0]["args"]], [])
-        specimen.seen = specimen.run()
+        isolated = IsolatedOp(self._nodes[0], [self._load(view) for view in self._program["ops"][0]["args"]], [])
+        isolated.seen = isolated.run()
         # A fault that comes and goes needs many more tries than one that is always there.
         runs = _MOST_RUNS if recorded.get("cause") == "hardware" else _FEWEST_RUNS
-        trial = specimen.trial(Op(0, specimen.node.name, "forward", []), time.monotonic() + _TRIAL_SECONDS, runs)
-        return {"runs": trial.runs, "broken": trial.broken, "cpu_sound": trial.cpu_sound, "detail": trial.detail}
+        op_check = isolated.op_check(
+            Op(0, isolated.node.name, "forward", []), time.monotonic() + _OP_CHECK_SECONDS, runs
+        )
+        return {
+            "runs": op_check.runs,
+            "broken": op_check.broken,
+            "cpu_sound": op_check.cpu_sound,
+            "detail": op_check.detail,
+        }
 
     def try_all(self, device: str, recorded: dict[str, Any]) -> dict[str, Any]:
         ops, checked = self._program["ops"], self._program["checked"]

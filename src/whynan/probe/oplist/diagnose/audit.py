@@ -12,11 +12,11 @@ from ...core.replay.op_checks import WELL_SCALED, AuditSchedule
 from ...core.trace.graph import Op
 from ..base import arrays
 from ..base.nodes import CPU
-from ..replay.isolated_op import Specimen
+from ..replay.isolated_op import IsolatedOp
 
 
 class Auditor(AuditSchedule):
-    def __call__(self, op: Op, specimen: Specimen) -> None:
+    def __call__(self, op: Op, isolated: IsolatedOp) -> None:
         if op.device == CPU or self._only not in (None, op.name):
             return
         is_due, is_new = self.admit((op.name, *((value.shape, value.dtype) for value in op.inputs)))
@@ -24,9 +24,9 @@ class Auditor(AuditSchedule):
             return
         try:
             if not any(value.nan for value in op.inputs):
-                _check(op, specimen)
+                _check(op, isolated)
             if is_new and any(value.bad or value.magnitude > WELL_SCALED for value in op.inputs):
-                scaled = Specimen(specimen.node, _well_scaled(specimen.inputs), [])
+                scaled = IsolatedOp(isolated.node, _well_scaled(isolated.inputs), [])
                 scaled.seen = scaled.run()
                 _check(op, scaled)
             self.checked += 1
@@ -34,25 +34,25 @@ class Auditor(AuditSchedule):
             self.unchecked[op.name] = None
 
 
-def _check(op: Op, specimen: Specimen) -> None:
+def _check(op: Op, isolated: IsolatedOp) -> None:
     # Most ops pass the first test, and never need the slower reference.
-    if not _nearly_equal(specimen.seen, specimen.run(CPU)) and specimen.reference().objection_to(specimen.seen):
-        raise Found(op, specimen)
+    if not _nearly_equal(isolated.seen, isolated.run(CPU)) and isolated.reference().objection_to(isolated.seen):
+        raise Found(op, isolated)
 
 
-def run_again(times: int, op: Op, specimen: Specimen) -> None:
-    results = (specimen.run() for _ in range(times))
-    again = next((each for each in results if not _nearly_equal(specimen.seen, each)), None)
+def run_again(times: int, op: Op, isolated: IsolatedOp) -> None:
+    results = (isolated.run() for _ in range(times))
+    again = next((each for each in results if not _nearly_equal(isolated.seen, each)), None)
     if again is None:
         return
     # Atomic additions make sums differ from run to run, so one of the two must be wrong and not just different.
     try:
-        reference = specimen.reference()
-        broken = [each for each in (specimen.seen, again) if reference.objection_to(each)]
+        reference = isolated.reference()
+        broken = [each for each in (isolated.seen, again) if reference.objection_to(each)]
     except NotRun:
-        broken = [each for each in (specimen.seen, again) if not all(map(arrays.is_finite, each))]
+        broken = [each for each in (isolated.seen, again) if not all(map(arrays.is_finite, each))]
     if len(broken) == 1:
-        raise Found(op, Specimen(specimen.node, specimen.inputs, broken[0]))
+        raise Found(op, IsolatedOp(isolated.node, isolated.inputs, broken[0]))
 
 
 def _nearly_equal(ones: list[Any], others: list[Any]) -> bool:

@@ -88,8 +88,8 @@ class PinnedToCpu(Intervention):
             return proceed(node, inputs)
 
     def _is_chosen(self, node: Node, inputs: list[Cell]) -> bool:
-        guilty = self._change.op
-        if guilty is None or node.name != guilty.name:
-            return guilty is None
+        faulty = self._change.op
+        if faulty is None or node.name != faulty.name:
+            return faulty is None
         shapes = [getattr(cell.data, "shape", ()) for cell in inputs]
-        return self._change.every_shape or shapes == [value.shape for value in guilty.inputs]
+        return self._change.every_shape or shapes == [value.shape for value in faulty.inputs]

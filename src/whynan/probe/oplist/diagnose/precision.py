@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core.base import source
 from ...core.base.errors import NotRun
-from ...core.replay.changes import SwapDtype, Widen
+from ...core.replay.changes import SwapDtype, Upcast
 from ...core.trace.graph import Role
 from ..base import arrays
 from ..base.nodes import Cell, Node, Place
@@ -20,8 +20,8 @@ _NARROWER = {"float32": ("float16", "bfloat16"), "float64": ("float16", "bfloat1
 _SMALLEST_FLOAT16 = 6e-8
 
 
-class Recast(Intervention):
-    def __init__(self, change: Widen | SwapDtype, baseline: Baseline, bfloat16: Any) -> None:
+class Precision(Intervention):
+    def __init__(self, change: Upcast | SwapDtype, baseline: Baseline, bfloat16: Any) -> None:
         self.left_narrow: dict[str, None] = {}
         self._change, self._baseline, self._bfloat16 = change, baseline, bfloat16
         is_swap = isinstance(change, SwapDtype)

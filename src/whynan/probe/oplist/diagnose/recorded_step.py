@@ -1,4 +1,4 @@
-"""The core's `Lab`, for a step that can be walked op by op."""
+"""The core's `RecordedStep`, for a step that can be walked op by op."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from ...core.base.errors import NotRun
 from ...core.base.locations import Site
 from ...core.diagnose.fix_text import advise
-from ...core.heal.policy import MOST_RETRIES, Mended
+from ...core.heal.policy import MOST_RETRIES, HealedStep
 from ...core.replay.changes import (
     AsItWas,
     Change,
@@ -27,23 +27,23 @@ from ...core.replay.changes import (
     ResetState,
     SwapDtype,
     Uncompiled,
-    Widen,
+    Upcast,
     WithoutSamples,
 )
-from ...core.replay.checked_replays import Inspecting
+from ...core.replay.checked_replays import CheckedReplays
 from ...core.replay.guards import bound_for
-from ...core.replay.results import Advice, Batch, Outcome, Trial
+from ...core.replay.results import Advice, Batch, OpCheck, Outcome
 from ...core.replay.retraining import Retraining
 from ...core.trace.graph import Op, Role, Trace, Value
 from ...core.trace.origin import Origin, find_origin
 from ..base import arrays
 from ..base.nodes import CPU, Cell, Ending, Framework
 from ..capsule import packing
-from ..replay.isolated_op import Specimen
+from ..replay.isolated_op import IsolatedOp
 from ..replay.walk import Baseline, Intervention, Replay, Step
 from .audit import Auditor, run_again
 from .interventions import Filled, FinitelyMasked, Guarded, PinnedToCpu
-from .precision import Recast
+from .precision import Precision
 from .samples import Inputs, SamplesReplaced
 from .tracer import Check, Tracer, value_of
 
@@ -59,7 +59,7 @@ class _Result:
         return Outcome(not self.what, detail + remark, self.loss)
 
 
-class OpListLab(Inspecting[Specimen, _Result]):
+class OpListRecordedStep(CheckedReplays[IsolatedOp, _Result]):
     auditor, run_again = Auditor, run_again
 
     def __init__(self, framework: Framework, step: Step, updates: int, site: Site | None) -> None:
@@ -95,12 +95,12 @@ class OpListLab(Inspecting[Specimen, _Result]):
                 return _Result(loss, None, f"gradient norm {norm:.3g}")
         return _Result(loss, None, "")
 
-    def redo(self) -> tuple[Ending, Mended]:
+    def redo(self) -> tuple[Ending, HealedStep]:
         """For a retry. A faulty device can return finite garbage, so two runs must agree."""
-        accepted: list[Mended] = []
+        accepted: list[HealedStep] = []
         for _ in range(MOST_RETRIES):
             result = self._judge(ending := self._walk())
-            numbers = Mended(result.loss, arrays.norm(cell.data for cell in ending.gradients))
+            numbers = HealedStep(result.loss, arrays.norm(cell.data for cell in ending.gradients))
             if not result.what and any(map(numbers.agrees_with, accepted)):
                 return ending, numbers
             accepted += [] if result.what else [numbers]
@@ -111,8 +111,8 @@ class OpListLab(Inspecting[Specimen, _Result]):
         result = self._run(tracer, self._inputs, *([PinnedToCpu(on_cpu)] if on_cpu else []))
         symptom = value_of(result.symptom) if result.symptom else None
         self._keys, self._origin = tracer.keys, find_origin(symptom) if symptom else None
-        guilty = self._origin.op if self._origin else None
-        self._specimens.update((op, kept) for op, kept in tracer.specimens.items() if op is guilty)
+        faulty = self._origin.op if self._origin else None
+        self._isolated_ops.update((op, kept) for op, kept in tracer.isolated_ops.items() if op is faulty)
         return Trace(tracer.ops, symptom)
 
     def _replay_with(self, check: Check | None, change: Intervention | None) -> _Result:
@@ -121,19 +121,19 @@ class OpListLab(Inspecting[Specimen, _Result]):
     def accelerator(self) -> str | None:
         if not self._devices:
             self._walk()
-        guilty = [self._origin.op.device] if self._origin and self._origin.op else []
-        return next((device for device in (*guilty, *self._devices) if device != CPU), None)
+        faulty = [self._origin.op.device] if self._origin and self._origin.op else []
+        return next((device for device in (*faulty, *self._devices) if device != CPU), None)
 
-    def try_op(self, op: Op) -> Trial:
-        if op not in self._specimens:
+    def try_op(self, op: Op) -> OpCheck:
+        if op not in self._isolated_ops:
             raise NotRun(f"{op.name} draws random numbers, or its inputs could not be kept")
         with _experimenting():
-            return self._specimens[op].trial(op, self.deadline)
+            return self._isolated_ops[op].op_check(op, self.deadline)
 
-    def try_upload(self, like: Value) -> Trial:
+    def try_upload(self, like: Value) -> OpCheck:
         raise NotRun("copies to the device are not tested in this framework")
 
-    def try_links(self, devices: list[str], like: Op) -> Trial:
+    def try_links(self, devices: list[str], like: Op) -> OpCheck:
         raise NotRun("copies between devices are not tested in this framework")
 
     def lone_gradient(self) -> Op | None:
@@ -143,11 +143,11 @@ class OpListLab(Inspecting[Specimen, _Result]):
         """Looking at a value can undo the optimisation that breaks it, so only ops with a singularity are watched."""
         suspects = {key: op for op, key in self._keys.items() if bound_for(op) and not any(v.bad for v in op.outputs)}
         peeked = self._compiled(peek=list(suspects)).peeked
-        guilty = next((key for key in suspects if peeked.get(key) is False), None)
-        if guilty is None:
+        faulty = next((key for key in suspects if peeked.get(key) is False), None)
+        if faulty is None:
             return None
-        feeders = [self._keys[value.producer] for value in suspects[guilty].inputs if value.producer and not value.bad]
-        return suspects[guilty] if all(self._compiled(peek=feeders).peeked.values()) else None
+        feeders = [self._keys[value.producer] for value in suspects[faulty].inputs if value.producer and not value.bad]
+        return suspects[faulty] if all(self._compiled(peek=feeders).peeked.values()) else None
 
     def _compiled(self, without: str | None = None, peek: list[Hashable] | None = None) -> Ending:
         with _experimenting():
@@ -176,9 +176,9 @@ class OpListLab(Inspecting[Specimen, _Result]):
             return self._judge(self._compiled()).outcome()
         if isinstance(change, (OnCpu, OtherKernel)):
             return self._on_other_kernel(change)
-        if isinstance(change, (Widen, SwapDtype)):
-            recast = Recast(change, self._baseline, self._framework.bfloat16)
-            return self._run(recast).outcome(_listing("left narrow", recast.left_narrow))
+        if isinstance(change, (Upcast, SwapDtype)):
+            precision = Precision(change, self._baseline, self._framework.bfloat16)
+            return self._run(precision).outcome(_listing("left narrow", precision.left_narrow))
         return self._run(self._intervention(change)).outcome()
 
     def _on_other_kernel(self, change: OnCpu | OtherKernel) -> Outcome:
@@ -216,12 +216,12 @@ class OpListLab(Inspecting[Specimen, _Result]):
             return Advice(f"Use another kernel ({change.name}).", code)
         if isinstance(change, OptimizerEpsilon) or (isinstance(change, OnCpu) and not self.accelerator()):
             return None
-        return advise(change, self._origin, self._framework.spelling)
+        return advise(change, self._origin, self._framework.templates)
 
     def save_capsule(self, folder: str, op: Op | None, manifest: dict[str, Any]) -> dict[str, Any]:
-        specimen = self._specimens.get(op) if op else None
+        isolated = self._isolated_ops.get(op) if op else None
         manifest = {**manifest, "recorded": {**manifest["recorded"], "gradient_ceiling": self._step.gradient_ceiling}}
-        return packing.save(folder, manifest, self._framework, specimen, self._walk, self.accelerator() or CPU)
+        return packing.save(folder, manifest, self._framework, isolated, self._walk, self.accelerator() or CPU)
 
 
 @contextlib.contextmanager

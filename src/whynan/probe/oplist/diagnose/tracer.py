@@ -13,12 +13,12 @@ from ...core.trace.graph import Op, Role, Value
 from ...core.trace.plot_data import MAP_SIZE
 from ..base import arrays
 from ..base.nodes import CPU, Cell, Node
-from ..replay.isolated_op import Specimen
+from ..replay.isolated_op import IsolatedOp
 from ..replay.walk import Intervention, Proceed
 
-Check = Callable[[Op, Specimen], None]
+Check = Callable[[Op, IsolatedOp], None]
 
-_MOST_SPECIMEN_BYTES = 1 << 30
+_MOST_ISOLATED_BYTES = 1 << 30
 _LARGEST_MATRICES = 1 << 22
 
 
@@ -27,10 +27,10 @@ class Tracer(Intervention):
         """`check` sees each op that can be run again."""
         self.ops: list[Op] = []
         self.keys: dict[Op, Hashable] = {}
-        self.specimens: dict[Op, Specimen] = {}
+        self.isolated_ops: dict[Op, IsolatedOp] = {}
         self._check = check
         self._latest: dict[Hashable, Op] = {}
-        self._specimen_bytes = 0
+        self._isolated_bytes = 0
 
     def given(self, cell: Cell, device: str) -> Cell:
         value_of(cell).on_accelerator = device != CPU
@@ -42,16 +42,16 @@ class Tracer(Intervention):
         for cell in outputs:
             cell.value = _result_of(op, cell.data)
             op.outputs.append(cell.value)
-        specimen = Specimen(node, [cell.data for cell in inputs], [cell.data for cell in outputs])
+        isolated = IsolatedOp(node, [cell.data for cell in inputs], [cell.data for cell in outputs])
         if op.makes_new_harm:
-            _locate_breakage(op, specimen)
+            _locate_failure(op, isolated)
         if is_matrix_op(op.kind) and inputs:
             op.condition = _condition_number(inputs[0].data)
-        if specimen.is_repeatable and self._check is not None:
-            self._check(op, specimen)
-        elif specimen.is_repeatable and op.makes_new_harm and self._specimen_bytes < _MOST_SPECIMEN_BYTES:
-            self._specimen_bytes += specimen.size
-            self.specimens[op] = specimen
+        if isolated.is_repeatable and self._check is not None:
+            self._check(op, isolated)
+        elif isolated.is_repeatable and op.makes_new_harm and self._isolated_bytes < _MOST_ISOLATED_BYTES:
+            self._isolated_bytes += isolated.size
+            self.isolated_ops[op] = isolated
         return outputs
 
     def _open(self, node: Node, inputs: list[Value]) -> Op:
@@ -86,17 +86,17 @@ def _result_of(op: Op, data: Any) -> Value:
     return value
 
 
-def _locate_breakage(op: Op, specimen: Specimen) -> None:
-    value, output = next((value, data) for value, data in zip(op.outputs, specimen.seen) if value.bad)
+def _locate_failure(op: Op, isolated: IsolatedOp) -> None:
+    value, output = next((value, data) for value, data in zip(op.outputs, isolated.seen) if value.bad)
     if not arrays.is_float(output):
         return
     value.bad_map = _bad_map(output)
     broken = (np.isnan if value.nan else np.isinf)(arrays.numbers_of(output))
     if output.ndim:
         op.broken_rows = np.flatnonzero(broken.reshape(len(output), -1).any(1)).tolist()
-    if is_elementwise(op.kind) and specimen.is_repeatable:
+    if is_elementwise(op.kind) and isolated.is_repeatable:
         at = np.unravel_index(np.argmax(broken), output.shape)
-        op.broken_element = [float(np.broadcast_to(each, output.shape)[at]) for each in (*specimen.inputs, output)]
+        op.broken_element = [float(np.broadcast_to(each, output.shape)[at]) for each in (*isolated.inputs, output)]
 
 
 def _bad_map(data: Any) -> list[list[bool]]:

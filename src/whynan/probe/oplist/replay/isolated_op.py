@@ -11,7 +11,7 @@ import numpy as np
 
 from ...core.base.errors import NotRun
 from ...core.replay import op_checks
-from ...core.replay.results import Trial
+from ...core.replay.results import OpCheck
 from ...core.trace.graph import LARGEST, Op
 from ..base import arrays
 from ..base.nodes import CPU, Node
@@ -40,7 +40,7 @@ class Reference:
 
 
 @dataclass
-class Specimen:
+class IsolatedOp:
     node: Node
     inputs: list[Any]
     # The result that made it a suspect.
@@ -92,7 +92,7 @@ class Specimen:
         tiny = arrays.TINY[same_dtype.dtype.name]
         return op_checks.tolerance(self.node.kind, arrays.largest(right), noise, terms, rounding, tiny)
 
-    def trial(self, op: Op, deadline: float, keep_trying: int = 2) -> Trial:
+    def op_check(self, op: Op, deadline: float, keep_trying: int = 2) -> OpCheck:
         reference = None
         with contextlib.suppress(NotRun):
             reference = self.reference()
@@ -107,8 +107,8 @@ class Specimen:
         broken = list(filter(None, found))
         if not broken and not all(map(arrays.is_finite, seen)):
             # It is as bad as the CPU's result, or so near the edge that rounding decides.
-            return Trial(op, len(found), len(found), cpu_sound=False)
-        return Trial(op, len(found), len(broken), None if reference is None else True, next(iter(broken), ""))
+            return OpCheck(op, len(found), len(found), cpu_sound=False)
+        return OpCheck(op, len(found), len(broken), None if reference is None else True, next(iter(broken), ""))
 
 
 def _rounding_of(dtype: str, device: str) -> float:

@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 from ...core.base.errors import NotRun
 from ...core.replay.results import Advice
-from ...core.trace.graph import Given
+from ...core.trace.graph import Input
 from ..base import arrays
 from ..base.nodes import CPU, Cell, Ending, Node
 
@@ -40,7 +40,7 @@ class Replay:
         self._baseline, self._deadline, self._interventions = baseline, deadline, interventions
         self._draws_made: Counter[Hashable] = Counter()
 
-    def given(self, data: Any, given: Given, device: str = CPU) -> Cell:
+    def given(self, data: Any, given: Input, device: str = CPU) -> Cell:
         cell = Cell(data, given)
         for intervention in reversed(self._interventions):
             cell = intervention.given(cell, device)

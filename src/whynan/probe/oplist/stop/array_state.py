@@ -22,7 +22,7 @@ class Kept:
     is_weight: bool
     # Gives the script's own tensor an array, if that tensor still exists.
     put: Callable[[Any], None]
-    # Stands for the elements of a buffer or a slot that were spoiled before the weights were.
+    # Stands for the elements of a buffer or a slot that were corrupted before the weights were.
     neutral: float = 0.0
 
 
@@ -73,7 +73,7 @@ class ArrayState:
     def is_finite(self, key: Hashable) -> bool:
         return key in self.kept and bool(np.isfinite(self._array(key)).all())
 
-    def _mended(self, key: Hashable) -> Any:
+    def _healed_step(self, key: Hashable) -> Any:
         array, kept = self._array(key), self.kept[key]
         if kept.is_weight or array.dtype.kind != "f" or np.isfinite(array).all():
             return array
@@ -95,7 +95,7 @@ class ArrayState:
         with zipfile.ZipFile(file, "w") as archive:
             for name, (key, tensor) in layout.arrays.items():
                 is_array = isinstance(tensor, np.ndarray)
-                array = self._mended(key) if key in self.kept else tensor if is_array else self.to_array(tensor)
+                array = self._healed_step(key) if key in self.kept else tensor if is_array else self.to_array(tensor)
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, _storable(array), allow_pickle=False)
 
@@ -111,7 +111,7 @@ class ArrayState:
         if not self._has_sound_weights():
             return False
         for key, each in self.kept.items():
-            each.put(self._mended(key))
+            each.put(self._healed_step(key))
         return True
 
 

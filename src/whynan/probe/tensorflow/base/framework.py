@@ -1,4 +1,4 @@
-"""TensorFlow as the shared lab sees it."""
+"""TensorFlow as the shared replay code sees it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from ...core.capsule.archive import CapsuleError
-from ...core.diagnose.fix_text import Spelling
+from ...core.diagnose.fix_text import CodeTemplates
 from ...core.replay.results import Switch
 from ...core.trace.graph import Op
 from ...oplist.base.nodes import Framework, Node, Place
@@ -66,7 +66,7 @@ def _switches_for(op: Op) -> dict[str, Switch]:
 
 FRAMEWORK = Framework(
     name="tensorflow",
-    spelling=Spelling(
+    templates=CodeTemplates(
         at_least="tf.maximum({x}, {low})",
         at_most="tf.minimum({x}, {high})",
         between="tf.clip_by_value({x}, {low}, {high})",

@@ -101,7 +101,7 @@ def trained_by(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
     return found or [each for each in weights if each.trainable]
 
 
-def optimizer_spelling(optimizer: Any, name: str) -> tuple[str, str]:
+def optimizer_templates(optimizer: Any, name: str) -> tuple[str, str]:
     """The start of a call that makes its slots, and the expression that lists them."""
     if hasattr(type(optimizer), "_create_all_weights"):
         return f"{name}._create_all_weights", f"{name}.variables()"

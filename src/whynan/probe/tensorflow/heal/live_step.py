@@ -10,19 +10,19 @@ import tensorflow as tf
 
 from ...core.base.errors import NotRun
 from ...core.heal import remedy as actions
-from ...core.heal.policy import MOST_RETRIES, Mended
+from ...core.heal.policy import MOST_RETRIES, HealedStep
 from ...core.heal.remedy import Remedy
-from ...core.replay.protocols import Lab
-from ...oplist.diagnose.recorded_step import OpListLab
-from ...oplist.monitor import Seen
+from ...core.replay.protocols import RecordedStep
+from ...oplist.diagnose.recorded_step import OpListRecordedStep
+from ...oplist.monitor import StepReading
 from ..base import devices, kernels
 from ..record.functions import Function
-from ..record.graph_copies import Path, Sketch
+from ..record.graph_copies import GraphCopy, Path
 from ..replay import compiler
 from ..replay.graph_step import Call, silence
 
 
-class Standing:
+class ActiveRemedies:
     """The remedies in force. They change the copies that run in the place of training functions."""
 
     def __init__(self) -> None:
@@ -42,54 +42,56 @@ class Standing:
             attrs = compiler.attrs_without(optimisation, attrs)
         return attrs
 
-    def edit(self, sketch: Sketch, function: Function, path: Path | None) -> None:
+    def edit(self, graph_copy: GraphCopy, function: Function, path: Path | None) -> None:
         if self._pins or compiler.XLA in self._switched_off:  # XLA puts a whole function on one device
-            compiler.without_xla(sketch, function, path)
+            compiler.without_xla(graph_copy, function, path)
         for pin in self._pins:
-            for node in (node for node in sketch.definition.node_def if node.op == pin.op):
+            for node in (node for node in graph_copy.definition.node_def if node.op == pin.op):
                 place = function.place_of(node.name)
                 if pin.shapes is None or place is None or place.module == pin.modules:
                     node.device = devices.spec_of("cpu")
 
 
-class GraphPatient:
+class GraphLiveStep:
     is_shared = False
 
-    def __init__(self, call: Call, standing: Standing, read: Callable[[Sketch, Sequence[Any]], Seen]) -> None:
+    def __init__(
+        self, call: Call, standing: ActiveRemedies, read: Callable[[GraphCopy, Sequence[Any]], StepReading]
+    ) -> None:
         self.changes_function = False
-        self._call, self._standing, self._read = call, standing, read
-        self._mended: Mended | None = None
+        self._call, self._remedies, self._read = call, standing, read
+        self._healed_step: HealedStep | None = None
 
-    def tailor(self, remedy: Remedy, lab: Lab) -> Remedy | None:
+    def tailor(self, remedy: Remedy, recorded: RecordedStep) -> Remedy | None:
         is_eager = remedy.action == actions.UNCOMPILED and remedy.name is None
         return None if remedy.action == actions.WIDEN or is_eager else remedy
 
-    def prepare(self, remedy: Remedy, lab: Lab) -> None:
+    def prepare(self, remedy: Remedy, recorded: RecordedStep) -> None:
         call = self._call
-        self._standing.add(remedy)
-        self.changes_function = remedy.action in actions.STANDING
+        self._remedies.add(remedy)
+        self.changes_function = remedy.action in actions.LASTING
         if remedy.action == actions.SKIP:
             call.undo()
             return
-        again = call.training.watched(self._standing.edit, call.feed_taps, lambda sketch, *_: silence(sketch))
+        again = call.training.watched(self._remedies.edit, call.feed_taps, lambda graph_copy, *_: silence(graph_copy))
         inputs = [*call.inputs, *(call.taps[label] for label, _ in again.taken)]
         for _ in range(MOST_RETRIES):
             call.undo()
-            results = kernels.run_or_not(again.name, again.outputs, inputs, self._standing.attrs(call.attrs))
+            results = kernels.run_or_not(again.name, again.outputs, inputs, self._remedies.attrs(call.attrs))
             seen = self._read(again, results)
             is_sound = seen.weights_are_sound or (
                 seen.weights_are_sound is None and math.isfinite(seen.gradient_norm or 0)
             )
             if is_sound and math.isfinite(seen.loss or 0) and not seen.bad_buffer:
-                call.results, self._mended = results, Mended(seen.loss, seen.gradient_norm)
+                call.results, self._healed_step = results, HealedStep(seen.loss, seen.gradient_norm)
                 return
         raise NotRun("the redone step was not sound either")
 
-    def commit(self) -> Mended | None:
-        return self._mended
+    def commit(self) -> HealedStep | None:
+        return self._healed_step
 
 
-class EagerPatient:
+class EagerLiveStep:
     """An eager tensor cannot be overwritten, so the script keeps its loss and gets new gradients."""
 
     is_shared = False
@@ -97,20 +99,20 @@ class EagerPatient:
     def __init__(self, gradients: Sequence[Any]) -> None:
         self.gradients = list(gradients)
         self.is_skipped = False
-        self._mended: Mended | None = None
+        self._healed_step: HealedStep | None = None
 
-    def tailor(self, remedy: Remedy, lab: Lab) -> Remedy | None:
+    def tailor(self, remedy: Remedy, recorded: RecordedStep) -> Remedy | None:
         return remedy if remedy.action in (actions.RETRY, actions.SKIP) else None
 
-    def prepare(self, remedy: Remedy, lab: Lab) -> None:
-        assert isinstance(lab, OpListLab)
+    def prepare(self, remedy: Remedy, recorded: RecordedStep) -> None:
+        assert isinstance(recorded, OpListRecordedStep)
         if remedy.action == actions.SKIP:
             self.gradients, self.is_skipped = [tf.zeros_like(each) for each in self.gradients], True
             return
-        ending, self._mended = lab.redo()
+        ending, self._healed_step = recorded.redo()
         if len(ending.gradients) != len(self.gradients):
             raise NotRun("not every gradient was recorded")
         self.gradients = [tf.constant(cell.data) for cell in ending.gradients]
 
-    def commit(self) -> Mended | None:
-        return self._mended
+    def commit(self) -> HealedStep | None:
+        return self._healed_step

@@ -18,15 +18,15 @@ from ...core.session import Session
 from ...oplist.base import arrays
 from ...oplist.base.nodes import CPU
 from ...oplist.diagnose import retrain
-from ...oplist.monitor import Monitor, Seen
+from ...oplist.monitor import Monitor, StepReading
 from ...oplist.replay.walk import Baseline, Replay
 from ...oplist.stop.models import Model, Models, Tensors
 from ..base import devices, internals
 from ..base.framework import FRAMEWORK
-from ..heal.live_step import EagerPatient, GraphPatient, Standing
+from ..heal.live_step import ActiveRemedies, EagerLiveStep, GraphLiveStep
 from ..record import measure, notes, training
 from ..record.functions import Function
-from ..record.graph_copies import Sketch
+from ..record.graph_copies import GraphCopy
 from ..record.measure import Readings
 from ..record.training import FACTOR, GRADIENTS, LOSS, RATE, SCALE, UNSCALED, WEIGHTS, Training
 from ..replay.eager import EagerStep, Recording
@@ -51,9 +51,9 @@ class Watch:
         self.session = session
         self.monitor = Monitor(session, FRAMEWORK)
         self.thread = _Thread()
-        self._standing = Standing()
+        self._remedies = ActiveRemedies()
         for remedy in session.given_remedies:
-            self._standing.add(remedy)
+            self._remedies.add(remedy)
         self._trainings: dict[str, Training | None] = {}
         self._first_values: dict[int, Any] = {}
         self._weight_norms: weakref.WeakKeyDictionary[Training, float] = weakref.WeakKeyDictionary()
@@ -104,7 +104,7 @@ class Watch:
             return None
         self.updates.check()
         call = Call(
-            step, inputs, self._standing.attrs(attrs or ()), devices.name_of(internals.current_device()), {}, {}
+            step, inputs, self._remedies.attrs(attrs or ()), devices.name_of(internals.current_device()), {}, {}
         )
         call.before = call.values_now(step.written)
         return call
@@ -112,7 +112,7 @@ class Watch:
     def _meet(self, name: str, inputs: Sequence[Any]) -> None:
         function = Function(name)
         self._trainings[name] = (
-            Training(function, inputs, self._standing.edit) if training.is_training_step(function) else None
+            Training(function, inputs, self._remedies.edit) if training.is_training_step(function) else None
         )
 
     def forget(self, name: str) -> None:
@@ -135,25 +135,25 @@ class Watch:
             self._offer_state_before(call, seen)
         else:
             self._offer_state(seen, model, [call.inputs[each.at] for each in step.companions])
-        patient = None
+        live = None
         is_dodged = bool(seen.weights_are_sound) and not (seen.weights_moved or seen.bad_buffer or seen.loss_scale)
         is_dodged = is_dodged and not _is_finite(seen)
         # Gradients that were merely returned cannot be taken back.
         if self.session.healer is not None and step.updates_weights and not is_dodged:
-            seen.patient = patient = GraphPatient(call, self._standing, partial(self._seen_in, call))
+            seen.live = live = GraphLiveStep(call, self._remedies, partial(self._seen_in, call))
         had_finding = self.session.finding is not None
         self.monitor.after_step(seen)
         if is_dodged and not had_finding:
             self.session.set_finding_aside()
         if norm_after is not None and math.isfinite(norm_after):
             self._weight_norms[step] = norm_after
-        for each in self._trainings.values() if patient is not None and patient.changes_function else ():
+        for each in self._trainings.values() if live is not None and live.changes_function else ():
             if each is not None:
-                each.twin = each.watched(self._standing.edit)
+                each.twin = each.watched(self._remedies.edit)
         if not step.updates_weights:
             self.updates.expect(model, weights)
 
-    def _offer_state_before(self, call: Call, seen: Seen) -> None:
+    def _offer_state_before(self, call: Call, seen: StepReading) -> None:
         """Every call holds the values that it overwrote, so a healthy run needs no copy."""
         if seen.weights_are_sound is not False or not self.session.stopping.weights_finite:
             return
@@ -161,7 +161,7 @@ class Watch:
             earlier = {internals.number_of(call.inputs[at]): value for at, value in call.before.items()}
             seen.state_before = partial(self._state, earlier)
 
-    def _offer_state(self, seen: Seen, model: Model, buffers: Sequence[Any]) -> None:
+    def _offer_state(self, seen: StepReading, model: Model, buffers: Sequence[Any]) -> None:
         """For a step whose update is still to come."""
         if buffers:
             model.companions.add(buffers)
@@ -173,7 +173,7 @@ class Watch:
         if self.session.stopping.weights_finite and (_is_finite(seen) or self.models.are_finite()):
             seen.state_before = self._state
 
-    def _seen_in(self, call: Call, copy: Sketch, results: Sequence[Any]) -> Seen:
+    def _seen_in(self, call: Call, copy: GraphCopy, results: Sequence[Any]) -> StepReading:
         """Its weight norm is the one after the call."""
         step = call.training
         readings = measure.readings_in(copy, results[step.outputs :])
@@ -190,7 +190,7 @@ class Watch:
         if gradient_norm == math.inf and scale is None and has_moved:
             gradient_norm = _HUGE_NORM
         is_product = len(readings.get(FACTOR, ())) == len(readings.get(LOSS, ())) > 0
-        return Seen(
+        return StepReading(
             loss=loss,
             gradient_norm=gradient_norm,
             weight_norm=weight_norm,
@@ -225,7 +225,7 @@ class Watch:
                 return
             loss, norm = (arrays.norm(cell.data for cell in part) for part in (ending.losses, ending.gradients))
             if not math.isfinite(loss + norm):
-                seen = Seen(loss, norm, None, _users_line, lambda _: self._graph_step(call, True), loss_scale=1)
+                seen = StepReading(loss, norm, None, _users_line, lambda _: self._graph_step(call, True), loss_scale=1)
                 self.monitor.after_step(seen)
 
     def before_tape(self) -> None:
@@ -272,9 +272,9 @@ class Watch:
         def record(_: bool) -> EagerStep:
             return EagerStep(recording, losses, gradients, weights, self.session.steps <= 1)
 
-        seen = Seen(loss, norm / (scale or 1), self.updates.weight_norm, _users_line, record, loss_scale=scale)
+        seen = StepReading(loss, norm / (scale or 1), self.updates.weight_norm, _users_line, record, loss_scale=scale)
         seen.update_site = lambda: self.updates.where.site
-        seen.patient = patient = EagerPatient(gradients) if self.session.healer else None
+        seen.live = live = EagerLiveStep(gradients) if self.session.healer else None
         seen.factors = recording.factors_of(losses[0]) if len(losses) == 1 else None
         seen.shares_update = recording.model is not None and self.updates.is_awaiting
         handles = [weight.handle for weight in weights if weight.dtype.is_floating]
@@ -282,10 +282,10 @@ class Watch:
         buffers = (each for each in recording.buffers if id(each) not in recording.model.weights)
         self._offer_state(seen, recording.model, list(filter(internals.holds_numbers, buffers)))
         self.monitor.after_step(seen)
-        is_healed = patient is not None and self.session.has_healed(self.session.steps - 1)
-        is_undone = patient is not None and is_healed and patient.is_skipped
+        is_healed = live is not None and self.session.has_healed(self.session.steps - 1)
+        is_undone = live is not None and is_healed and live.is_skipped
         self.updates.expect(recording.model, handles, is_undone, seen.shares_update)
-        return _with_gradients(results, gradients, patient.gradients) if patient is not None and is_healed else None
+        return _with_gradients(results, gradients, live.gradients) if live is not None and is_healed else None
 
     def _describe_eager_run(self, recording: Recording, gradients: Sequence[Any]) -> None:
         used = {devices.name_of(each.device) for each in (*recording.entries, *gradients)}
@@ -300,7 +300,7 @@ class Watch:
         )
 
 
-def _is_finite(seen: Seen) -> bool:
+def _is_finite(seen: StepReading) -> bool:
     return math.isfinite((seen.loss or 0) + (seen.gradient_norm or 0))
 
 

@@ -19,7 +19,7 @@ Path = Tuple[str, ...]
 _serial = count()
 
 
-class Sketch:
+class GraphCopy:
     def __init__(self, original: Function | None = None) -> None:
         self.definition = internals.FunctionDef()
         if original is not None:
@@ -28,7 +28,7 @@ class Sketch:
         # The label and dtype of each argument and result that was added, in order.
         self.taken: list[tuple[Hashable, Any]] = []
         self.exposed: list[tuple[Hashable, Any]] = []
-        self._callees: list[Sketch] = []
+        self._callees: list[GraphCopy] = []
         self._original = original
 
     def add(self, op: str, inputs: Sequence[str], device: str = "", **attributes: Any) -> str:
@@ -78,7 +78,7 @@ class Sketch:
     def outputs(self) -> int:
         return len(self.definition.signature.output_arg)
 
-    def register(self) -> Sketch:
+    def register(self) -> GraphCopy:
         """For as long as this object lives."""
         for callee in self._callees:
             callee.register()
@@ -93,7 +93,7 @@ class Sketch:
         self.definition.signature.name = self.name
         return differs
 
-    def call_edited(self, node: Any, reference: Any, callee: Sketch) -> None:
+    def call_edited(self, node: Any, reference: Any, callee: GraphCopy) -> None:
         self._callees.append(callee)
         reference.name = callee.name
         if node.op not in CALLS:
@@ -119,19 +119,19 @@ def _unregister(name: str) -> None:
         internals.unregister(name)
 
 
-Edit = Callable[[Sketch, Function, "Path | None"], None]
+Edit = Callable[[GraphCopy, Function, "Path | None"], None]
 
 
-def edited(function: Function, edit: Edit, path: Path | None = ()) -> Sketch:
+def edited(function: Function, edit: Edit, path: Path | None = ()) -> GraphCopy:
     """Apply `edit` to a copy of the function, and of each one that it calls."""
-    sketch = Sketch(function)
-    for node in list(sketch.definition.node_def):
+    graph_copy = GraphCopy(function)
+    for node in list(graph_copy.definition.node_def):
         for reference, callee in zip(function_references(node), function.callees(node)):
             inner = edited(callee, edit, path_into(path, node, callee))
             if inner.differs():
-                sketch.call_edited(node, reference, inner)
-    edit(sketch, function, path)
-    return sketch
+                graph_copy.call_edited(node, reference, inner)
+    edit(graph_copy, function, path)
+    return graph_copy
 
 
 def path_into(path: Path | None, node: Any, callee: Function) -> Path | None:

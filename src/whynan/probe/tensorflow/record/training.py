@@ -14,7 +14,7 @@ from ...core.trace.graph import LARGEST, Role
 from ..base import devices, internals
 from . import functions
 from .functions import Function
-from .graph_copies import Edit, Path, Sketch, edited, reached
+from .graph_copies import Edit, GraphCopy, Path, edited, reached
 from .measure import Meter
 
 LOSS, SCALE, GRADIENTS, WEIGHTS, RATE = "loss", "scale", "gradients", "weights", "rate"
@@ -69,17 +69,17 @@ class Training:
         # Where one call takes several steps, Keras's running total is all that shows of their losses.
         return state.name.endswith(_RUNNING_STATISTICS) or (state.name == "loss/total" and not self._reaches_loss)
 
-    def watched(self, *edits: Edit) -> Sketch:
-        def edit(sketch: Sketch, function: Function, path: Path | None) -> None:
+    def watched(self, *edits: Edit) -> GraphCopy:
+        def edit(graph_copy: GraphCopy, function: Function, path: Path | None) -> None:
             if path is not None:
-                self._instrument(sketch, function, path)
+                self._instrument(graph_copy, function, path)
             for further in edits:
-                further(sketch, function, path)
+                further(graph_copy, function, path)
 
         return edited(self.function, edit).register()
 
-    def _instrument(self, sketch: Sketch, function: Function, path: Path) -> None:
-        meter = Meter(sketch)
+    def _instrument(self, graph_copy: GraphCopy, function: Function, path: Path) -> None:
+        meter = Meter(graph_copy)
         for label, reference, dtype in differentiated_in(function):
             device = function.nodes[reference.partition(":")[0]].device
             (meter.half_square if label == GRADIENTS else meter.total)(label, reference, dtype, device)
@@ -89,21 +89,21 @@ class Training:
                 meter.total(label, reference, tf.as_dtype(node.attr["T"].type), node.device)
         for node in function.nodes.values():
             for reference, dtype in function.outputs_of(node) if functions.is_tapped(node.op) else ():
-                sketch.expose((path, reference), reference, dtype)
+                graph_copy.expose((path, reference), reference, dtype)
         if not path:
-            self._measure_state(sketch, meter)
+            self._measure_state(graph_copy, meter)
         meter.finish()
 
-    def _measure_state(self, sketch: Sketch, meter: Meter) -> None:
+    def _measure_state(self, graph_copy: GraphCopy, meter: Meter) -> None:
         definition = self.function.definition
         after_all = [f"^{name}" for name in definition.control_ret.values()]
-        done = sketch.after(after_all)
+        done = graph_copy.after(after_all)
         rates = [state for state in self.states if state.name.endswith("learning_rate") and state.dtype.is_floating]
         labelled: list[tuple[Hashable, State]] = [(WEIGHTS, state) for state in self.weights]
         labelled += [(state, state) for state in self.statistics] + [(RATE, state) for state in rates[:1]]
         for label, state in labelled:
             device = self._handle_devices[state.at]
-            value = sketch.add(
+            value = graph_copy.add(
                 "ReadVariableOp", [self.function.arguments[state.at].name, done], device, dtype=state.dtype
             )
             (meter.half_square if label == WEIGHTS else meter.total)(label, value, state.dtype, device)

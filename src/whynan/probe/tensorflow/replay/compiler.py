@@ -10,7 +10,7 @@ import tensorflow as tf
 from ...core.replay.results import Advice
 from ..base import internals
 from ..record.functions import Function
-from ..record.graph_copies import Path, Sketch
+from ..record.graph_copies import GraphCopy, Path
 
 XLA, CLUSTERING, GRAPH_OPTIMIZER = "jit_compile", "auto_clustering", "graph_optimizer"
 _PASSES = ("constant_folding", "arithmetic_optimization", "remapping", "layout_optimizer")
@@ -53,6 +53,6 @@ def attrs_without(optimisation: str | None, attrs: Sequence[Any]) -> Sequence[An
     return [each for pair in named.items() for each in pair]
 
 
-def without_xla(sketch: Sketch, function: Function, path: Path | None) -> None:
-    for holder in (sketch.definition, *sketch.definition.node_def):
+def without_xla(graph_copy: GraphCopy, function: Function, path: Path | None) -> None:
+    for holder in (graph_copy.definition, *graph_copy.definition.node_def):
         holder.attr.pop(internals.MUST_COMPILE, None)

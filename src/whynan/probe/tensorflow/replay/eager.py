@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from ...core.base.errors import NotRun
 from ...core.base.locations import Where, site_of
-from ...core.trace.graph import Given, Role
+from ...core.trace.graph import Input, Role
 from ...oplist.base import arrays
 from ...oplist.base.nodes import Cell, Ending, Place
 from ...oplist.replay.walk import Replay, Step
@@ -153,7 +153,7 @@ class EagerStep(Step):
             zip(weights, measure.values_of([w.handle for w in weights], tuple(w.dtype for w in weights)))
         )
         self._variables = self._read_variables_of_functions()
-        self._givens: dict[int, tuple[Any, Given]] = {}
+        self._givens: dict[int, tuple[Any, Input]] = {}
         self._batch_size: int | None = None
 
     def _ancestors(self, unvisited: list[int]) -> list[int]:
@@ -230,14 +230,14 @@ class EagerStep(Step):
         cell = replay.given(*self._givens[number], devices.name_of(tensor.device))
         return Shadow(cell) if number in self._variables else cell
 
-    def _identify(self, number: int, data: Any) -> Given:
+    def _identify(self, number: int, data: Any) -> Input:
         """Most reads of a variable reach no callback, so a weight is known by its value, and the batch by its size."""
         role = Role.BUFFER if number in self._variables else self._recording.roles.get(number)
         from_start = self._is_first and not arrays.is_finite(data)
         shape = getattr(data, "shape", ())
         for variable, value in self._weights if arrays.is_float(data) and role in (None, Role.BUFFER) else ():
             if tuple(value.shape) == shape and np.asarray(value.numpy()).tobytes() == data.tobytes():
-                return Given(Role.WEIGHT, training.name_of(variable), bad_from_start=from_start)
+                return Input(Role.WEIGHT, training.name_of(variable), bad_from_start=from_start)
         if role is None and shape and self._batch_size is None and (len(shape) > 1 or arrays.is_float(data)):
             self._batch_size = shape[0]
         if role is None:
@@ -246,7 +246,7 @@ class EagerStep(Step):
                 if shape and shape[0] == self._batch_size and not self._only_shapes(number)
                 else Role.CONSTANT
             )
-        return Given(
+        return Input(
             role, f"{len(self._givens)} of shape {list(shape)}", bad_from_start=from_start and role is not Role.BATCH
         )
 

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from ...core.base.errors import NotRun
-from ...core.trace.graph import Given, Role
+from ...core.trace.graph import Input, Role
 from ...oplist.base import arrays
 from ...oplist.base.nodes import Cell, Ending
 from ...oplist.diagnose import retrain
@@ -17,7 +17,7 @@ from ...oplist.replay.walk import Replay, Step
 from ..base import devices, internals, kernels
 from ..record import functions, measure
 from ..record.functions import Function
-from ..record.graph_copies import Path, Sketch, edited, reached
+from ..record.graph_copies import GraphCopy, Path, edited, reached
 from ..record.training import GRADIENTS, LOSS, State, Training, differentiated_in
 from . import compiler
 from .walker import Caller, Item, Missing, Shadow, Walker, cells_in
@@ -39,12 +39,12 @@ class Call:
         values = measure.values_of([self.inputs[s.at] for s in states], tuple(state.dtype for state in states))
         return {state.at: value for state, value in zip(states, values)}
 
-    def feed_taps(self, sketch: Sketch, function: Function, path: Path | None) -> None:
+    def feed_taps(self, graph_copy: GraphCopy, function: Function, path: Path | None) -> None:
         """An edit that makes a function use this call's batch and random numbers again."""
-        for node in sketch.definition.node_def:
+        for node in graph_copy.definition.node_def:
             outputs = function.outputs_of(node) if functions.is_tapped(node.op) else []
             if outputs and (path, outputs[0][0]) in self.taps:
-                sketch.replace(node, {name: sketch.take((path, name), dtype) for name, dtype in outputs})
+                graph_copy.replace(node, {name: graph_copy.take((path, name), dtype) for name, dtype in outputs})
             elif outputs and "Iterator" in node.op:
                 raise NotRun(functions.lost_batch(path))
 
@@ -62,7 +62,7 @@ class GraphStep(Step):
         self._is_first, self._first_values = is_first, first_values
         self._values = {**call.values_now([s for s in call.training.states if not s.is_written]), **call.before}
         self._last_state: dict[int, Cell] = {}
-        self._copies: dict[Any, Sketch] = {}
+        self._copies: dict[Any, GraphCopy] = {}
         function = call.training.function
         self.optimisations = compiler.optimisations_of(function, call.attrs)
         self.is_approximate = any(
@@ -83,7 +83,7 @@ class GraphStep(Step):
     def _given_state(self, replay: Replay, state: State) -> Cell:
         value = self._values[state.at]
         data = kernels.to_data(value)
-        given = Given(state.role, state.name, bad_from_start=self._is_first and not arrays.is_finite(data))
+        given = Input(state.role, state.name, bad_from_start=self._is_first and not arrays.is_finite(data))
         return replay.given(data, given, devices.name_of(value.device))
 
     def _given_input(self, replay: Replay, at: int) -> Item:
@@ -91,7 +91,7 @@ class GraphStep(Step):
         if tensor.dtype == tf.resource:
             return Missing(f"{name} is a resource whose state was not recorded")
         is_batch = at < self._training.first_capture and (tensor.shape.rank or tensor.dtype == tf.variant)
-        return replay.given(kernels.to_data(tensor), Given(Role.BATCH if is_batch else Role.CONSTANT, name))
+        return replay.given(kernels.to_data(tensor), Input(Role.BATCH if is_batch else Role.CONSTANT, name))
 
     def _ending(self, losses: Sequence[Item], gradients: Sequence[Item], state: Mapping[int, Item]) -> Ending:
         weights = [state[each.at] for each in self._training.weights if each.is_written]
@@ -108,18 +108,18 @@ class GraphStep(Step):
 
     def _run_whole(self, values: Mapping[int, Any], without: str | None, peek: frozenset[Hashable]) -> Ending:
         call, training, variables = self._call, self._training, {}
-        sketch = self._copy(without == compiler.XLA, peek)
+        graph_copy = self._copy(without == compiler.XLA, peek)
         for at, value in values.items():
             with tf.device(self._values[at].device):
                 variables[at] = internals.variable_holding(value)
         inputs = [variables[at].handle if at in variables else tensor for at, tensor in enumerate(call.inputs)]
-        inputs += [call.taps[label] for label, _ in sketch.taken]
+        inputs += [call.taps[label] for label, _ in graph_copy.taken]
         with tf.device(devices.spec_of(call.device)):
             results = kernels.run_or_not(
-                sketch.name, sketch.outputs, inputs, compiler.attrs_without(without, call.attrs)
+                graph_copy.name, graph_copy.outputs, inputs, compiler.attrs_without(without, call.attrs)
             )
         found: dict[Hashable, list[Cell]] = {}
-        for (label, _), tensor in zip(sketch.exposed, results[training.outputs :]):
+        for (label, _), tensor in zip(graph_copy.exposed, results[training.outputs :]):
             found.setdefault(label, []).append(Cell(kernels.to_data(tensor)))
         returned = [] if training.returned_loss is None else [Cell(kernels.to_data(results[training.returned_loss]))]
         self._last_state = {state.at: Cell(kernels.to_data(variables[state.at])) for state in training.written}
@@ -127,18 +127,18 @@ class GraphStep(Step):
         ending.peeked = {key: all(arrays.is_finite(cell.data) for cell in found[key]) for key in peek if key in found}
         return ending
 
-    def _copy(self, without_xla: bool, peek: frozenset[Hashable]) -> Sketch:
-        def edit(sketch: Sketch, function: Function, path: Path | None) -> None:
+    def _copy(self, without_xla: bool, peek: frozenset[Hashable]) -> GraphCopy:
+        def edit(graph_copy: GraphCopy, function: Function, path: Path | None) -> None:
             for label, reference, dtype in differentiated_in(function) if path is not None else ():
-                sketch.expose(label, reference, dtype)
+                graph_copy.expose(label, reference, dtype)
             for node in function.nodes.values() if path is not None and peek else ():
                 if function.key_of(node.name) in peek:
-                    sketch.expose(function.key_of(node.name), *function.outputs_of(node)[0])
-            self._call.feed_taps(sketch, function, path)
-            silence(sketch)
-            self._training.remedies(sketch, function, path)
+                    graph_copy.expose(function.key_of(node.name), *function.outputs_of(node)[0])
+            self._call.feed_taps(graph_copy, function, path)
+            silence(graph_copy)
+            self._training.remedies(graph_copy, function, path)
             if without_xla:
-                compiler.without_xla(sketch, function, path)
+                compiler.without_xla(graph_copy, function, path)
 
         if (without_xla, peek) not in self._copies:
             self._copies[without_xla, peek] = edited(self._training.function, edit).register()
@@ -158,9 +158,9 @@ class GraphStep(Step):
         return retrain.train(advance, values, {state.at for state in training.weights}, divisor, updates)
 
 
-def silence(sketch: Sketch) -> None:
+def silence(graph_copy: GraphCopy) -> None:
     """A replay prints nothing, writes no summary, runs no Python, and is not stopped by the script's own checks."""
-    for node in sketch.definition.node_def:
+    for node in graph_copy.definition.node_def:
         definition = internals.op_def(node.op)
         if node.op == "CheckNumerics":
             node.op = "Identity"
@@ -170,4 +170,4 @@ def silence(sketch: Sketch) -> None:
         elif functions.PYTHON.match(node.op) or (
             definition.is_stateful and not definition.output_arg and not functions.writes_variables(node.op)
         ):
-            sketch.replace(node, {})
+            graph_copy.replace(node, {})

@@ -12,13 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from ...core.base.errors import NotRun
-from ...core.trace.graph import Given, Role
+from ...core.trace.graph import Input, Role
 from ...oplist.base.nodes import Cell, Node, Place
 from ...oplist.replay.walk import Replay
 from ..base import devices, internals, kernels
 from ..record import functions
 from ..record.functions import Function
-from ..record.graph_copies import Path, Sketch, path_into
+from ..record.graph_copies import GraphCopy, Path, path_into
 
 PASSES_ON = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "EnsureShape", "CheckNumerics")
 _STATEFUL_BUT_REPEATABLE = ("CudnnRNN", "Empty")
@@ -96,7 +96,7 @@ class Walker:
         if op == "Const":
             value = tf.make_ndarray(node.attr["value"].tensor)
             data = tf.constant(value) if value.dtype == object else np.asarray(value)
-            return [self._replay.given(data, Given(Role.CONSTANT))]
+            return [self._replay.given(data, Input(Role.CONSTANT))]
         place = _place_within(function.place_of(node.name), caller.place)
         if callees := function.callees(node):
             inner = Caller(device, place, path_into(caller.path, node, callees[0]), caller.is_compiled)
@@ -115,7 +115,7 @@ class Walker:
         return self._compute(function, node, [item for item in inputs if isinstance(item, Cell)], place, device, caller)
 
     def _tapped(self, path: Path | None, reference: str, role: Role, place: Place) -> Cell:
-        return self._replay.given(kernels.to_data(self._taps[path, reference]), Given(role, reference, place.site))
+        return self._replay.given(kernels.to_data(self._taps[path, reference]), Input(role, reference, place.site))
 
     def _compute(
         self, function: Function, node: Any, inputs: list[Cell], place: Place, device: str, caller: Caller
@@ -134,7 +134,7 @@ class Walker:
         runnable = kernels.node_for(key, op, kernels.settings_of_node(node), place, device)
         if op == "OptionalGetValue" and inputs[0].given is not None:  # a replica's share of the batch
             shares = enumerate(runnable.compute([inputs[0].data], device, {}))
-            return [self._replay.given(data, Given(Role.BATCH, f"{node.name}:{at} on {device}")) for at, data in shares]
+            return [self._replay.given(data, Input(Role.BATCH, f"{node.name}:{at} on {device}")) for at, data in shares]
         if runnable.is_random and caller.is_compiled:
             runnable.compute = partial(_draw_compiled, node, function.outputs_of(node))
         return self._replay.apply(runnable, inputs)
@@ -206,14 +206,14 @@ def _with_variables(
 
 def _draw_compiled(node: Any, outputs: list[tuple[str, Any]], inputs: list[Any], device: str, _: Any) -> list[Any]:
     """XLA draws other numbers from the same seed than the op's own kernel does."""
-    sketch, tensors = Sketch(), list(map(kernels.to_tensor, inputs))
-    sketch.definition.attr[internals.MUST_COMPILE].b = True
-    arguments = [sketch.take(at, tensor.dtype) for at, tensor in enumerate(tensors)]
-    sketch.definition.node_def.add(name=node.name, op=node.op, input=arguments, attr=node.attr)
+    graph_copy, tensors = GraphCopy(), list(map(kernels.to_tensor, inputs))
+    graph_copy.definition.attr[internals.MUST_COMPILE].b = True
+    arguments = [graph_copy.take(at, tensor.dtype) for at, tensor in enumerate(tensors)]
+    graph_copy.definition.node_def.add(name=node.name, op=node.op, input=arguments, attr=node.attr)
     for reference, dtype in outputs:
-        sketch.expose(reference, reference, dtype)
+        graph_copy.expose(reference, reference, dtype)
     with tf.device(devices.spec_of(device)):
-        return [kernels.to_data(each) for each in kernels.run_or_not(sketch.register().name, len(outputs), tensors)]
+        return [kernels.to_data(each) for each in kernels.run_or_not(graph_copy.register().name, len(outputs), tensors)]
 
 
 def _place_within(own: Place | None, outer: Place) -> Place:

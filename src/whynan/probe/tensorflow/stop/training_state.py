@@ -83,7 +83,7 @@ class Variables(ArrayState):
     def put_back(self) -> bool:
         if not super().put_back():
             return False
-        # Slots that the first update made, and spoiled.
+        # Slots that the first update made, and corrupted.
         for handle, value in (pair for model in self._models for pair in read(model.companions)):
             if number_of(handle) not in self.kept and not are_finite([value]):
                 _assign(weakref.ref(handle), np.zeros(value.shape))
@@ -128,7 +128,7 @@ class Variables(ArrayState):
                 self.kept[key].neutral = 1.0
 
     def _add_optimizer(self, layout: Layout, optimizer: Any, part: str, call: str, weights: list[Any]) -> None:
-        """The rate is left out, since lowering it is a common cure. So is an optimizer whose own state is spoiled."""
+        """The rate is left out, since lowering it is a common cure. So is an optimizer whose own state is corrupted."""
         slots = {at: each for at, each in enumerate(_slots_of(optimizer)) if "learning_rate" not in name_of(each)}
         if not all(self.is_finite(key) for key in _keys(list(slots.values())) if key in self.kept):
             return
@@ -141,7 +141,7 @@ class Variables(ArrayState):
         layout.arrays[f"{part}/trains"] = None, np.array([positions[key] for key in trained], "int64")
         for at, slot in slots.items():
             self._name(layout, f"{part}/{at}", slot)
-        build, variables = internals.optimizer_spelling(optimizer, call)
+        build, variables = internals.optimizer_templates(optimizer, call)
         layout.lines.append(f'{build}([weights[i] for i in rescued["{part}/trains"]])')
         layout.lines.append(_LOAD_SLOTS.format(variables=variables, part=part))
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils import _device, _pytree
 
-from ...core.base.patcher import Guest
+from ...core.base.patcher import Patcher
 from ...core.replay.results import Switch
 from . import legacy
 
@@ -77,14 +77,14 @@ run_backward: Callable[..., Any] = _find("autograd._engine_run_backward") or _ru
 ENGINE_CODE: CodeType = run_backward.__code__
 
 
-def backward_patch_point(guest: Guest) -> tuple[Any, str]:
+def backward_patch_point(patcher: Patcher) -> tuple[Any, str]:
     """The owner and the name of the function that every backward pass goes through."""
     if run_backward is not _run_engine:
         return torch.autograd, "_engine_run_backward"
     # Before 2.3 the engine is called directly. It takes no attributes, so an object that does takes its place.
     engine = SimpleNamespace(**{name: getattr(_ENGINE, name) for name in dir(_ENGINE) if not name.startswith("__")})
     engine.run_backward = _run_engine
-    guest.replace(torch.autograd.Variable, "_execution_engine", engine)
+    patcher.replace(torch.autograd.Variable, "_execution_engine", engine)
     return engine, "run_backward"
 
 

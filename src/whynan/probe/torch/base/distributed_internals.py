@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, nn
 
-from ...core.base.patcher import Guest
+from ...core.base.patcher import Patcher
 
 # FSDP2's home since 2.6, and before.
 _FSDP_PACKAGES = ("torch.distributed.fsdp._fully_shard", "torch.distributed._composable.fsdp")
@@ -75,7 +75,7 @@ def after_gradients_before_reduction(root: Tensor, callback: Callable[[], None])
     return root.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(callback))
 
 
-def on_receipt(note: Callable[[Tensor], None], guest: Guest) -> None:
+def on_receipt(note: Callable[[Tensor], None], patcher: Patcher) -> None:
     """Every collective checks its arguments through these two, however the script imported it."""
 
     def noting(check: Callable[[Any, str], None]) -> Callable[[Any, str], None]:
@@ -89,7 +89,7 @@ def on_receipt(note: Callable[[Tensor], None], guest: Guest) -> None:
         return check_and_note
 
     for name in ("_check_single_tensor", "_check_tensor_list"):
-        guest.wrap(_C10D, name, noting)
+        patcher.wrap(_C10D, name, noting)
 
 
 def on_sharded_reduction(see: Callable[[list[Tensor]], None]) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...core.base.patcher import Guest
+from ...core.base.patcher import Patcher
 
 _C: Any = torch._C
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -42,7 +42,7 @@ def _modes_see_indexing(with_modes: Any) -> bool:
         return bool(tensor[0] is mode)
 
 
-def show_indexing_to_modes(guest: Guest, with_modes: Any, never_compile: Any) -> None:
+def show_indexing_to_modes(patcher: Patcher, with_modes: Any, never_compile: Any) -> None:
     """In older releases `x[0]` and `x[mask]` pass every function mode by, which would leave gaps in the tape."""
     if _modes_see_indexing(with_modes):
         return
@@ -67,9 +67,9 @@ def show_indexing_to_modes(guest: Guest, with_modes: Any, never_compile: Any) ->
 
     never_compile(getitem)
     was_sequence = _item_slot(Tensor) is not None
-    guest.replace(Tensor, "__getitem__", getitem)
+    patcher.replace(Tensor, "__getitem__", getitem)
     if not was_sequence:
-        guest.replace(Tensor, "__init_subclass__", classmethod(init_subclass))
+        patcher.replace(Tensor, "__init_subclass__", classmethod(init_subclass))
         keep_from_being_sequence(Tensor)
 
 

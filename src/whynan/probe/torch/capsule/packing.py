@@ -15,7 +15,7 @@ from ..base import compat, devices, internals
 from ..base.summaries import dtype_name
 from ..replay import intercept
 from ..replay.intervention import Intervention, Result
-from ..replay.isolated_op import Specimen
+from ..replay.isolated_op import IsolatedOp
 from .allowed_ops import is_listed
 
 
@@ -106,10 +106,10 @@ class Packer:
         return name
 
 
-def pack_op(specimen: Specimen) -> Packer:
-    if not is_listed(specimen.func):
-        raise Unpackable(f"{specimen.func} is not among the ops that a capsule may run")
-    packer, copy = Packer("op", archive.MOST_OP_BYTES, devices.is_accelerator(specimen.device)), specimen.copy()
+def pack_op(isolated: IsolatedOp) -> Packer:
+    if not is_listed(isolated.func):
+        raise Unpackable(f"{isolated.func} is not among the ops that a capsule may run")
+    packer, copy = Packer("op", archive.MOST_OP_BYTES, devices.is_accelerator(isolated.device)), isolated.copy()
     with torch.no_grad(), compat.no_autocast():
         packer.add(intercept.run_op, copy.func, copy.args, copy.kwargs)
     return packer

@@ -1,4 +1,4 @@
-"""A short script that runs the guilty op without whynan, for a bug report."""
+"""A short script that runs the faulty op without whynan, for a bug report."""
 
 from __future__ import annotations
 

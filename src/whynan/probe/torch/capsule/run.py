@@ -11,10 +11,10 @@ from ...core.base.errors import NotRun
 from ...core.capsule.saving import judge_step, or_reason
 from ...core.trace.graph import Op
 from ..base import devices, measure
-from ..replay.isolated_op import Specimen
+from ..replay.isolated_op import IsolatedOp
 from .unpacking import Unpacker, op_named
 
-_TRIAL_SECONDS = 10.0
+_OP_CHECK_SECONDS = 10.0
 _FEWEST_RUNS, _MOST_RUNS = 3, 2000
 
 
@@ -47,20 +47,27 @@ def _choose_device(asked: str | None) -> torch.device:
 
 
 def _try_op(unpacker: Unpacker, recorded: dict[str, Any]) -> dict[str, Any]:
-    specimen = unpacker.first_op()
+    isolated = unpacker.first_op()
     if recorded.get("compiled") is True:
-        return _try_compiled(specimen)
-    specimen.seen = specimen.run()
+        return _try_compiled(isolated)
+    isolated.seen = isolated.run()
     # A fault that comes and goes needs many more tries than one that is always there.
-    op, until = Op(0, specimen.name, "forward", []), time.monotonic() + _TRIAL_SECONDS
-    trial = specimen.trial(op, until, keep_trying=_MOST_RUNS if recorded.get("cause") == "hardware" else _FEWEST_RUNS)
-    return {"runs": trial.runs, "broken": trial.broken, "cpu_sound": trial.cpu_sound, "detail": trial.detail}
+    op, until = Op(0, isolated.name, "forward", []), time.monotonic() + _OP_CHECK_SECONDS
+    op_check = isolated.op_check(
+        op, until, keep_trying=_MOST_RUNS if recorded.get("cause") == "hardware" else _FEWEST_RUNS
+    )
+    return {
+        "runs": op_check.runs,
+        "broken": op_check.broken,
+        "cpu_sound": op_check.cpu_sound,
+        "detail": op_check.detail,
+    }
 
 
-def _try_compiled(specimen: Specimen) -> dict[str, Any]:
-    func = specimen.func
-    result = torch.compile(lambda args, kwargs: func(*args, **kwargs))(specimen.args, specimen.kwargs)
-    objection = specimen.reference().objection_to(specimen.outputs_in(result))
+def _try_compiled(isolated: IsolatedOp) -> dict[str, Any]:
+    func = isolated.func
+    result = torch.compile(lambda args, kwargs: func(*args, **kwargs))(isolated.args, isolated.kwargs)
+    objection = isolated.reference().objection_to(isolated.outputs_in(result))
     return {"runs": 1, "broken": int(bool(objection)), "cpu_sound": True, "detail": objection or "", "compiled": True}
 
 

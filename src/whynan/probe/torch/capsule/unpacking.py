@@ -13,7 +13,7 @@ from ...core.capsule.archive import CapsuleError
 from ..base import compat, devices, internals
 from ..record.calls import size_in_bytes
 from ..replay import intercept
-from ..replay.isolated_op import Specimen
+from ..replay.isolated_op import IsolatedOp
 from .allowed_ops import is_listed
 
 
@@ -33,10 +33,10 @@ class Unpacker:
         self._funcs = [op_named(op["name"]) for op in program["ops"]]
         self._memories: dict[int, Tensor] = {}
 
-    def first_op(self) -> Specimen:
+    def first_op(self) -> IsolatedOp:
         if not self._funcs:
             raise CapsuleError("holds an empty program")
-        return self._specimen(0)
+        return self._isolated(0)
 
     def run(self) -> list[Tensor]:
         """Returns the loss and the gradients."""
@@ -45,9 +45,9 @@ class Unpacker:
             for view in archive.views_in([op["args"], list(op["kwargs"].values()), op["results"]]):
                 last_use[view["memory"]] = index
         for index, op in enumerate(ops):
-            specimen = self._specimen(index)
+            isolated = self._isolated(index)
             with torch.no_grad():
-                results = compat.tree_leaves(specimen.func(*specimen.args, **specimen.kwargs))
+                results = compat.tree_leaves(isolated.func(*isolated.args, **isolated.kwargs))
             # Another device may lay a result out differently, and later views assume the recorded layout.
             for result, view in zip(results, op["results"]):
                 if view is not None and isinstance(result, Tensor) and list(result.shape) == view["shape"]:
@@ -55,12 +55,12 @@ class Unpacker:
             self._memories = {number: kept for number, kept in self._memories.items() if last_use[number] > index}
         return [self._decode(view) for view in self._program["checked"]]
 
-    def _specimen(self, index: int) -> Specimen:
+    def _isolated(self, index: int) -> IsolatedOp:
         op = self._program["ops"][index]
         kwargs = {name: self._decode(value) for name, value in op["kwargs"].items()}
-        specimen = Specimen(self._funcs[index], tuple(self._decode(op["args"])), kwargs)
-        _check_before_running(specimen)
-        return specimen
+        isolated = IsolatedOp(self._funcs[index], tuple(self._decode(op["args"])), kwargs)
+        _check_before_running(isolated)
+        return isolated
 
     def _decode(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -87,14 +87,14 @@ class Unpacker:
         return self._memories[number]
 
 
-def _check_before_running(specimen: Specimen) -> None:
-    if specimen.name == "max_pool2d_with_indices_backward":  # its kernel trusts the indices
-        named = internals.named_arguments(specimen.func, specimen.args, specimen.kwargs)
+def _check_before_running(isolated: IsolatedOp) -> None:
+    if isolated.name == "max_pool2d_with_indices_backward":  # its kernel trusts the indices
+        named = internals.named_arguments(isolated.func, isolated.args, isolated.kwargs)
         indices, plane = named["indices"], named["self"].shape[-2:].numel()
         if indices.numel() and not 0 <= int(indices.min()) <= int(indices.max()) < plane:
             raise CapsuleError("has pooling indices that reach outside their tensor")
     meta = torch.device("meta")
-    shapes_only = specimen.mapped(
+    shapes_only = isolated.mapped(
         lambda v: v.to(meta) if isinstance(v, Tensor) else meta if isinstance(v, torch.device) else v
     )
     try:

@@ -13,7 +13,7 @@ from ..base import devices
 from ..record.calls import size_in_bytes
 from ..record.program import Program
 from ..replay.intervention import Intervention, Result
-from ..replay.isolated_op import Specimen
+from ..replay.isolated_op import IsolatedOp
 from . import reproducer
 from .packing import Packer, StepPacker, pack_op
 
@@ -22,7 +22,7 @@ def save(
     folder: str,
     manifest: dict[str, Any],
     program: Program,
-    specimen: Specimen | None,
+    isolated: IsolatedOp | None,
     run: Callable[[Intervention], Result] | None,
     device: str | None,
 ) -> dict[str, Any]:
@@ -32,15 +32,15 @@ def save(
     return saving.save(
         folder,
         {**manifest, "framework": "torch", "environment": stack, "recorded": recorded},
-        {"op": lambda: _pack_op(specimen), "step": lambda: _pack_step(program, run, device)},
+        {"op": lambda: _pack_op(isolated), "step": lambda: _pack_step(program, run, device)},
         lambda op: reproducer.script_for(op, device or "cpu", stack["software"], recorded["compiled"], flaky),
     )
 
 
-def _pack_op(specimen: Specimen | None) -> Packer:
-    if specimen is None:
+def _pack_op(isolated: IsolatedOp | None) -> Packer:
+    if isolated is None:
         raise Unpackable("no single op is guilty")
-    return pack_op(specimen)
+    return pack_op(isolated)
 
 
 def _pack_step(program: Program, run: Callable[[Intervention], Result] | None, device: str | None) -> Packer:

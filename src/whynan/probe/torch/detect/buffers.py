@@ -38,7 +38,7 @@ class Buffer(NamedTuple):
         return measure.has_nan(self.now) and not measure.has_nan(self.before)
 
     def program(self, tape: Tape) -> Program:
-        return Program(with_ancestors([self.call]), read_goal=lambda: [self.now]).add_preparation(tape.ring)
+        return Program(with_ancestors([self.call]), read_goal=lambda: [self.now]).add_preparation(tape.recent_calls)
 
 
 def copied_buffers(calls: Iterable[Call]) -> list[Buffer]:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from ...core.diagnose.fix_text import Spelling
+from ...core.diagnose.fix_text import CodeTemplates
 from ...core.replay.results import Advice
 from ..base import compat
 from ..base.active_remedies import COMPILED
 from ..record.calls import Call
 
 
-def spelling(device_type: str = "cpu") -> Spelling:
+def templates(device_type: str = "cpu") -> CodeTemplates:
     no_autocast = f'with torch.autocast("{device_type}", enabled=False): ...'
-    return Spelling(
+    return CodeTemplates(
         at_least="{x}.clamp(min={low})",
         at_most="{x}.clamp(max={high})",
         between="{x}.clamp({low}, {high})",

@@ -1,4 +1,4 @@
-"""The core's `Lab` for PyTorch."""
+"""The core's `RecordedStep` for PyTorch."""
 
 from __future__ import annotations
 
@@ -27,35 +27,35 @@ from ...core.replay.changes import (
     ResetState,
     SwapDtype,
     Uncompiled,
-    Widen,
+    Upcast,
     WithoutSamples,
 )
-from ...core.replay.checked_replays import Inspecting
-from ...core.replay.results import Advice, Batch, Outcome, Trial
+from ...core.replay.checked_replays import CheckedReplays
+from ...core.replay.results import Advice, Batch, OpCheck, Outcome
 from ...core.replay.retraining import Retraining
-from ...core.trace.graph import FUNCTION, Given, Op, Role, Trace, Value
+from ...core.trace.graph import FUNCTION, Input, Op, Role, Trace, Value
 from ...core.trace.origin import Origin, find_origin
 from ..base import devices, internals, measure
 from ..capsule import write
 from ..record.calls import modules_of
 from ..record.optimizers import Optimizers
 from ..record.program import Program
-from ..record.recent_calls import Ring
+from ..record.recent_calls import RecentCalls
 from ..record.update_program import Update
 from ..replay import corrupted_state, refetch
 from ..replay.intervention import Intervention, Result
-from ..replay.isolated_op import Specimen
+from ..replay.isolated_op import IsolatedOp
 from ..replay.random_draws import Draws
 from ..replay.replay import Replay
 from . import fix_text
 from .experiments import guards, kernels, replicas
 from .experiments.audit import Auditor, run_again
-from .experiments.miscompile import Suspects
-from .experiments.precision import Recast
+from .experiments.miscompile import CandidateOps
+from .experiments.precision import Precision
 from .experiments.retrain import train_afresh
 from .experiments.samples import InputsFilled, Layout, SamplesReplaced, SequenceSpy
 from .experiments.state import StateReset
-from .experiments.upcast_step import Widening
+from .experiments.upcast_step import Upcasting
 from .tracing.tracer import Check, Tracer
 
 # Small enough that no loss scale overflows, while 0 times Inf is still NaN.
@@ -63,16 +63,18 @@ _TINY_SEED = 2.0**-10
 _UPLOADS_TRIED = 200
 
 
-class TorchLab(Inspecting[Specimen, Result]):
+class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
     """With no program, every experiment is `NotRun`."""
 
     auditor, run_again = Auditor, run_again
     why_no_program = "the calls that led to it were not recorded"
 
-    def __init__(self, program: Program | None, ring: Ring, optimizers: Optimizers, step: int, updates: int) -> None:
+    def __init__(
+        self, program: Program | None, recent_calls: RecentCalls, optimizers: Optimizers, step: int, updates: int
+    ) -> None:
         super().__init__()
         self._program = program
-        self._ring = ring
+        self._recent_calls = recent_calls
         self._optimizers = optimizers
         self._step, self._updates = step, updates
         self._draws = Draws()
@@ -81,7 +83,7 @@ class TorchLab(Inspecting[Specimen, Result]):
         self._raw_kernels: dict[str, None] = {}
         self._tried_rewinding = False
         # By name, those that a trace found bad, and that were sound when training began.
-        self.spoiled_weights: dict[str, Tensor] = {}
+        self.corrupted_weights: dict[str, Tensor] = {}
 
     @property
     def program(self) -> Program:
@@ -105,9 +107,9 @@ class TorchLab(Inspecting[Specimen, Result]):
         return Retraining(partial(train_afresh, self._replay, self._optimizers), self._updates)
 
     @cached_property
-    def _widening(self) -> Widening:
+    def _widening(self) -> Upcasting:
         make_tracer = partial(Tracer, self._describe_state)
-        return Widening(self._replay, self.run, make_tracer, lambda: self._layout, self._traced, self._draws)
+        return Upcasting(self._replay, self.run, make_tracer, lambda: self._layout, self._traced, self._draws)
 
     def run(self, intervention: Intervention | None = None) -> Result:
         self._replay.deadline = self.deadline
@@ -119,7 +121,7 @@ class TorchLab(Inspecting[Specimen, Result]):
         return self.run(intervention)
 
     def redo(self, widening: Remedy | None, seed_factor: float) -> Result:
-        intervention = Recast(widening, self._draws) if widening else self._intervention(AsItWas())
+        intervention = Precision(widening, self._draws) if widening else self._intervention(AsItWas())
         intervention.keeps_effects, intervention.seed_factor = True, seed_factor
         return self.run(intervention)
 
@@ -131,7 +133,7 @@ class TorchLab(Inspecting[Specimen, Result]):
     def may_fetch_again(self) -> None:
         """For a finding only, since it runs the data set's code."""
         if self._program is not None:
-            self._program.extend = partial(refetch.follow_bad_batches, earlier=self._ring.calls())
+            self._program.extend = partial(refetch.follow_bad_batches, earlier=self._recent_calls.calls())
 
     def use_whole_weights(self, whole: dict[int, Tensor]) -> None:
         self._replay.world.whole_weights = whole
@@ -155,8 +157,8 @@ class TorchLab(Inspecting[Specimen, Result]):
         self.run(tracer)
         may_rewind = not (self._tried_rewinding or self.program.is_update) and tracer.trace.symptom is not None
         self._tried_rewinding = True
-        if may_rewind and corrupted_state.rewind(self._replay, tracer.was_read_spoiled):
-            tracer.specimens.clear()
+        if may_rewind and corrupted_state.rewind(self._replay, tracer.was_read_corrupted):
+            tracer.isolated_ops.clear()
             return self.trace(on_cpu)
         tracer.trace.is_approximate = bool(self._replay.rewound)
         self._traced, self._raw_kernels = tracer.trace, tracer.raw_kernels.names
@@ -165,24 +167,24 @@ class TorchLab(Inspecting[Specimen, Result]):
         taken, maker = self.program.number_taken, self._origin and self._origin.value.producer
         if taken and maker and not all(map(math.isfinite, maker.scalars)):
             maker.may_come_from = taken.where.site
-        self._specimens.update(
-            (op, kept) for op, kept in tracer.specimens.items() if self._origin and op is self._origin.op
+        self._isolated_ops.update(
+            (op, kept) for op, kept in tracer.isolated_ops.items() if self._origin and op is self._origin.op
         )
-        tracer.specimens.clear()
+        tracer.isolated_ops.clear()
         return tracer.trace
 
-    def _describe_state(self, tensor: Tensor, role: Role, name: str) -> Given:
+    def _describe_state(self, tensor: Tensor, role: Role, name: str) -> Input:
         if role is Role.WEIGHT and self._is_garbage(tensor):
-            writer = self._optimizers.garbage_from_start.get(id(tensor)) or self._ring.writer_of(tensor)
+            writer = self._optimizers.garbage_from_start.get(id(tensor)) or self._recent_calls.writer_of(tensor)
             written_by, where = writer or (None, Where())
-            return Given(role, name, where.site, written_by, bad_from_start=True, is_garbage=True)
+            return Input(role, name, where.site, written_by, bad_from_start=True, is_garbage=True)
         if measure.is_finite(tensor):
-            return Given(role, name)
-        written_by, where = self._ring.writer_of(tensor) or (None, Where())
+            return Input(role, name)
+        written_by, where = self._recent_calls.writer_of(tensor) or (None, Where())
         from_start = self._step == 0 or id(tensor) in self._optimizers.bad_from_start
         if role is Role.WEIGHT and not (from_start or self.program.is_update):
-            self.spoiled_weights[name] = tensor
-        return Given(role, name, where.site, written_by, from_start)
+            self.corrupted_weights[name] = tensor
+        return Input(role, name, where.site, written_by, from_start)
 
     def _is_garbage(self, weight: Tensor) -> bool:
         is_untrained = self._step == 0 and not self.program.is_update
@@ -204,25 +206,25 @@ class TorchLab(Inspecting[Specimen, Result]):
         used = (*(tensor.device for tensor in tensors), *map(torch.device, traced))
         return next(map(str, filter(devices.is_accelerator, used)), None)
 
-    def try_op(self, op: Op) -> Trial:
+    def try_op(self, op: Op) -> OpCheck:
         if op.kind == FUNCTION:
             raise NotRun(f"{op.name} has kernels of its own, which cannot be run alone")
-        if op not in self._specimens:
+        if op not in self._isolated_ops:
             raise NotRun(f"{op.name} draws random numbers, or its inputs were too large to keep")
-        return self._specimens[op].trial(op, self.deadline)
+        return self._isolated_ops[op].op_check(op, self.deadline)
 
-    def try_upload(self, like: Value) -> Trial:
+    def try_upload(self, like: Value) -> OpCheck:
         device = torch.device(self.accelerator() or "cpu")
         known = torch.linspace(1, 2, like.size, device=devices.CPU).to(getattr(torch, like.dtype)).view(like.shape)
-        specimen = Specimen(torch.ops.aten._to_copy.default, (known,), {"device": device})
-        specimen.seen = specimen.run()
+        isolated = IsolatedOp(torch.ops.aten._to_copy.default, (known,), {"device": device})
+        isolated.seen = isolated.run()
         site = like.given.site if like.given else None
-        op = Op(0, "to_copy", "input", [], str(specimen.func), site=site, inner_site=site, device=str(device))
+        op = Op(0, "to_copy", "input", [], str(isolated.func), site=site, inner_site=site, device=str(device))
         op.is_transfer = True
-        self._specimens[op] = specimen
-        return specimen.trial(op, self.deadline, keep_trying=_UPLOADS_TRIED)
+        self._isolated_ops[op] = isolated
+        return isolated.op_check(op, self.deadline, keep_trying=_UPLOADS_TRIED)
 
-    def try_links(self, devices: list[str], like: Op) -> Trial:
+    def try_links(self, devices: list[str], like: Op) -> OpCheck:
         return replicas.try_links(devices, like)
 
     def lone_gradient(self) -> Op | None:
@@ -245,12 +247,12 @@ class TorchLab(Inspecting[Specimen, Result]):
         return maker
 
     def miscompiled_op(self) -> Op | None:
-        suspects = Suspects()
+        suspects = CandidateOps()
         self._inspect(suspects)
         wrong = suspects.first_wrong() if suspects.found else None
         if wrong is None:
             return None
-        self._specimens[wrong[0]] = wrong[1]
+        self._isolated_ops[wrong[0]] = wrong[1]
         return wrong[0]
 
     def other_kernels(self, op: Op) -> list[OtherKernel]:
@@ -289,7 +291,7 @@ class TorchLab(Inspecting[Specimen, Result]):
             result = self._without_samples(change.samples)
         elif isinstance(change, (OnCpu, OtherKernel)):
             result, remark = self._on_other_kernel(change)
-        elif isinstance(change, Widen) and not (change.modules or change.site or self.program.is_update):
+        elif isinstance(change, Upcast) and not (change.modules or change.site or self.program.is_update):
             result, remark = self._widening.attempt(change, self.had_finite_loss)
         elif isinstance(change, GuardOp):
             result = self._guarded(change)
@@ -333,8 +335,8 @@ class TorchLab(Inspecting[Specimen, Result]):
         return result, f"; left on the device: {', '.join(left)}" * bool(left)
 
     def _intervention(self, change: Change) -> Intervention:
-        if isinstance(change, (Widen, SwapDtype)):
-            return Recast(change, self._draws)
+        if isinstance(change, (Upcast, SwapDtype)):
+            return Precision(change, self._draws)
         if isinstance(change, OneDevice):
             return replicas.OnOneDevice(next((leaf.device for leaf in self.program.leaves), devices.CPU))
         if isinstance(change, FiniteMasks):
@@ -367,7 +369,7 @@ class TorchLab(Inspecting[Specimen, Result]):
             if not isinstance(epsilon, (int, float)) or epsilon >= change.value:
                 return None
         device_type = (self.accelerator() or "cpu").partition(":")[0]
-        return advise(change, self._origin, fix_text.spelling(device_type), self._program.is_update)
+        return advise(change, self._origin, fix_text.templates(device_type), self._program.is_update)
 
     def optimisations(self) -> list[str]:
         return []
@@ -376,9 +378,9 @@ class TorchLab(Inspecting[Specimen, Result]):
         return next((call.where.site for call in self.program.compiled_calls()), None)
 
     def save_capsule(self, folder: str, op: Op | None, manifest: dict[str, Any]) -> dict[str, Any]:
-        specimen = self._specimens.get(op) if op else None
+        isolated = self._isolated_ops.get(op) if op else None
         run = None if self._raw_kernels else self.run
-        return write.save(folder, manifest, self.program, specimen, run, self.accelerator())
+        return write.save(folder, manifest, self.program, isolated, run, self.accelerator())
 
 
 def _same_gradient(original: Tensor | None, replayed: Tensor | None) -> bool:

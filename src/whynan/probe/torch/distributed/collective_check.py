@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...core.base.errors import NotRun
 from ...core.diagnose.facts import COLLECTIVE, COMM_HOOK, FINITE, NONFINITE, NOT_RUN, OWN_GRADIENTS, Experiment
 from ..base import devices, distributed_internals, measure
-from ..diagnose.recorded_step import TorchLab
+from ..diagnose.recorded_step import TorchRecordedStep
 
 _ROUNDS = 10
 _MOST_VALUES = 1 << 22
@@ -20,13 +20,13 @@ _MOST_VALUES = 1 << 22
 _ABSURD = 1e4
 
 
-def test(lab: TorchLab, own_norm: float | None) -> list[Experiment]:
-    wrappers = [module for module in lab.modules() if isinstance(module, nn.parallel.DistributedDataParallel)]
+def test(recorded: TorchRecordedStep, own_norm: float | None) -> list[Experiment]:
+    wrappers = [module for module in recorded.modules() if isinstance(module, nn.parallel.DistributedDataParallel)]
     try:
         with torch.no_grad():
             if wrappers:
-                return list(_test_buckets(wrappers[0], _own_gradients(lab, own_norm)))
-            leaves = lab.program.leaves
+                return list(_test_buckets(wrappers[0], _own_gradients(recorded, own_norm)))
+            leaves = recorded.program.leaves
             count = min(sum(leaf.numel() for leaf in leaves), _MOST_VALUES)
             like = torch.empty(count, dtype=leaves[0].dtype, device=leaves[0].device)
             return [_tally(COLLECTIVE, lambda: _all_reduce_is_exact(like, None))]
@@ -93,13 +93,15 @@ def _largest_result(model: Any, fill: Callable[[Any], None], through_hook: bool)
     return max(sizes)
 
 
-def _own_gradients(lab: TorchLab, own_norm: float | None) -> dict[int, Tensor] | None:
+def _own_gradients(recorded: TorchRecordedStep, own_norm: float | None) -> dict[int, Tensor] | None:
     """From a replay, scaled to the size that was measured: a loss scale and accumulation are not replayed."""
     try:
-        result = lab.run()
+        result = recorded.run()
     except NotRun:
         return None
-    pairs = [(leaf, g) for leaf, g in zip(lab.program.leaves, result.gradients) if g is not None and not g.is_sparse]
+    pairs = [
+        (leaf, g) for leaf, g in zip(recorded.program.leaves, result.gradients) if g is not None and not g.is_sparse
+    ]
     norm = measure.total(measure.read([], [gradient for _, gradient in pairs])[1])
     if not 0 < norm < float("inf"):
         return None

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from ...core.base.errors import NotRun
 from ...core.diagnose.facts import Experiment
-from ...core.replay.protocols import Lab
+from ...core.replay.protocols import RecordedStep
 from ..base import distributed_internals, global_state, measure
-from ..diagnose.recorded_step import TorchLab
+from ..diagnose.recorded_step import TorchRecordedStep
 from ..record.calls import modules_of
 from ..record.step import Step
 from ..replay import sharding
@@ -57,27 +57,27 @@ class TorchPeers:
         cards = [device for device in global_state.accelerators_met() if device.type == "cuda"]
         return self._is_asynchronous and not all(torch.cuda.default_stream(card).query() for card in cards)
 
-    def try_alone(self, lab: Lab) -> tuple[bool | None, bool]:
-        assert isinstance(lab, TorchLab)
+    def try_alone(self, recorded: RecordedStep) -> tuple[bool | None, bool]:
+        assert isinstance(recorded, TorchRecordedStep)
         try:
-            result = lab.run()
+            result = recorded.run()
         except NotRun:
-            return None, lab.communicates
+            return None, recorded.communicates
         # The stand-ins for the others' values can make a fault of their own, so it must be the one that was seen.
-        is_same_fault = not lab.communicates or lab.had_finite_loss == math.isfinite(result.loss or 0)
-        return not result.finite and is_same_fault, lab.communicates
+        is_same_fault = not recorded.communicates or recorded.had_finite_loss == math.isfinite(result.loss or 0)
+        return not result.finite and is_same_fault, recorded.communicates
 
-    def gather_weights(self, lab: Lab, keep: bool) -> None:
-        assert isinstance(lab, TorchLab)
-        sharded = sharding.sharded_modules(lab.modules())
+    def gather_weights(self, recorded: RecordedStep, keep: bool) -> None:
+        assert isinstance(recorded, TorchRecordedStep)
+        sharded = sharding.sharded_modules(recorded.modules())
         if sharded:
             whole = sharding.gather(sharded, keep)
             if keep:
-                lab.use_whole_weights(whole)
+                recorded.use_whole_weights(whole)
 
-    def test_reduction(self, lab: Lab, own_norm: float | None) -> list[Experiment]:
-        assert isinstance(lab, TorchLab)
-        return collective_check.test(lab, own_norm)
+    def test_reduction(self, recorded: RecordedStep, own_norm: float | None) -> list[Experiment]:
+        assert isinstance(recorded, TorchRecordedStep)
+        return collective_check.test(recorded, own_norm)
 
 
 class OwnGradients:

@@ -13,20 +13,20 @@ from torch import Tensor, nn
 
 from ...core.base.errors import NotRun
 from ...core.heal import remedy as actions
-from ...core.heal.policy import MOST_RETRIES, Mended, SkippedUpdates
+from ...core.heal.policy import MOST_RETRIES, HealedStep, SkippedUpdates
 from ...core.heal.remedy import Remedy
-from ...core.replay.protocols import Lab
+from ...core.replay.protocols import RecordedStep
 from ..base import compat, measure
 from ..base.active_remedies import COMPILED
 from ..detect.buffers import Buffer, copied_buffers
-from ..diagnose.recorded_step import TorchLab
+from ..diagnose.recorded_step import TorchRecordedStep
 from ..record.calls import modules_of
 from ..record.step import Step
 from ..replay.intervention import Result
 from . import remedies
 
 
-class TorchPatient:
+class TorchLiveStep:
     """Made before the backward pass, which adds its gradients to those of earlier passes."""
 
     def __init__(self, step: Step, skipped: SkippedUpdates) -> None:
@@ -47,40 +47,40 @@ class TorchPatient:
             zero_if_finite = root.detach() * 0
             root.register_hook(lambda seed: seed + zero_if_finite)
 
-    def tailor(self, remedy: Remedy, lab: Lab) -> Remedy | None:
-        assert isinstance(lab, TorchLab)
+    def tailor(self, remedy: Remedy, recorded: RecordedStep) -> Remedy | None:
+        assert isinstance(recorded, TorchRecordedStep)
         if remedy.action == actions.SKIP:
             return remedy
-        if lab.program.seeds is None and not lab.program.goal_is_inside:
+        if recorded.program.seeds is None and not recorded.program.goal_is_inside:
             return None
-        names = dict.fromkeys(call.name.replace(COMPILED, "", 1) for call in lab.program.compiled_calls())
+        names = dict.fromkeys(call.name.replace(COMPILED, "", 1) for call in recorded.program.compiled_calls())
         return replace(remedy, name=", ".join(names)) if remedy.action == actions.UNCOMPILED else remedy
 
-    def prepare(self, remedy: Remedy, lab: Lab) -> None:
-        assert isinstance(lab, TorchLab)
+    def prepare(self, remedy: Remedy, recorded: RecordedStep) -> None:
+        assert isinstance(recorded, TorchRecordedStep)
         self._result = None
         if remedy.action == actions.SKIP:
             return
         if remedy.action != actions.WIDEN:
             remedies.install(remedy)
-        self._result = self._redo(remedy, lab)
+        self._result = self._redo(remedy, recorded)
         remedies.install(remedy)
 
-    def _redo(self, remedy: Remedy, lab: TorchLab) -> Result:
+    def _redo(self, remedy: Remedy, recorded: TorchRecordedStep) -> Result:
         """A faulty device can return finite garbage, so there two runs must agree."""
-        accepted: list[Mended] = []
-        for _ in range(MOST_RETRIES if lab.accelerator() or remedy.action == actions.RETRY else 1):
-            result = lab.redo(remedy if remedy.action == actions.WIDEN else None, self.loss_scale or 1.0)
+        accepted: list[HealedStep] = []
+        for _ in range(MOST_RETRIES if recorded.accelerator() or remedy.action == actions.RETRY else 1):
+            result = recorded.redo(remedy if remedy.action == actions.WIDEN else None, self.loss_scale or 1.0)
             # Gradients that overflow under a loss scale are the scaler's to skip.
             if not (result.finite or (self.loss_scale and result.gradients and math.isfinite(result.loss or 0))):
                 continue
-            numbers = Mended(result.loss, _norm_of(result.gradients))
+            numbers = HealedStep(result.loss, _norm_of(result.gradients))
             if remedy.action != actions.RETRY or any(map(numbers.agrees_with, accepted)):
                 return result
             accepted.append(numbers)
         raise NotRun(f"the redone step was not sound either ({result.what or 'no two runs agreed'})")
 
-    def commit(self) -> Mended | None:
+    def commit(self) -> HealedStep | None:
         result, leaves = self._result, self._step.leaves
         with torch.no_grad():
             for leaf, gradient in zip(leaves, result.gradients if result else [None] * len(leaves)):
@@ -94,7 +94,7 @@ class TorchPatient:
         if result is None:
             self._skipped.skip(leaf for leaf in leaves if leaf.grad is not None and not leaf.grad.any())
             return None
-        return Mended(result.loss, _norm_of([leaf.grad for leaf in leaves]) / (self.loss_scale or 1.0))
+        return HealedStep(result.loss, _norm_of([leaf.grad for leaf in leaves]) / (self.loss_scale or 1.0))
 
     def _set_gradient(self, leaf: Tensor, gradient: Tensor | None) -> None:
         """In place, since DDP's buckets or a fused optimizer may share its memory."""

@@ -17,7 +17,7 @@ from ...core.trace.origin import ALLOCATIONS
 from ..base import devices, global_state, internals, measure
 from ..base.summaries import dtype_name
 from ..detect.taken_gradients import TakenGradients
-from ..heal.live_step import TorchPatient
+from ..heal.live_step import TorchLiveStep
 from ..record.calls import Call, Link, site_key, with_ancestors
 from ..record.dataloader import Loaders
 from ..record.loss_scales import LossScales, inherits_an_overflow
@@ -26,11 +26,11 @@ from ..record.step import Step, program_for
 from ..record.tape import Tape
 from ..replay import sharding
 from ..stop.checkpoints import Checkpoints
-from .bad_steps import Suspects
+from .bad_steps import BadSteps
 from .buffers import BufferWatch
 from .cuda_graphs import GraphWatch
 from .skips import Skips
-from .spikes import Scrutiny
+from .spikes import SpotChecks
 from .updates import UpdateWatch
 
 # The loss, the gradient norm, this rank's own norm, the loss scale (0 for none), and whether a buffer is not finite.
@@ -46,18 +46,18 @@ class Watch:
         self.restart()
 
     def restart(self) -> None:
-        self.suspects = Suspects(self.session, self.tape, self.optimizers, self._guarded)
-        self.scrutiny = Scrutiny(self.session, self.tape, self.suspects.make)
-        self.skips = Skips(self.suspects)
-        self.updates = UpdateWatch(self.suspects, self.scrutiny, self.skips)
-        self.checkpoints = Checkpoints(self.session, self.suspects.models, self.optimizers)
+        self.bad_steps = BadSteps(self.session, self.tape, self.optimizers, self._guarded)
+        self.spot_checks = SpotChecks(self.session, self.tape, self.bad_steps.make)
+        self.skips = Skips(self.bad_steps)
+        self.updates = UpdateWatch(self.bad_steps, self.spot_checks, self.skips)
+        self.checkpoints = Checkpoints(self.session, self.bad_steps.models, self.optimizers)
         self._scales = LossScales()
         self._engine: weakref.ref[Any] | None = None
         self._taken: TakenGradients | None = None
         # The call that made a bad loss which the script has looked at, and has not yet differentiated.
         self._inspected_bad: int | None = None
-        self._buffers = BufferWatch(self.suspects)
-        self.graphs = GraphWatch(self.suspects)
+        self._buffers = BufferWatch(self.bad_steps)
+        self.graphs = GraphWatch(self.bad_steps)
         self.loaders = Loaders(self.tape, self._guarded, self.session.ends_at_a_finding)
         self.loss_sites: set[Any] = set()
         self._scaling: tuple[Any, Tensor] | None = None
@@ -65,7 +65,7 @@ class Watch:
         self.tape.on_inspection = self.loss_inspected
         self._is_reduced = False
         # Under healing: the step in its backward pass, and a bad loss that awaits one.
-        self._patient: TorchPatient | None = None
+        self._live: TorchLiveStep | None = None
         self._doubted_loss: tuple[Link, Tensor] | None = None
         self.tape.keeps_outputs = self.session.healer is not None
 
@@ -92,7 +92,7 @@ class Watch:
         differentiated = roots[0]
         if scaling is not None and scaling[1].numel() == 1 and internals.node_of(scaling[1]) is not None:
             roots, seeds = [scaling[1]], [None]
-        self.suspects.join_job()
+        self.bad_steps.join_job()
         step = Step(self.tape, self.optimizers, roots, seeds)
         if scaling is None:
             step.take_out_scale(self._scales)
@@ -103,20 +103,20 @@ class Watch:
         engine = sharding.deepspeed_engine(step.calls)
         self._engine = engine and weakref.ref(engine)
         self._taken = engine and TakenGradients(step.leaves, self._guarded)
-        self._is_reduced = self.suspects.own_gradients is not None and self.suspects.own_gradients.expect(
+        self._is_reduced = self.bad_steps.own_gradients is not None and self.bad_steps.own_gradients.expect(
             step, differentiated
         )
         if self.session.healer is not None:
             if self._doubted_loss is not None and self._doubted_loss[0].call in step.calls:
                 self._doubted_loss = None
             self.report_doubted_loss()
-            self._patient = TorchPatient(step, self.updates.skipped)
-            self._patient.warn_other_ranks(differentiated)
+            self._live = TorchLiveStep(step, self.updates.skipped)
+            self._live.warn_other_ranks(differentiated)
         return step
 
     def _is_unwritten(self, seed: Any) -> bool:
         """The warm-up before a CUDA graph is captured starts from such memory, and throws its gradients away."""
-        writer = self.tape.ring.writer_of(seed) if type(seed) is Tensor and seed.numel() > 1 else None
+        writer = self.tape.recent_calls.writer_of(seed) if type(seed) is Tensor and seed.numel() > 1 else None
         return writer is not None and writer[0] in ALLOCATIONS
 
     def _count_skipped_loss(self, step: Step | None) -> None:
@@ -129,7 +129,7 @@ class Watch:
             self._taken.norms()
         self.session.stopping.stop_if_others_have()
         if "nan values" in str(error):  # anomaly detection
-            self.suspects.pending = self.suspects.make(
+            self.bad_steps.pending = self.bad_steps.make(
                 step.program(self.tape), "backward", "a gradient was not finite", step.where
             )
 
@@ -142,7 +142,7 @@ class Watch:
         if is_loss_bad and loss_scale and (inherits_an_overflow(step.calls) or (step.is_loss_scaled and loss == loss)):
             loss, is_loss_bad, gradient_norm = None, False, math.inf
         has_bad_gradients = not math.isfinite(gradient_norm) or (step.is_sharded and math.isnan(own_norm or 0))
-        weight_norm, spoiled_weights = self.updates.weigh(step)
+        weight_norm, corrupted_weights = self.updates.weigh(step)
         if number < STEPS_MARKED:
             self._describe_run(step)
         session.add_step(Reading(number, loss, gradient_norm, weight_norm, self.optimizers.learning_rate()), own_norm)
@@ -150,24 +150,24 @@ class Watch:
         self.skips.scale = loss_scale or None
         self.checkpoints.step_taken()
         self.updates.keep_state(step, gradient_norm, is_loss_bad or has_bad_gradients or has_bad_buffer)
-        if spoiled_weights:
-            self.updates.weights_spoiled_by_hand(spoiled_weights[0], step.where, number - 1)
-        if self._patient is not None:
-            patient, self._patient = self._patient, None
-            if not returned and not step.is_sharded and (patient.is_ddp or not self._is_reduced):
-                patient.loss_scale, session.patient = loss_scale or None, patient
+        if corrupted_weights:
+            self.updates.weights_corrupted_by_hand(corrupted_weights[0], step.where, number - 1)
+        if self._live is not None:
+            live, self._live = self._live, None
+            if not returned and not step.is_sharded and (live.is_ddp or not self._is_reduced):
+                live.loss_scale, session.live = loss_scale or None, live
         if is_loss_bad or has_bad_gradients:
             self._bad_step(step, number, loss, has_bad_gradients)
         else:
             self.skips.gradients_sound()
             step.add_loss_sites(self.loss_sites)
             if session.finding is None and session.experiments_allowed:
-                self.scrutiny.after_sound_step(step, number, loss, gradient_norm, self._is_reduced)
+                self.spot_checks.after_sound_step(step, number, loss, gradient_norm, self._is_reduced)
         if has_bad_buffer:
             self._buffers.examine(step, number)
-        session.patient = None
-        held = (self.suspects.pending, self.skips.fatal_suspect)
-        if not keeps_graph and not any(each is not None and each.sighting.step == number for each in held):
+        session.live = None
+        held = (self.bad_steps.pending, self.skips.fatal_step)
+        if not keeps_graph and not any(each is not None and each.symptom.step == number for each in held):
             step.forget()
         self.tape.end_step()
         session.end_step()
@@ -176,7 +176,7 @@ class Watch:
         """All that the step needs from the device, at one synchronisation."""
         if step.is_sharded:
             step.find_shards()
-        own = self.suspects.own_gradients.take() if self.suspects.own_gradients else None
+        own = self.bad_steps.own_gradients.take() if self.bad_steps.own_gradients else None
         if self._taken is not None:
             gradients, self._taken = self._taken.norms(), None
             own = gradients
@@ -216,7 +216,7 @@ class Watch:
             session.environment.update(devices.describe_stack(used), dtype=dtype_name(narrowest))
 
     def _bad_step(self, step: Step, number: int, loss: float | None, has_bad_gradients: bool) -> None:
-        session, suspects, skips = self.session, self.suspects, self.skips
+        session, bad_steps, skips = self.session, self.bad_steps, self.skips
         is_loss_bad, is_first_bad_pass = not math.isfinite(loss or 0), not skips.has_bad_gradients
         if has_bad_gradients:
             skips.bad_pass(step, self._engine and self._engine())
@@ -228,22 +228,22 @@ class Watch:
                 session.count_bad_step(number)
             return
         phase, what = ("forward", f"the loss was {loss}") if is_loss_bad else ("backward", "a gradient was not finite")
-        suspect = suspects.make(step.program(self.tape), phase, what, step.where, number)
+        bad_step = bad_steps.make(step.program(self.tape), phase, what, step.where, number)
         if is_loss_bad:
-            suspect.sighting = replace(suspect.sighting, loss=loss, can_recover=not has_bad_gradients)
+            bad_step.symptom = replace(bad_step.symptom, loss=loss, can_recover=not has_bad_gradients)
         else:
             is_half_sum = not self._is_reduced and step.has_infinite_half_sums()
             changes: dict[str, Any] = {"loss": loss, "is_reduced": self._is_reduced, "is_half_sum": is_half_sum}
-            suspect.sighting = replace(suspect.sighting, **changes)
+            bad_step.symptom = replace(bad_step.symptom, **changes)
         if may_be_fatal:
-            skips.fatal_suspect = suspect
+            skips.fatal_step = bad_step
         # Healing cannot wait for the update: a gradient clip before it must see the corrected gradients.
-        if is_loss_bad or (not is_overflow and (not self.optimizers or session.patient or session.finding)):
-            suspects.report(suspect)
+        if is_loss_bad or (not is_overflow and (not self.optimizers or session.live or session.finding)):
+            bad_steps.report(bad_step)
             if session.has_healed(number):
                 skips.settle()
         elif session.finding is None:
-            skips.hold(suspect)
+            skips.hold(bad_step)
 
     def loss_inspected(self, value: Any) -> None:
         """A script that looks at its loss first may never call backward on a bad one."""
@@ -268,7 +268,7 @@ class Watch:
         if self._inspected_bad is not None:
             self._count_skipped_loss(None)
         self._inspected_bad = call.order
-        self.suspects.models.note(calls, is_bad=self.session.stopping.weights_finite)
+        self.bad_steps.models.note(calls, is_bad=self.session.stopping.weights_finite)
         if self.session.healer is not None and self.session.finding is None:
             self.report_doubted_loss()
             self._doubted_loss = link, value  # the backward pass can heal it, if the script gets that far
@@ -280,8 +280,10 @@ class Watch:
     def report_loss(self, link: Link, loss: Tensor) -> None:
         assert link.call is not None
         number = float(loss.detach())
-        suspect = self.suspects.make(program_for(self.tape, link), "forward", f"the loss was {number}", link.call.where)
-        self.suspects.report(suspect, loss=number)
+        bad_step = self.bad_steps.make(
+            program_for(self.tape, link), "forward", f"the loss was {number}", link.call.where
+        )
+        self.bad_steps.report(bad_step, loss=number)
 
 
 def _has_values(root: Any) -> bool:

@@ -13,14 +13,14 @@ from ..detect.buffers import Buffer, copied_buffers
 from ..record.calls import Call, Link, with_ancestors
 from ..record.program import Program
 from ..record.step import Step
-from .bad_steps import Suspects
+from .bad_steps import BadSteps
 
 _MOST_BUFFERS_EXAMINED = 3
 
 
 class BufferWatch:
-    def __init__(self, suspects: Suspects) -> None:
-        self.suspects, self.session, self.tape = suspects, suspects.session, suspects.tape
+    def __init__(self, bad_steps: BadSteps) -> None:
+        self.bad_steps, self.session, self.tape = bad_steps, bad_steps.session, bad_steps.tape
         self._known_bad: set[tuple[int, str]] = set()
 
     def to_check(self, step: Step) -> list[Tensor]:
@@ -46,26 +46,26 @@ class BufferWatch:
 
     def _bad_buffer(self, buffer: Buffer, number: int) -> None:
         self._known_bad.add(buffer.key)
-        is_news = buffer.just_got_nan and len(self.suspects.spoiled_buffers) < _MOST_BUFFERS_EXAMINED
+        is_news = buffer.just_got_nan and len(self.bad_steps.corrupted_buffers) < _MOST_BUFFERS_EXAMINED
         if self.session.finding is not None or not (buffer.is_running_statistic or is_news):
             return
         what = f"the buffer {buffer.name} was not finite"
-        suspect = self.suspects.make(buffer.program(self.tape), "forward", what, buffer.call.where, number)
+        bad_step = self.bad_steps.make(buffer.program(self.tape), "forward", what, buffer.call.where, number)
         if buffer.is_running_statistic:
-            self.suspects.report(suspect)
+            self.bad_steps.report(bad_step)
             return
-        name = suspect.lab.name_of(buffer.module, buffer.name)
-        bench = self.session.examine(suspect.lab, suspect.sighting)
-        plan.try_fixes(bench)
-        self.suspects.spoiled_buffers[name] = bench.facts
+        name = bad_step.recorded.name_of(buffer.module, buffer.name)
+        runner = self.session.examine(bad_step.recorded, bad_step.symptom)
+        plan.try_fixes(runner)
+        self.bad_steps.corrupted_buffers[name] = runner.facts
         self.session.note(name, f"The buffer {name} got a NaN at step {number}.")
-        self.tape.on_inference = self._inference_with_spoiled_buffers
+        self.tape.on_inference = self._inference_with_corrupted_buffers
 
-    def _inference_with_spoiled_buffers(self, call: Call, result: Any) -> None:
+    def _inference_with_corrupted_buffers(self, call: Call, result: Any) -> None:
         if self.session.finding is not None or call.modules is None:
             return
-        spoiled = {module for module, _ in self._known_bad}
+        corrupted = {module for module, _ in self._known_bad}
         slot = next((slot for slot, tensor in enumerate(tensors_in(result)) if measure.has_nan(tensor)), None)
-        if slot is not None and any(id(module) in spoiled for module in call.modules.modules()):
+        if slot is not None and any(id(module) in corrupted for module in call.modules.modules()):
             program = Program(with_ancestors([call]), goal=Link(call, slot))
-            self.suspects.report(self.suspects.make(program, "forward", "the model's output held NaN", call.where))
+            self.bad_steps.report(self.bad_steps.make(program, "forward", "the model's output held NaN", call.where))

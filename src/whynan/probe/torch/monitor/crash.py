@@ -45,9 +45,9 @@ def examine(watch: Watch) -> None:
         program = _program_that_raised(watch, error, blames_nan)
         if program is not None:
             what = f"the script raised {type(error).__name__} over a value that was not finite"
-            suspect = watch.suspects.make(program, "forward", what, program.calls[-1].where)
-            if suspect.lab.shows_nonfinite():
-                watch.suspects.report(suspect)
+            bad_step = watch.bad_steps.make(program, "forward", what, program.calls[-1].where)
+            if bad_step.recorded.shows_nonfinite():
+                watch.bad_steps.report(bad_step)
 
 
 def _blames_nan(error: BaseException) -> bool:
@@ -79,8 +79,8 @@ def _program_that_raised(watch: Watch, error: BaseException, blames_nan: bool) -
     tape = watch.tape
     failed = tape.failed_call
     if failed is not None and failed.failure is type(error) and (blames_nan or isinstance(error, AssertionError)):
-        return Program(with_ancestors([failed])).add_preparation(tape.ring)
-    calls = tape.ring.calls()
+        return Program(with_ancestors([failed])).add_preparation(tape.recent_calls)
+    calls = tape.recent_calls.calls()
     again = refetch.repeat_failure(watch.loaders, error, tape.next_order()) if blames_nan else None
     if again is not None:
         error, calls = again[0], [*calls, *again[1]]

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from ...core.record.history import Reading
 from ..base import internals, measure
-from .bad_steps import Suspects
+from .bad_steps import BadSteps
 
 _NO_EXPERIMENTS = "a CUDA graph allows no experiment; run without it to learn the cause"
 
 
 class GraphWatch:
-    def __init__(self, suspects: Suspects) -> None:
-        self._suspects, self._session, self._optimizers = suspects, suspects.session, suspects.optimizers
+    def __init__(self, bad_steps: BadSteps) -> None:
+        self._bad_steps, self._session, self._optimizers = bad_steps, bad_steps.session, bad_steps.optimizers
         # A graph writes its losses to the same memory at every replay.
         self._losses: weakref.WeakKeyDictionary[Any, list[Tensor]] = weakref.WeakKeyDictionary()
         self._being_captured: list[Tensor] = []
@@ -45,16 +45,16 @@ class GraphWatch:
         loss, weight_norm = sum(losses), measure.total(norms)
         session.add_step(Reading(number, loss, None, weight_norm, optimizers.learning_rate()))
         if session.stopping.rescue.is_snapshot_due and math.isfinite(weight_norm + loss):
-            session.stopping.rescue.snapshot(lambda: self._suspects.models.read([]), number + 1)
+            session.stopping.rescue.snapshot(lambda: self._bad_steps.models.read([]), number + 1)
         session.stopping.updated(optimizers.key_of(None), math.isfinite(weight_norm))
         if not math.isfinite(loss):
             self._report("forward", f"the loss was {loss}", number, loss, not math.isfinite(weight_norm))
         elif not math.isfinite(weight_norm):
             self._report("update", "the step left a weight that is not finite", number, loss, True)
-        self._suspects.tape.end_step()
+        self._bad_steps.tape.end_step()
         session.end_step()
 
     def _report(self, phase: str, what: str, number: int, loss: float, weights_hit: bool) -> None:
-        suspect = self._suspects.make(None, phase, what, internals.LOCATOR.here(), number)
-        suspect.lab.why_no_program = _NO_EXPERIMENTS
-        self._suspects.report(suspect, loss=loss, weights_hit=weights_hit)
+        bad_step = self._bad_steps.make(None, phase, what, internals.LOCATOR.here(), number)
+        bad_step.recorded.why_no_program = _NO_EXPERIMENTS
+        self._bad_steps.report(bad_step, loss=loss, weights_hit=weights_hit)

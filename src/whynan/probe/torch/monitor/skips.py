@@ -11,23 +11,23 @@ from torch import Tensor
 from ...core.detect.overflows import Overflows
 from ..base import measure
 from ..record.step import Step
-from .bad_steps import Suspect, Suspects
+from .bad_steps import BadStep, BadSteps
 
 
 class Skips:
-    def __init__(self, suspects: Suspects) -> None:
-        self._suspects, self._session = suspects, suspects.session
+    def __init__(self, bad_steps: BadSteps) -> None:
+        self._bad_steps, self._session = bad_steps, bad_steps.session
         self._overflows = Overflows()
         # From a bad pass until its gradients are taken or thrown away.
         self.has_bad_gradients = False
         # That pass, while it may yet have to be explained as the one that killed the run.
-        self.fatal_suspect: Suspect | None = None
+        self.fatal_step: BadStep | None = None
         self.scale: float | None = None
         self._witness: Tensor | None = None
         # An engine that takes the gradients away, and its count of skipped updates.
         self._engine: tuple[weakref.ref[Any], Any] | None = None
         # The first bad pass since the last update. The weights are still the ones that it saw.
-        self._first: Suspect | None = None
+        self._first: BadStep | None = None
         self._can_replay = True
 
     def bad_pass(self, step: Step, engine: Any) -> None:
@@ -39,7 +39,7 @@ class Skips:
         """May raise the stop."""
         if not self.has_bad_gradients or not self._were_thrown_away():
             return
-        key = self._suspects.optimizers.key_of(self._witness)
+        key = self._bad_steps.optimizers.key_of(self._witness)
         self.settle()
         self._overflows.skipped()
         self._session.update_skipped(key)
@@ -54,54 +54,54 @@ class Skips:
             self.settle()
 
     def settle(self) -> None:
-        pending, self._suspects.pending = self._suspects.pending, None
-        self.has_bad_gradients, self._witness, self._engine, self.fatal_suspect = False, None, None, None
+        pending, self._bad_steps.pending = self._bad_steps.pending, None
+        self.has_bad_gradients, self._witness, self._engine, self.fatal_step = False, None, None, None
         if pending is not None and not self.scale:
-            self._session.note_discarded(pending.sighting.step)
+            self._session.note_discarded(pending.symptom.step)
 
     def updated(self) -> None:
         self._first = None
         self._overflows.updated(self.scale)
 
-    def hold(self, suspect: Suspect) -> None:
+    def hold(self, bad_step: BadStep) -> None:
         """Bad gradients under a finite loss do harm only if an update takes them, or none is ever made again."""
-        suspects, session, scale = self._suspects, self._session, self.scale
-        self._first = self._first or suspect
-        culprit = self._culprit(suspect) if self._overflows.is_suspicious(scale) else None
+        bad_steps, session, scale = self._bad_steps, self._session, self.scale
+        self._first = self._first or bad_step
+        culprit = self._culprit(bad_step) if self._overflows.is_suspicious(scale) else None
         # No replay on one rank shows a bad link, or a sharded model.
-        is_untestable = not self._can_replay or suspect.sighting.is_reduced
+        is_untestable = not self._can_replay or bad_step.symptom.is_reduced
         if culprit is None and self._overflows.is_hopeless(scale if is_untestable else None):
             what = f"a gradient was not finite, and the last {self._overflows.streak:,} updates were all skipped"
-            culprit = Suspect(suspect.lab, replace(suspect.sighting, what=what))
-        if culprit is None and suspects.is_summoned(wait=not scale and suspects.pending is None):
-            culprit = suspects.pending or suspect
+            culprit = BadStep(bad_step.recorded, replace(bad_step.symptom, what=what))
+        if culprit is None and bad_steps.is_asked_to_join(wait=not scale and bad_steps.pending is None):
+            culprit = bad_steps.pending or bad_step
         if culprit is not None:
             self._first = None
-            suspects.report(culprit)
+            bad_steps.report(culprit)
         else:
             session.skipped_steps += bool(scale)
-            suspects.pending = suspects.pending or suspect
+            bad_steps.pending = bad_steps.pending or bad_step
 
-    def _culprit(self, latest: Suspect) -> Suspect | None:
+    def _culprit(self, latest: BadStep) -> BadStep | None:
         """A pass that fails at any loss scale. The ranks of a job can only agree on the latest."""
         first = self._first if self._session.rank is None else None
-        for suspect in [latest] if first is None or first is latest else [first, latest]:
-            fails = suspect.lab.fails_at_any_loss_scale() if self._session.experiments_allowed else None
+        for bad_step in [latest] if first is None or first is latest else [first, latest]:
+            fails = bad_step.recorded.fails_at_any_loss_scale() if self._session.experiments_allowed else None
             self._can_replay = fails is not None
             if fails:
-                return suspect
+                return bad_step
         return None
 
     def finish(self, died_of_nan: bool) -> None:
         """The script is over, so a replay can disturb nothing."""
-        session, last = self._session, self._suspects.pending
+        session, last = self._session, self._bad_steps.pending
         if last is None or session.finding is not None:
             return
         culprit = last if died_of_nan else self._culprit(last) if self.scale and self._overflows.streak else None
         if culprit is not None:
-            self._suspects.report(culprit)
+            self._bad_steps.report(culprit)
         elif not self.scale:
-            session.note_unused((self._first or last).sighting.step)
+            session.note_unused((self._first or last).symptom.step)
         elif not session.updates:
             session.note("unused", "The loss scaler skipped every update, so nothing was learned.")
 

@@ -16,9 +16,9 @@ from ..record import update_program
 from ..record.optimizers import Record, weights_of
 from ..record.step import Step
 from ..stop.training_state import State
-from .bad_steps import Suspects
+from .bad_steps import BadSteps
 from .skips import Skips
-from .spikes import Scrutiny
+from .spikes import SpotChecks
 
 # What `begin_update` says of every update but an optimizer's first, and the first after it has loaded a checkpoint.
 SOUND_STATE = True, False
@@ -27,9 +27,9 @@ _RISKY_MOVE = 1e4
 
 
 class UpdateWatch:
-    def __init__(self, suspects: Suspects, scrutiny: Scrutiny, skips: Skips) -> None:
-        self.suspects, self.scrutiny, self._skips = suspects, scrutiny, skips
-        self.session, self.tape, self.optimizers = suspects.session, suspects.tape, suspects.optimizers
+    def __init__(self, bad_steps: BadSteps, spot_checks: SpotChecks, skips: Skips) -> None:
+        self.bad_steps, self.spot_checks, self._skips = bad_steps, spot_checks, skips
+        self.session, self.tape, self.optimizers = bad_steps.session, bad_steps.tape, bad_steps.optimizers
         self.skipped = SkippedUpdates()
         self._unchecked_weights: list[Tensor] = []
         # Names the weights that the script updates by hand, for the stop policy.
@@ -42,7 +42,7 @@ class UpdateWatch:
         return self._unchecked_weights
 
     def _read_state(self) -> State:
-        return self.suspects.models.read(self._unchecked_weights)
+        return self.bad_steps.models.read(self._unchecked_weights)
 
     def _keep(self, is_last_chance: bool = False) -> None:
         if self._stopping.weights_finite:
@@ -55,7 +55,7 @@ class UpdateWatch:
         is_risky = not is_bad and not abs(self.optimizers.learning_rate() or 0) * gradient_norm < _RISKY_MOVE
         if not (is_bad or is_risky or rescue.is_snapshot_due) or not self._stopping.weights_finite:
             return
-        self.suspects.models.note(step.calls, is_bad)
+        self.bad_steps.models.note(step.calls, is_bad)
         if is_risky or (is_bad and not self.optimizers):
             self._keep()
         elif not is_bad:
@@ -64,32 +64,32 @@ class UpdateWatch:
     def optimizer_made(self) -> None:
         """A sweep's next trial may be starting."""
         if self.session.updates:
-            self.suspects.models.forget()
+            self.bad_steps.models.forget()
             self._stopping.rescue.forget()
 
     def measure_again(self) -> None:
         """The script may have put good weights back."""
-        for optimizer, record in self.optimizers.spoiled():
-            record.is_spoiled = bool(self.optimizers.measure(optimizer))
-            self._stopping.measured(record.key, not record.is_spoiled)
+        for optimizer, record in self.optimizers.corrupted():
+            record.is_corrupted = bool(self.optimizers.measure(optimizer))
+            self._stopping.measured(record.key, not record.is_corrupted)
 
     def weigh(self, step: Step) -> tuple[float, list[Tensor]]:
         """Optimizers' weights are checked as they are updated. Others are checked a step late, or on saving."""
         optimizers = self.optimizers
         if optimizers:
-            optimizers.meet_new(self.tape.ring)
+            optimizers.meet_new(self.tape.recent_calls)
             self._unchecked_weights = []
             return optimizers.weight_norm, []
         norm, bad = optimizers.check(step.leaves)
         seen_before = set(map(id, self._unchecked_weights))
         optimizers.bad_from_start.update(id(weight) for weight in bad if id(weight) not in seen_before)
-        self._unchecked_weights, spoiled = step.leaves, [weight for weight in bad if id(weight) in seen_before]
+        self._unchecked_weights, corrupted = step.leaves, [weight for weight in bad if id(weight) in seen_before]
         if seen_before.isdisjoint(map(id, step.leaves)):
             self._by_hand = object()
         else:
             self._skips.updated()
-            self._stopping.updated(self._by_hand, not spoiled)
-        return norm, spoiled
+            self._stopping.updated(self._by_hand, not corrupted)
+        return norm, corrupted
 
     def check_weights_updated_by_hand(self) -> None:
         _, bad = self.optimizers.check(self._unchecked_weights or self.optimizers.partly_read())
@@ -97,17 +97,17 @@ class UpdateWatch:
             self._stopping.measured(self._by_hand, not bad)
         if bad:
             where = internals.LOCATOR.here()
-            self.weights_spoiled_by_hand(bad[0], where, self.session.steps - 1)
+            self.weights_corrupted_by_hand(bad[0], where, self.session.steps - 1)
 
-    def weights_spoiled_by_hand(self, weight: Tensor, where: Where, step: int) -> None:
+    def weights_corrupted_by_hand(self, weight: Tensor, where: Where, step: int) -> None:
         if self.session.finding is not None:
             return
         if self.optimizers:
             self._stopping.measured(self.optimizers.key_of(weight), False)
         program = update_program.of_last_write(self.tape, weight)
         where = program.calls[0].where if program else where
-        suspect = self.suspects.make(program, "update", "an update left a weight that is not finite", where, step)
-        self.suspects.report(suspect, weights_hit=True, approximate=True)
+        bad_step = self.bad_steps.make(program, "update", "an update left a weight that is not finite", where, step)
+        self.bad_steps.report(bad_step, weights_hit=True, approximate=True)
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self.skipped:
@@ -115,17 +115,17 @@ class UpdateWatch:
         # A fused optimizer is told of overflows by the scaler, and skips them itself.
         if not self._skips.has_bad_gradients or hasattr(optimizer, "found_inf"):
             return
-        pending, fatal = self.suspects.pending, self._skips.fatal_suspect
+        pending, fatal = self.bad_steps.pending, self._skips.fatal_step
         gradients = [weight.grad for weight in weights_of(optimizer) if weight.grad is not None]
         is_taking = not all(map(measure.is_finite, gradients))
         if is_taking:
             self._keep(is_last_chance=True)
         # What is bad in a sharded gradient may all have landed on other ranks.
-        if pending is not None and (is_taking or self.suspects.is_summoned(wait=pending.sighting.is_reduced)):
-            self.suspects.report(pending)
+        if pending is not None and (is_taking or self.bad_steps.is_asked_to_join(wait=pending.symptom.is_reduced)):
+            self.bad_steps.report(pending)
         elif is_taking and fatal is not None:
-            self._skips.fatal_suspect = None
-            self.suspects.report_fatal(fatal)
+            self._skips.fatal_step = None
+            self.bad_steps.report_fatal(fatal)
         # Those of another optimizer may be bad too, or instead.
         others = {id(weight): weight for weight in self.optimizers.weights()}
         for weight in weights_of(optimizer):
@@ -157,19 +157,19 @@ class UpdateWatch:
         bad = optimizers.measure(optimizer, after_update=True)
         record = optimizers.record_of(optimizer)
         assert record is not None
-        record.is_spoiled = bool(bad and session.steps)
+        record.is_corrupted = bool(bad and session.steps)
         if bad or not (self._skips.has_bad_gradients and hasattr(optimizer, "found_inf")):
             optimizers.note_update(record)
             self._skips.updated()
-            self._stopping.updated(record.key, not record.is_spoiled)
+            self._stopping.updated(record.key, not record.is_corrupted)
         if (bad or optimizers.weight_norm >= 2 * before) and session.finding is None:
             # With no step seen, the gradient may be from `torch.func`, or zeros that only set up the optimizer's state.
             if bad and (session.steps or (bad[0].grad is not None and not measure.is_finite(bad[0].grad))):
-                record.is_spoiled = True
+                record.is_corrupted = True
                 self._stopping.measured(record.key, False)
                 self._blame_update(optimizer, bad[0], had_state, state_was_bad)
             elif session.steps and session.experiments_allowed:
-                self.scrutiny.after_weights_doubled(optimizer, before, optimizers.weight_norm, had_state)
+                self.spot_checks.after_weights_doubled(optimizer, before, optimizers.weight_norm, had_state)
         session.updates += 1
 
     def _blame_update(self, optimizer: Optimizer, weight: Tensor, had_state: bool, state_was_bad: bool) -> None:
@@ -190,5 +190,5 @@ class UpdateWatch:
             program, is_reduced = update_program.of_last_write(self.tape, gradient), self.tape.was_received(gradient)
             what = "a gradient was not finite when the update took it"
         step = self.session.steps - 1 if self.session.steps else self.session.updates
-        suspect = self.suspects.make(program, "update", what, where, step)
-        self.suspects.report(suspect, weights_hit=True, approximate=had_state, is_reduced=is_reduced)
+        bad_step = self.bad_steps.make(program, "update", what, where, step)
+        self.bad_steps.report(bad_step, weights_hit=True, approximate=had_state, is_reduced=is_reduced)

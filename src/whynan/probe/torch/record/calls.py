@@ -128,7 +128,7 @@ class Call:
         "in_graph", "links", "may_hold_strangers", "memories", "modules", "name", "nodes", "opaque", "order", "outputs",
         "random_state", "results", "scalar", "size", "template", "where", "writes",
     )  # fmt: skip
-    # Set for a call in the ring: the bytes that it alone keeps alive, and those of each memory that it may share.
+    # Set for a call in the window: the bytes that it alone keeps alive, and those of each memory that it may share.
     size: int
     memories: dict[int, int]
 

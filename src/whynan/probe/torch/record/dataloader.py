@@ -88,7 +88,7 @@ class Loaders:
 
     def _consider(self, key: tuple[int, int], owners: tuple[Any, Any], batch: Any, began_at: int) -> None:
         """A fetch that takes part in the graph, or runs a model, is part of the step and stays recorded."""
-        calls = (call for call in self._tape.ring.calls() if call.order > began_at)
+        calls = (call for call in self._tape.recent_calls.calls() if call.order > began_at)
         if any(call.involves_a_model for call in calls):
             return
         if not self._ends_at_a_finding and state_of(owners).is_partial:

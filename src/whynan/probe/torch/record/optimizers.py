@@ -16,7 +16,7 @@ from ...core.base.locations import Where
 from ..base import measure
 from .calls import size_in_bytes
 from .partial_updates import Touched, follows_gradients
-from .recent_calls import Ring
+from .recent_calls import RecentCalls
 
 # A model this small keeps a copy of its first weights, from which a lower learning rate can be tried.
 _MOST_BYTES_REMEMBERED = 4 << 20
@@ -40,7 +40,7 @@ class Record:
     # Its name for the stop policy, and the count of all optimizers' updates at its latest.
     key: object = field(default_factory=object)
     updated_at: int | None = None
-    is_spoiled: bool = False
+    is_corrupted: bool = False
 
 
 class Optimizers:
@@ -101,8 +101,8 @@ class Optimizers:
             self._updates_when_newest_began = self._updates
         record.updated_at, self.latest_key = self._updates, record.key
 
-    def spoiled(self) -> list[tuple[Optimizer, Record]]:
-        return [(each, known) for each, known in self._ready() if known.is_spoiled]
+    def corrupted(self) -> list[tuple[Optimizer, Record]]:
+        return [(each, known) for each, known in self._ready() if known.is_corrupted]
 
     def key_of(self, weight: Tensor | None) -> object:
         """That of the optimizer which holds it; else of the one that last stepped, or of any."""
@@ -114,7 +114,7 @@ class Optimizers:
         optimizers = (each for each, known in self._ready() if known.touched)
         return [weight for each in optimizers for weight in weights_of(each) if weight.requires_grad]
 
-    def meet_new(self, ring: Ring) -> None:
+    def meet_new(self, recent_calls: RecentCalls) -> None:
         if not self._has_unmeasured:
             return
         ready = self._ready()
@@ -125,7 +125,7 @@ class Optimizers:
                 self.bad_from_start.update(map(id, self.measure(optimizer)))
                 if self.weight_norm >= measure.GARBAGE_FROM:
                     garbage = filter(measure.looks_unwritten, weights)
-                    self.garbage_from_start.update({id(weight): ring.writer_of(weight) for weight in garbage})
+                    self.garbage_from_start.update({id(weight): recent_calls.writer_of(weight) for weight in garbage})
                 if all(map(_is_plain, weights)) and sum(map(size_in_bytes, weights)) <= _MOST_BYTES_REMEMBERED:
                     known.first_weights = {id(weight): weight.detach().to("cpu", copy=True) for weight in weights}
 

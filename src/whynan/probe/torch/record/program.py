@@ -9,7 +9,7 @@ from typing import Any, Callable
 from torch import Tensor
 
 from ...core.base.locations import Where
-from ...core.trace.graph import Given
+from ...core.trace.graph import Input
 from ...core.trace.origin import ALLOCATIONS
 from ..base import internals, measure
 from ..base.active_remedies import COMPILED
@@ -18,7 +18,7 @@ from .calls import Call, Held, with_ancestors
 from .numpy_detours import Detours
 from .provenance import Lineage
 from .random_inputs import Made
-from .recent_calls import Ring
+from .recent_calls import RecentCalls
 
 # More module calls than this behind one batch are a generation loop, too slow to repeat for each experiment.
 _MOST_PREPARING_MODULES = 8
@@ -41,7 +41,7 @@ class Program:
     # The calls write weights. What they overwrote is gone, so present values stand in for it.
     is_update: bool = False
     # By id.
-    slots: dict[int, Given] = field(default_factory=dict)
+    slots: dict[int, Input] = field(default_factory=dict)
     losses: list[Tensor] = field(default_factory=list)
     # For a step whose gradients were finite and absurd: the norm above which a replay counts as bad too.
     gradient_ceiling: float | None = None
@@ -67,15 +67,15 @@ class Program:
     # Finds more of the data code by running it. The first replay that needs it calls this, inside its sandbox.
     extend: Callable[[Program], None] | None = None
 
-    def add_preparation(self, ring: Ring) -> Program:
-        """Follow the inputs back through the data code, as far as the ring remembers."""
-        self.lineage, self.is_first_step = ring.lineage, ring.is_in_setup
-        recorded = ring.calls()
-        self.follow(self.calls, recorded, ring.gradients_read())
+    def add_preparation(self, recent_calls: RecentCalls) -> Program:
+        """Follow the inputs back through the data code, as far as the window remembers."""
+        self.lineage, self.is_first_step = recent_calls.lineage, recent_calls.is_in_setup
+        recorded = recent_calls.calls()
+        self.follow(self.calls, recorded, recent_calls.gradients_read())
         calls = self.with_makers(self.calls)
-        self.without_data = ring.chance.among_inputs(calls, recorded)
+        self.without_data = recent_calls.chance.among_inputs(calls, recorded)
         for call in calls:
-            is_of_setup = call.order < ring.chance.setup_ended_at and not call.in_graph
+            is_of_setup = call.order < recent_calls.chance.setup_ended_at and not call.in_graph
             if is_of_setup and all(held in self.without_data for held in call.held):
                 self.patterns.update(call.held)
         return self

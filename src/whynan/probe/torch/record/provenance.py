@@ -1,4 +1,4 @@
-"""Which floats come of what a model computed outside the graph. It outlasts the ring.
+"""Which floats come of what a model computed outside the graph. It outlasts the window.
 
 A rollout or a table of pseudo-labels is read many steps later, and would pass for data.
 """

@@ -21,7 +21,7 @@ _MOST_CALLS = 4096
 _MOST_WRITERS = 100_000
 
 
-class Ring:
+class RecentCalls:
     """When it is full, large tensors go before calls do. Without its maker, a model's output would pass for data."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Ring:
         self._bytes = self._large_bytes = 0
         self._step_began_at = self._expired_before = 0
         self.is_in_setup = True
-        self._spoiled_in_setup: list[Call] = []
+        self._corrupted_in_setup: list[Call] = []
         # Until the first step: which call last wrote the memory at an address. It explains bad initial weights.
         self._setup_writers: dict[int, tuple[str, Where]] = {}
         # For the latest steps, the id and size of each gradient read. A weak reference would bar `swap_tensors`.
@@ -114,8 +114,8 @@ class Ring:
         """Keep this step's calls for one more, since loaders fetch a batch ahead."""
         if self.is_in_setup:
             self.is_in_setup, self._setup_writers, self.chance.setup_ended_at = False, {}, order
-            self._spoiled_in_setup = list(filter(_made_nonfinite, self.calls()))
-            for call in self._spoiled_in_setup:
+            self._corrupted_in_setup = list(filter(_made_nonfinite, self.calls()))
+            for call in self._corrupted_in_setup:
                 self._drop(call.order)
         while self._entries and (oldest := next(iter(self._entries))) < self._expired_before:
             self._drop(oldest)
@@ -127,7 +127,7 @@ class Ring:
 
     def calls(self) -> list[Call]:
         recent = [call for call in [*self._entries.values()] if call.order >= self._expired_before]
-        return sorted([*self._spoiled_in_setup, *recent], key=lambda call: call.order)
+        return sorted([*self._corrupted_in_setup, *recent], key=lambda call: call.order)
 
     def last_write(self, tensor: Tensor) -> Call | None:
         address = _address(tensor)

@@ -111,7 +111,7 @@ class Step:
         program.losses = [loss.detach() for loss in self.losses]
         # Across processes, a gradient is the work of all the ranks.
         program.gradients_were_fresh = self._gradients_were_fresh and not distributed_internals.is_in_job()
-        return program.add_preparation(tape.ring)
+        return program.add_preparation(tape.recent_calls)
 
     def has_infinite_half_sums(self) -> bool:
         if self._gradients_were_fresh:
@@ -145,7 +145,7 @@ def _gets_gradient(weight: Tensor) -> bool:
 
 def program_for(tape: Tape, link: Link) -> Program:
     """The forward pass alone, up to one tensor."""
-    return Program(with_ancestors([link.call]), goal=link).add_preparation(tape.ring)
+    return Program(with_ancestors([link.call]), goal=link).add_preparation(tape.recent_calls)
 
 
 def _leaves_of_graph(roots: Sequence[Tensor]) -> list[Tensor]:

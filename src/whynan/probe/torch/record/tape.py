@@ -24,13 +24,13 @@ from ..base import active_remedies, compat, global_state, internals
 from ..base.arguments import ATOMS, Placeholder, capture, tensors_in
 from ..base.op_traits import VIEW_ATTRIBUTES, Traits, traits_of
 from .calls import BASE_OF_WRITTEN, NUMBER_TAKEN, WRITTEN, Call, Escaped, Held, Link, ModuleState
-from .recent_calls import Ring
+from .recent_calls import RecentCalls
 
 _TAG = "whynan"
 # Inputs are copied up to these sizes. A larger one is held as it is, and checked for changes before a replay.
 _OPAQUE_COPY_BYTES = 32 << 20
 _PLAIN_COPY_BYTES = 1 << 20
-# Between two calls there is room for all that a ring holds: the calls of a fetch that is recorded afterwards.
+# Between two calls there is room for all that a window holds: the calls of a fetch that is recorded afterwards.
 ORDERS_APART = 1 << 13
 # How many further calls a result that nothing refers to is kept for.
 _LINGER = 64 * ORDERS_APART
@@ -51,7 +51,7 @@ class Tape(TorchFunctionMode):
         super().__init__()
         self.on = False
         self.thread = _ThreadState()
-        self.ring = Ring()
+        self.recent_calls = RecentCalls()
         # The watch listens for a scalar of the graph being looked at, and for a module run without gradients.
         self.on_inspection: Callable[[Tensor], None] | None = None
         self.on_inference: Callable[[Call, Any], None] | None = None
@@ -96,12 +96,12 @@ class Tape(TorchFunctionMode):
 
     def clear(self) -> None:
         self._lock = threading.RLock()  # a fork may have copied it held
-        self.ring = Ring()
+        self.recent_calls = RecentCalls()
         self._release()
 
     def end_step(self) -> None:
         with self._lock:
-            self.ring.end_step(self.next_order())
+            self.recent_calls.end_step(self.next_order())
             self._release()
 
     def weaken_models(self) -> None:
@@ -156,7 +156,7 @@ class Tape(TorchFunctionMode):
     @compat.hidden_from_compiler
     def _after_index_draw(self, drawn: Tensor) -> None:
         if internals.values_are_real():
-            self.ring.chance.note_indices(drawn, self.next_order(), internals.LOCATOR.locate(sys._getframe(2)))
+            self.recent_calls.chance.note_indices(drawn, self.next_order(), internals.LOCATOR.locate(sys._getframe(2)))
 
     @compat.hidden_from_compiler
     def _after_plain(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
@@ -164,7 +164,7 @@ class Tape(TorchFunctionMode):
             name = getattr(getattr(func, "__self__", None), "__name__", name)
             if not _is_view_attribute(name, args[0], result):
                 if name == "grad" and type(result) is Tensor:
-                    self.ring.note_gradient(result)
+                    self.recent_calls.note_gradient(result)
                 return
         if _may_hold_tensors(result):
             self._guarded(self._record_finished, func, name, args, kwargs, result)
@@ -370,7 +370,7 @@ class Tape(TorchFunctionMode):
         for link in call.links:
             link.weaken()
         call.weaken_model()
-        self.ring.add(call)
+        self.recent_calls.add(call)
 
 
 def _is_view_attribute(name: str, owner: Any, result: Any) -> bool:

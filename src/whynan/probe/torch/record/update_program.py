@@ -1,4 +1,4 @@
-"""Programs for an update that spoiled a weight. The old weight is gone by then, so other values stand in for it."""
+"""Programs for an update that corrupted a weight. The old weight is gone by then, so other values stand in for it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...core.base.locations import Where
-from ...core.trace.graph import Given, Role
+from ...core.trace.graph import Input, Role
 from ..base import compat, internals, measure
 from ..base.ordinary_values import ordinary_where_lost
 from .calls import WRITTEN, Call, Link
@@ -56,7 +56,7 @@ def of_optimizer(
     call.template = tape.capture(((old_weight, weight.grad, state), {}), call)
     call.in_graph = False
     slots = {
-        id(value): Given(Role.SLOT, str(name), is_negative_square=state_was_bad and _is_negative_square(name, value))
+        id(value): Input(Role.SLOT, str(name), is_negative_square=state_was_bad and _is_negative_square(name, value))
         for name, value in state.items()
     }
     return Program([call], goal=Link(call, 0), is_update=True, slots=slots)
@@ -78,11 +78,11 @@ def _is_negative_square(name: Any, slot: Any) -> bool:
 
 def of_last_write(tape: Tape, tensor: Tensor) -> Program | None:
     """For an update or a change of gradients that the script wrote by hand."""
-    call = tape.ring.last_write(tensor)
+    call = tape.recent_calls.last_write(tensor)
     if call is None or not call.held:
         return None
     program = Program([call], goal=Link(call, WRITTEN if WRITTEN in call.results else 0), is_update=True)
-    program.add_preparation(tape.ring)
+    program.add_preparation(tape.recent_calls)
     return program
 
 

@@ -1,4 +1,4 @@
-"""State that the bad step itself has spoiled, such as a codebook or a memory bank that its forward pass writes.
+"""State that the bad step itself has corrupted, such as a codebook or a memory bank that its forward pass writes.
 
 No copy was kept of it, so a replay finds it bad from the start, and would blame it or fail every fix over it.
 """
@@ -17,20 +17,20 @@ from .intervention import Intervention, Result
 from .replay import Replay
 
 
-def rewind(replay: Replay, was_read_spoiled: Callable[[Tensor], bool]) -> bool:
-    """If the step fails from ordinary values too, and spoils them all again, every later replay starts from those."""
+def rewind(replay: Replay, was_read_corrupted: Callable[[Tensor], bool]) -> bool:
+    """If the step fails from ordinary values too, and corrupts them all again, every later replay starts from those."""
     places = [
-        (module, name, spoiled)
+        (module, name, corrupted)
         for module in replay.world.modules
         for name, tensors in _holdings(module)
-        if (spoiled := list(filter(was_read_spoiled, tensors)))
+        if (corrupted := list(filter(was_read_corrupted, tensors)))
     ]
     if not places:
         return False
-    replay.rewound = [tensor for _, _, spoiled in places for tensor in spoiled]
-    trial, is_own_work = _SpoilsAgain([(module, name) for module, name, _ in places]), False
+    replay.rewound = [tensor for _, _, corrupted in places for tensor in corrupted]
+    op_check, is_own_work = _SpoilsAgain([(module, name) for module, name, _ in places]), False
     try:
-        is_own_work = not replay.run(trial).finite and trial.spoiled_all
+        is_own_work = not replay.run(op_check).finite and op_check.corrupted_all
     except NotRun:
         pass
     finally:
@@ -44,11 +44,11 @@ class _SpoilsAgain(Intervention):
 
     def __init__(self, places: list[tuple[nn.Module, str]]) -> None:
         self._places = places
-        self.spoiled_all = False
+        self.corrupted_all = False
 
     def end(self, result: Result) -> None:
         """By name, since the step may have put a new tensor in the old one's place."""
-        self.spoiled_all = not any(
+        self.corrupted_all = not any(
             all(map(measure.is_finite, dict(_holdings(module)).get(name, ()))) for module, name in self._places
         )
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...core.base.errors import NotRun
 from ...core.base.locations import Where
-from ...core.trace.graph import Given, Role
+from ...core.trace.graph import Input, Role
 from ..base import active_remedies, compat, global_state, internals, measure
 from ..base.arguments import rebuild, tensors_in
 from ..record.calls import BASE_OF_WRITTEN, WRITTEN, Call, Escaped, Held, Link, modules_of
@@ -253,23 +253,23 @@ class Run:
             self._interceptor.adopt(tensor)
         return tensor
 
-    def _describe(self, held: Held) -> Given:
+    def _describe(self, held: Held) -> Input:
         call = self.call
         if held.identity in self.program.slots:
             return self.program.slots[held.identity]
         is_weight = isinstance(held.tensor, nn.Parameter) or any(held.tensor is leaf for leaf in self.program.leaves)
         if is_weight:
-            return Given(Role.WEIGHT)
+            return Input(Role.WEIGHT)
         if call is not None and not held.untraced and (name := call.lent_weights().get(held)):
-            return Given(Role.WEIGHT, name)
+            return Input(Role.WEIGHT, name)
         if self.program.is_update:  # what it overwrote stands for the weight, and is made finite
-            return Given(Role.WEIGHT if held.is_stale or measure.is_finite(held.tensor) else Role.UNTRACED)
+            return Input(Role.WEIGHT if held.is_stale or measure.is_finite(held.tensor) else Role.UNTRACED)
         role = Role.UNTRACED if held.untraced or held.received or held in self.program.untraced else Role.BATCH
         if call is None or held not in call.held:
-            return Given(role)
+            return Input(role)
         source, model = self.program.may_come_from.get(held), self.program.computed_at.get(held)
         made = self.program.without_data.get(held)
-        return Given(
+        return Input(
             role,
             input_name(call, held),
             call.where.site,

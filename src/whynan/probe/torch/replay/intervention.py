@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...core.base.locations import Where
-from ...core.trace.graph import Given
+from ...core.trace.graph import Input
 from ..record.calls import Call, Held
 from ..record.program import Program
 from .intercept import OpHook
@@ -50,15 +50,15 @@ class Intervention:
     def begin(self, run: Running) -> None:
         self.run = run
 
-    def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
+    def given(self, tensor: Tensor, held: Held, given: Input) -> Tensor:
         """A recorded tensor is about to be used."""
         return tensor
 
-    def enters_graph(self, tensor: Tensor, given: Given) -> Tensor:
+    def enters_graph(self, tensor: Tensor, given: Input) -> Tensor:
         """An input is about to be used by a call that records gradients."""
         return tensor
 
-    def enters_data_code(self, tensor: Tensor, given: Given) -> Tensor:
+    def enters_data_code(self, tensor: Tensor, given: Input) -> Tensor:
         return tensor
 
     def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:

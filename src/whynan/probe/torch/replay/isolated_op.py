@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...core.base.errors import NotRun
 from ...core.replay import op_checks
-from ...core.replay.results import Trial
+from ...core.replay.results import OpCheck
 from ...core.trace.graph import Op
 from ...core.trace.origin import ALLOCATIONS
 from ..base import compat, devices, internals, measure
@@ -71,7 +71,7 @@ class Reference:
         return None
 
 
-class Specimen:
+class IsolatedOp:
     def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Takes the arguments as its own: the caller copies any that may change."""
         self.func, self.args, self.kwargs = func, args, kwargs
@@ -92,13 +92,13 @@ class Specimen:
     def size(self) -> int:
         return sum(map(size_in_bytes, self.inputs))
 
-    def mapped(self, change: Callable[[Any], Any]) -> Specimen:
-        return Specimen(self.func, *internals.tree_map(change, (self.args, self.kwargs)))
+    def mapped(self, change: Callable[[Any], Any]) -> IsolatedOp:
+        return IsolatedOp(self.func, *internals.tree_map(change, (self.args, self.kwargs)))
 
-    def copy(self) -> Specimen:
+    def copy(self) -> IsolatedOp:
         return self.mapped(lambda value: exact_copy(value) if isinstance(value, Tensor) else value)
 
-    def kept_with(self, outputs: list[Tensor | None]) -> Specimen:
+    def kept_with(self, outputs: list[Tensor | None]) -> IsolatedOp:
         """A copy that outlives the replay, with the result that made it a suspect."""
         kept = self.copy()
         kept.seen = [None if output is None else output.detach().clone() for output in outputs]
@@ -172,7 +172,7 @@ class Specimen:
             self.name, _largest(right), noise, terms, rounding, torch.finfo(same_dtype.dtype).tiny
         )
 
-    def trial(self, op: Op, deadline: float, keep_trying: int = 2) -> Trial:
+    def op_check(self, op: Op, deadline: float, keep_trying: int = 2) -> OpCheck:
         reference = None
         with contextlib.suppress(NotRun):
             reference = self.reference()
@@ -191,10 +191,10 @@ class Specimen:
         broken = [objection for objection in objections if objection]
         if not broken and not all(out is None or measure.is_finite(out) for out in self.seen):
             # It is as bad as the CPU's result, or so near the edge that rounding decides.
-            return Trial(op, len(objections), len(objections), cpu_sound=False)
+            return OpCheck(op, len(objections), len(objections), cpu_sound=False)
         stale = self._follows_freed_memory(objection_to) if 0 < len(broken) < len(objections) else None
         cpu_sound = None if reference is None else True
-        return Trial(op, len(objections), len(broken), cpu_sound, next(iter(broken), ""), stale)
+        return OpCheck(op, len(objections), len(broken), cpu_sound, next(iter(broken), ""), stale)
 
     def _follows_freed_memory(self, objection_to: Callable[[list[Tensor | None]], str | None]) -> bool | None:
         """An allocator hands freed blocks out again, so fill some with NaN or with 0 just before the op."""
@@ -213,7 +213,7 @@ class Specimen:
         return broken[False] >= _POISON_RUNS - 2 and not broken[True]
 
 
-def _or_not_run(host: Specimen) -> list[Tensor | None]:
+def _or_not_run(host: IsolatedOp) -> list[Tensor | None]:
     try:
         return host.run()
     except (RuntimeError, NotImplementedError):

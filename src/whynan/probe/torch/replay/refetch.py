@@ -34,7 +34,7 @@ def fetch_again(fetch: Fetch, before: int) -> tuple[Any, list[Call]]:
     except Exception as error:
         outcome = error
     global_state.set_random_state(present_state)
-    calls, now = tape.ring.calls(), internals.LOCATOR.here()
+    calls, now = tape.recent_calls.calls(), internals.LOCATOR.here()
     for order, call in enumerate(calls, before - len(calls)):
         call.order = order
         # A call with no frame of the user's inside the fetch belongs to the line that asked for the batch.

@@ -40,7 +40,7 @@ class Replay:
                 if not isinstance(value, Placeholder)
             ],
         )
-        # Live tensors that the step itself has spoiled.
+        # Live tensors that the step itself has corrupted.
         self.rewound: list[Tensor] = []
         self._preparation_checked = self._ran_out = False
         # Whether a program with no backward pass runs without saving activations for one. None until tried.

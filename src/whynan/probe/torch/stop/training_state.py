@@ -31,7 +31,7 @@ class Models:
     def __init__(self, optimizers: Optimizers) -> None:
         self._optimizers = optimizers
         self._roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        # A bad forward pass spoils running statistics before anything shows it. These are from just before.
+        # A bad forward pass corrupts running statistics before anything shows it. These are from just before.
         self._earlier_buffers: dict[tuple[int, str], Tensor] = {}
 
     def note(self, calls: Sequence[Call], is_bad: bool) -> None:
@@ -142,7 +142,7 @@ class State:
         internals.save({"models": models, "optimizers": self._optimizer_states}, file)
 
     def _drop_bad_optimizer_states(self) -> None:
-        """A checkpoint may have brought them, and they would spoil the weights again."""
+        """A checkpoint may have brought them, and they would corrupt the weights again."""
         for state in self._optimizer_states:
             slots = compat.tree_leaves(state["state"])
             if any(isinstance(slot, Tensor) and not measure.is_finite(slot) for slot in slots):

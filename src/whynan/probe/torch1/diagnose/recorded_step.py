@@ -1,4 +1,4 @@
-"""The core's `Lab`, with the experiments that change the step as a whole."""
+"""The core's `RecordedStep`, with the experiments that change the step as a whole."""
 
 from __future__ import annotations
 
@@ -10,23 +10,23 @@ import torch
 from torch import nn
 
 from ...core.base.errors import NotRun
-from ...core.diagnose.fix_text import Spelling, advise
+from ...core.diagnose.fix_text import CodeTemplates, advise
 from ...core.replay import op_checks
-from ...core.replay.changes import AsItWas, Change, FillInputs, OnCpu, ResetState, Widen, WithoutSamples
+from ...core.replay.changes import AsItWas, Change, FillInputs, OnCpu, ResetState, Upcast, WithoutSamples
 from ...core.replay.results import Advice, Batch, Outcome
 from ...core.trace.failure_kinds import Kind, explain
-from ...core.trace.graph import SIXTEEN_BIT, Given, Op, Role, Trace
+from ...core.trace.graph import SIXTEEN_BIT, Input, Op, Role, Trace
 from ...core.trace.origin import Origin, find_origin
 from ...oplist.diagnose.samples import Inputs
 from ..base import internals
-from ..record.calls import Ear
+from ..record.calls import CallDispatcher
 from ..record.tape import Step
 from ..replay.interventions import Drawing, Draws, Filled, Moved, SamplesReplaced, Unchanged
 from ..replay.replay import Replay, Scene
 from ..replay.tracer import StepTracer, array_of
 
 _NEEDS_UPGRADE = "it needs PyTorch 2.0 or later"
-_SPELLING = Spelling(
+_TEMPLATES = CodeTemplates(
     at_least="{x}.clamp(min={low})",
     at_most="{x}.clamp(max={high})",
     between="{x}.clamp({low}, {high})",
@@ -39,12 +39,12 @@ _SPELLING = Spelling(
 )
 
 
-class WholeStepLab:
-    def __init__(self, ear: Ear, step: Step, weights: dict[int, bool]) -> None:
+class Torch1RecordedStep:
+    def __init__(self, dispatcher: CallDispatcher, step: Step, weights: dict[int, bool]) -> None:
         """`weights` tells, for the id of each known weight, whether it was bad from the start."""
         self.deadline, self.step = math.inf, step
         self.origin: Origin | None = None
-        self._ear, self._weights = ear, weights
+        self._dispatcher, self._weights = dispatcher, weights
         self._draws: Draws = {}
         self._ops: list[Op] = []
         self._inputs = Inputs()
@@ -55,21 +55,21 @@ class WholeStepLab:
         for call in self.step.calls:
             for held in call.held:
                 if id(held.tensor) in self._weights or isinstance(held.tensor, nn.Parameter):
-                    given = Given(Role.WEIGHT, bad_from_start=self._weights.get(id(held.tensor), False))
+                    given = Input(Role.WEIGHT, bad_from_start=self._weights.get(id(held.tensor), False))
                 elif held.is_computed:
-                    given = Given(Role.UNTRACED, site=call.where.site)
+                    given = Input(Role.UNTRACED, site=call.where.site)
                 else:
-                    given = Given(Role.BATCH, f"input {len(self._inputs.arrays)} of {call.name}", call.where.site)
+                    given = Input(Role.BATCH, f"input {len(self._inputs.arrays)} of {call.name}", call.where.site)
                     if held.tensor.dim() and held.tensor.numel() and not held.tensor.is_sparse:
                         self._inputs.arrays[given.name] = array_of(held.tensor)
                 givens[id(held.tensor)] = given
         for state in (state for call in self.step.calls for state in call.modules):
             path = paths[id(state.module)]
-            givens.update({id(t): Given(Role.BUFFER, f"{path}.{name}") for name, t in state.buffers.items()})
+            givens.update({id(t): Input(Role.BUFFER, f"{path}.{name}") for name, t in state.buffers.items()})
             for name, weight in internals.parameters_of(state.module).items():
                 from_start = self._weights.get(id(weight), False)
-                givens[id(weight)] = Given(Role.WEIGHT, f"{path}.{name}", bad_from_start=from_start)
-        return Scene(self._ear, self.step, givens, paths)
+                givens[id(weight)] = Input(Role.WEIGHT, f"{path}.{name}", bad_from_start=from_start)
+        return Scene(self._dispatcher, self.step, givens, paths)
 
     def _run(self, change: Unchanged) -> Outcome:
         return Replay(self._scene, change, self.deadline).run()
@@ -95,20 +95,20 @@ class WholeStepLab:
 
     @property
     def met_singularity(self) -> bool:
-        breakage = explain(self.origin) if self.origin else None
-        return breakage is not None and breakage.kind is Kind.SINGULAR
+        failure = explain(self.origin) if self.origin else None
+        return failure is not None and failure.kind is Kind.SINGULAR
 
     def accelerator(self) -> str | None:
         return next((str(leaf.device) for leaf in self.step.leaves if leaf.device.type != "cpu"), None)
 
-    def hunt(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
+    def find_flaky_op(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
         def differing_op(times: int) -> Op | None:
             pairs = (pair for _ in range(times) for pair in zip(self._ops, self._traced().ops))
             return next((again for first, again in pairs if not _agree(first, again)), None)
 
         if not self._ops:
             raise NotRun("the step could not be traced")
-        return op_checks.hunt(differing_op, seconds, most_replays)
+        return op_checks.find_flaky_op(differing_op, seconds, most_replays)
 
     def batch(self) -> Batch:
         return self._inputs.describe(self.origin)
@@ -126,7 +126,7 @@ class WholeStepLab:
             if not self._ops or any(value.dtype in SIXTEEN_BIT for op in self._ops for value in op.outputs):
                 raise NotRun("the CPU would not compute in the same dtypes")
             return self._moved(None)
-        if isinstance(change, Widen) and change == Widen(change.dtype):
+        if isinstance(change, Upcast) and change == Upcast(change.dtype):
             return self._moved(getattr(torch, change.dtype))
         raise NotRun(_NEEDS_UPGRADE)
 
@@ -137,7 +137,7 @@ class WholeStepLab:
         return self._run(Moved(self._draws, dtype))
 
     def advise(self, change: Change) -> Advice | None:
-        return advise(change, self.origin, _SPELLING)
+        return advise(change, self.origin, _TEMPLATES)
 
     def _needs_upgrade(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotRun(_NEEDS_UPGRADE)

@@ -28,7 +28,7 @@ class Listener(Protocol):
     def module(self, func: Function, args: Args, kwargs: Kwargs) -> Any: ...
 
 
-class Ear(threading.local):
+class CallDispatcher(threading.local):
     """Each thread starts with the same listener, and has none while the probe or an opaque call is at work."""
 
     def __init__(self, listener: Listener | None) -> None:
@@ -46,13 +46,13 @@ class Ear(threading.local):
 class NativeFunction:
     """Like the function that it stands for, it does not bind as a method, and it pickles and compares as that."""
 
-    def __init__(self, ear: Ear, native: Any, name: str = "") -> None:
+    def __init__(self, dispatcher: CallDispatcher, native: Any, name: str = "") -> None:
         self._name = name or native.__name__
-        self._ear, self.__wrapped__, self.__name__ = ear, native, native.__name__
+        self._dispatcher, self.__wrapped__, self.__name__ = dispatcher, native, native.__name__
         self.__qualname__, self.__doc__, self.__module__ = native.__qualname__, native.__doc__, native.__module__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        listener = self._ear.listener
+        listener = self._dispatcher.listener
         if listener is None:
             return self.__wrapped__(*args, **kwargs)
         return listener.op(self.__wrapped__, self._name, args, kwargs)
@@ -74,11 +74,11 @@ class NativeFunction:
 class FunctionApply:
     """Stands for `autograd.Function.apply`, a native class method."""
 
-    def __init__(self, ear: Ear, native: Any) -> None:
-        self._ear, self._native = ear, native
+    def __init__(self, dispatcher: CallDispatcher, native: Any) -> None:
+        self._dispatcher, self._native = dispatcher, native
 
     def __get__(self, instance: Any, kind: type) -> NativeFunction:
-        return NativeFunction(self._ear, self._native.__get__(None, kind), kind.__name__)
+        return NativeFunction(self._dispatcher, self._native.__get__(None, kind), kind.__name__)
 
 
 class WatchedMethod:
@@ -101,9 +101,9 @@ class WatchedMethod:
         return operator.getitem, ((self._original,), 0)
 
 
-def overheard(ear: Ear, name: str, original: Function) -> Function:
+def overheard(dispatcher: CallDispatcher, name: str, original: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
-        listener = ear.listener
+        listener = dispatcher.listener
         return original(*args, **kwargs) if listener is None else listener.op(original, name, args, kwargs)
 
     return call

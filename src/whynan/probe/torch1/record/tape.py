@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ...core.base.locations import Where
 from ...core.record import copy_budget
 from ..base import internals
-from .calls import Args, Ear, Function, Kwargs, is_random, mapped, tensors_in, writes_in_place
+from .calls import Args, CallDispatcher, Function, Kwargs, is_random, mapped, tensors_in, writes_in_place
 
 _TAG = "whynan"
 _MOST_BYTES_COPIED = 32 << 20
@@ -133,7 +133,7 @@ class Tape:
         self, on_failure: Callable[[BaseException], None], on_inspection: Callable[[Tensor, Call], None]
     ) -> None:
         """`on_inspection` hears of each scalar of the graph that the script looks at before its backward pass."""
-        self.ear, self.on = Ear(self), False
+        self.dispatcher, self.on = CallDispatcher(self), False
         # Where the script last wrote to a weight.
         self.last_update = Where()
         self._on_failure, self._on_inspection = on_failure, on_inspection
@@ -148,7 +148,7 @@ class Tape:
         return self._record(func, type(args[0]).__name__, args, kwargs, args[0])
 
     def _record(self, func: Function, name: str, args: Args, kwargs: Kwargs, module: nn.Module | None) -> Any:
-        self.ear.listener = None
+        self.dispatcher.listener = None
         try:
             opened = self._guarded(self._open, func, name, args, kwargs, module)
             result = func(*args, **kwargs)
@@ -156,7 +156,7 @@ class Tape:
                 self._guarded(self._close, *opened, name, args, result)
             return result
         finally:
-            self.ear.listener = self
+            self.dispatcher.listener = self
 
     def _guarded(self, action: Function, *args: Any) -> Any:
         try:

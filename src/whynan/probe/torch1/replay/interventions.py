@@ -8,7 +8,7 @@ from typing import Any, Dict, Tuple
 import torch
 from torch import Tensor
 
-from ...core.trace.graph import Given, Role
+from ...core.trace.graph import Input, Role
 from ..record.calls import Args, Function, Kwargs, is_random, mapped, tensors_in, writes_in_place
 
 # The random numbers of the unchanged step, by the op's name and its turn among those of that name.
@@ -22,7 +22,7 @@ _FILL = 0.01
 class Unchanged:
     allows_autocast = True
 
-    def given(self, tensor: Tensor, given: Given) -> Tensor:
+    def given(self, tensor: Tensor, given: Input) -> Tensor:
         return tensor
 
     def run(self, func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
@@ -33,7 +33,7 @@ class Filled(Unchanged):
     def __init__(self, *roles: Role) -> None:
         self._roles = roles
 
-    def given(self, tensor: Tensor, given: Given) -> Tensor:
+    def given(self, tensor: Tensor, given: Input) -> Tensor:
         if given.role not in self._roles or not tensor.is_floating_point() or tensor.is_sparse:
             return tensor
         if not (tensor.isnan() | (tensor == float("inf"))).any() and given.role is not Role.BATCH:
@@ -48,7 +48,7 @@ class SamplesReplaced(Unchanged):
         others = sorted(set(range(size)) - set(samples))
         self._order = [others[i % len(others)] if i in samples else i for i in range(size)]
 
-    def given(self, tensor: Tensor, given: Given) -> Tensor:
+    def given(self, tensor: Tensor, given: Input) -> Tensor:
         fits = given.role is Role.BATCH and tensor.dim() and len(tensor) == len(self._order)
         return tensor[self._order] if fits else tensor
 
@@ -85,7 +85,7 @@ class Moved(Drawing):
         self._narrower = _FLOATS[: _FLOATS.index(dtype)] if dtype else ()
         self._conversions = ("half", "bfloat16", "float") if dtype else ("cuda",)
 
-    def given(self, tensor: Tensor, given: Given) -> Tensor:
+    def given(self, tensor: Tensor, given: Input) -> Tensor:
         moved: Tensor = self._moved(tensor)
         return moved
 

@@ -17,11 +17,11 @@ from ...core.base.errors import NotRun
 from ...core.base.locations import Where, site_of
 from ...core.replay.object_state import ObjectState
 from ...core.replay.results import Outcome
-from ...core.trace.graph import Given, Role, Value
+from ...core.trace.graph import Input, Role, Value
 from ...core.trace.origin import ALLOCATIONS
 from ...oplist.base.nodes import Place
 from ..base import internals, measure
-from ..record.calls import Args, Ear, Function, Kwargs, mapped, tensors_in
+from ..record.calls import Args, CallDispatcher, Function, Kwargs, mapped, tensors_in
 from ..record.tape import Call, Held, Link, Step, results_of
 from .interventions import Unchanged
 from .sandbox import sandbox
@@ -35,9 +35,9 @@ _ENGINES = ("FullyShardedDataParallel", "DeepSpeedEngine")
 class Scene:
     """What all replays of a step share. Tensors and modules go by their ids."""
 
-    ear: Ear
+    dispatcher: CallDispatcher
     step: Step
-    givens: dict[int, Given]
+    givens: dict[int, Input]
     paths: dict[int, str]
 
     @cached_property
@@ -92,7 +92,7 @@ class Replay:
             call.random_state.restore()
         torch.set_grad_enabled(True)
         internals.set_autocast(call.autocast, self._change.allows_autocast)
-        with self._scene.ear.lent_to(self):
+        with self._scene.dispatcher.lent_to(self):
             result = (
                 self.module(call.func, args, kwargs) if call.modules else self.op(call.func, call.name, args, kwargs)
             )
@@ -133,7 +133,7 @@ class Replay:
             raise NotRun("the time budget ran out")
         if name == "CheckpointFunction":  # its backward pass would reach the live weights
             return args[0](*args[2:])
-        with self._scene.ear.lent_to(None):
+        with self._scene.dispatcher.lent_to(None):
             args, kwargs = mapped((args, kwargs), self._stand_in)
             before = self._tracer and self._tracer.before(name, args, kwargs)
             result = self._change.run(func, name, args, kwargs)
@@ -168,8 +168,8 @@ class Replay:
         return Outcome(True, "" if loss is None else f"loss {loss:.4g}", loss)
 
 
-def _guess_role(tensor: Tensor) -> Given:
+def _guess_role(tensor: Tensor) -> Input:
     """For one that the model keeps out of sight. The bad step itself may have put a NaN there."""
     values = internals.dense_part(tensor)
-    is_spoiled = values.is_floating_point() and not bool((values.double() < math.inf).all())
-    return Given(Role.UNTRACED if is_spoiled else Role.CONSTANT)
+    is_corrupted = values.is_floating_point() and not bool((values.double() < math.inf).all())
+    return Input(Role.UNTRACED if is_corrupted else Role.CONSTANT)

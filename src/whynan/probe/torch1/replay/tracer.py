@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...core.trace.failure_kinds import is_elementwise
-from ...core.trace.graph import Given, Op, Role, Value
+from ...core.trace.graph import Input, Op, Role, Value
 from ...oplist.base.nodes import Cell, Node, Place
 from ...oplist.diagnose.tracer import Tracer, value_of
 from ..base import internals
@@ -41,7 +41,7 @@ class StepTracer:
         self._makers: dict[Any, tuple[Op, Place]] = {}
         self._arriving: dict[Any, list[Value]] = {}
 
-    def note_given(self, tensor: Tensor, given: Given) -> Value:
+    def note_given(self, tensor: Tensor, given: Input) -> Value:
         return self._remember(tensor, value_of(Cell(array_of(tensor), given)))
 
     def _remember(self, tensor: Tensor, value: Value) -> Value:
@@ -57,7 +57,7 @@ class StepTracer:
             written = self._written.get(id(internals.base_of(tensor)))
             if written is not None:
                 return self._add("alias", Place(), [Cell(None, value=v) for v in (value, written)], [tensor]).outputs[0]
-        return self.note_given(tensor, Given(Role.UNTRACED))
+        return self.note_given(tensor, Input(Role.UNTRACED))
 
     def before(self, name: str, args: Args, kwargs: Kwargs) -> tuple[list[Cell], list[Any]]:
         """The operands as they are now, and their autograd nodes."""
@@ -71,7 +71,7 @@ class StepTracer:
         shows_numbers, cells = is_elementwise(_kind(name)), []
         for operand in (*args, *(value for key, value in kwargs.items() if key != "out")):
             if type(operand) in (int, float) and (shows_numbers or not math.isfinite(operand)):
-                cells.append(Cell(np.asarray(float(operand)), Given(Role.CONSTANT)))
+                cells.append(Cell(np.asarray(float(operand)), Input(Role.CONSTANT)))
             for tensor in tensors_in(operand):
                 data = array_of(tensor)
                 cells.append(Cell(data.copy() if writes_in_place(name) else data, value=self.value_of(tensor)))
@@ -90,7 +90,7 @@ class StepTracer:
         device = str(results[0].device)
         node = Node(len(self.ops), _plain(name), _kind(name), lambda *_: [], place, device)
         self._tracer.apply(lambda *_: [Cell(array_of(result)) for result in results], node, inputs)
-        self._tracer.specimens.clear()
+        self._tracer.isolated_ops.clear()
         for result, value in zip(results, self.ops[-1].outputs):
             self._remember(result, value)
         return self.ops[-1]

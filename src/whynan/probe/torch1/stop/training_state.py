@@ -22,7 +22,7 @@ class State:
     suffix = ".pt"
 
     def __init__(self, models: list[Model], optimizers: list[Any], earlier: State | None) -> None:
-        """A bad forward pass has already spoiled its running statistics, so those come from `earlier`."""
+        """A bad forward pass has already corrupted its running statistics, so those come from `earlier`."""
         weights = {key: weight for model in models for key, weight in model.weights.items()}
         buffers = {key: buffer for model in models for key, buffer in model.companions.items()}
         self._weights = list(weights)
@@ -56,7 +56,7 @@ class State:
         whole.sort(key=lambda each: id(each) not in named)
         return owners(self._weights, ((m, map(id, m.parameters())) for m in whole if not isinstance(m, _WRAPPERS)))
 
-    def _mended(self, name: str, tensor: Tensor) -> Tensor:
+    def _healed_step(self, name: str, tensor: Tensor) -> Tensor:
         value = self._value_of(tensor)
         value = tensor.detach() if value is None else value
         if value.is_floating_point() and not value.is_sparse and not tensor.requires_grad:
@@ -72,7 +72,7 @@ class State:
             raise NoRescue("the weights were already spoiled when they were first seen")
         modules, names = self._modules(), script_names()
         models = [
-            {name: self._mended(name, each) for name, each in module.state_dict(keep_vars=True).items()}
+            {name: self._healed_step(name, each) for name, each in module.state_dict(keep_vars=True).items()}
             for module in modules
         ]
         self._lines = [
@@ -100,7 +100,7 @@ class State:
             return False
         for module in self._modules():
             for name, buffer in module.named_buffers():
-                buffer.data.copy_(self._mended(name, buffer))
+                buffer.data.copy_(self._healed_step(name, buffer))
         for key in self._weights:
             if (weight := self._live[key]()) is not None:
                 weight.data.copy_(self._values[key])

@@ -17,7 +17,7 @@ from ..facts import (
     Fix,
     Verdict,
 )
-from ..faulty_rank import REDUCTION, UNPLACED, Ruling, listed
+from ..faulty_rank import REDUCTION, UNPLACED, FaultyRank, listed
 
 _LINK_CURES = (
     "Turn IOMMU and PCIe ACS off in the BIOS, and update the driver. Each is known to spoil copies between cards.",
@@ -26,15 +26,17 @@ _LINK_CURES = (
 
 
 def blame_link(facts: Facts) -> Verdict | None:
-    ruling = facts.ruling
-    if ruling is not None and ruling.kind == REDUCTION:
-        return _of_reduction(facts, ruling)
-    if ruling is not None and ruling.kind == UNPLACED:
-        if ruling.guilty:
-            return Verdict("unknown", POSSIBLE, f"The step was bad on {listed(ruling.guilty)}, which was out of reach.")
+    faulty_rank = facts.faulty_rank
+    if faulty_rank is not None and faulty_rank.kind == REDUCTION:
+        return _of_reduction(facts, faulty_rank)
+    if faulty_rank is not None and faulty_rank.kind == UNPLACED:
+        if faulty_rank.faulty:
+            return Verdict(
+                "unknown", POSSIBLE, f"The step was bad on {listed(faulty_rank.faulty)}, which was out of reach."
+            )
         summary = "The ranks exchange values inside this step, and none was shown to fail without the others."
         return Verdict(
-            "unknown", POSSIBLE, "Too few ranks answered to tell where it began." if ruling.unheard else summary
+            "unknown", POSSIBLE, "Too few ranks answered to tell where it began." if faulty_rank.unheard else summary
         )
     link = facts.bad_link
     if link is None or facts.outcome(ONE_DEVICE) == NONFINITE:
@@ -45,8 +47,8 @@ def blame_link(facts: Facts) -> Verdict | None:
     return Verdict("distributed", LIKELY, seen)
 
 
-def _of_reduction(facts: Facts, ruling: Ruling) -> Verdict:
-    is_established = ruling.measured and not ruling.unheard
+def _of_reduction(facts: Facts, faulty_rank: FaultyRank) -> Verdict:
+    is_established = faulty_rank.measured and not faulty_rank.unheard
     name, confidence = facts.reduction, PROVEN if is_established else LIKELY
     if is_established:
         seen = f"Every rank's own gradients were sound going into the {name}, and its result was not."
@@ -64,12 +66,16 @@ def _of_reduction(facts: Facts, ruling: Ruling) -> Verdict:
     if is_established:
         why = "did not show the fault again" if facts.outcome(COLLECTIVE) == FINITE else "was not run"
         return Verdict("distributed", LIKELY, f"{seen} A test with known values {why}.")
-    gap = f"Nothing was heard from {listed(ruling.unheard)}" if ruling.unheard else "They could not all be measured"
+    gap = (
+        f"Nothing was heard from {listed(faulty_rank.unheard)}"
+        if faulty_rank.unheard
+        else "They could not all be measured"
+    )
     return Verdict("unknown", POSSIBLE, f"{seen} {gap}.")
 
 
 def link_fixes(facts: Facts) -> list[Fix]:
-    if facts.ruling is None or facts.ruling.kind != REDUCTION:
+    if facts.faulty_rank is None or facts.faulty_rank.kind != REDUCTION:
         return [Fix(cure) for cure in _LINK_CURES]
     fixes = []
     through_hook = facts.outcome(COMM_HOOK) == NONFINITE or facts.outcome(OWN_GRADIENTS) == NONFINITE
@@ -83,12 +89,14 @@ def link_fixes(facts: Facts) -> list[Fix]:
 
 
 def remarks_on_ranks(facts: Facts) -> list[str]:
-    ruling, remarks = facts.ruling, []
-    if ruling is not None and len(ruling.guilty) > 1:
-        whose = "every rank" if len(ruling.guilty) == ruling.size else listed(ruling.guilty)
-        remarks.append(f"The step was bad on {whose}, before any exchange. This is the view of rank {ruling.speaker}.")
-    if ruling is not None and ruling.unheard and ruling.guilty:
-        remarks.append(f"Nothing was heard from {listed(ruling.unheard)}.")
+    faulty_rank, remarks = facts.faulty_rank, []
+    if faulty_rank is not None and len(faulty_rank.faulty) > 1:
+        whose = "every rank" if len(faulty_rank.faulty) == faulty_rank.size else listed(faulty_rank.faulty)
+        remarks.append(
+            f"The step was bad on {whose}, before any exchange. This is the view of rank {faulty_rank.lead_rank}."
+        )
+    if faulty_rank is not None and faulty_rank.unheard and faulty_rank.faulty:
+        remarks.append(f"Nothing was heard from {listed(faulty_rank.unheard)}.")
     if facts.thin_shard is not None:
         replica, samples = facts.thin_shard
         remarks.append(f"Replica {replica} got {'one sample' if samples else 'no samples'} of this batch.")

@@ -1,4 +1,4 @@
-"""Fixes for singularities: what to write at the guilty op, and a replay that has it written."""
+"""Fixes for singularities: what to write at the faulty op, and a replay that has it written."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ....core.trace.graph import Op
 from ...base import compat, internals
 from ...base.summaries import dtype_name
 from ...replay.intervention import Intervention
-from ..fix_text import spelling
+from ..fix_text import templates
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def guard_for(op: Op) -> Guard | None:
     bound = bound_for(op)
     if bound is not None:
         takes = _is_zero if bound.is_number else torch.is_tensor
-        return Guard(bound.calls, bound.advice, bound.operand, spelling().of_bound(bound), takes=takes)
+        return Guard(bound.calls, bound.advice, bound.operand, templates().of_bound(bound), takes=takes)
     if op.name == "mul" and any(map(math.isinf, op.scalars)) and op.outputs[0].nan:
         large = f"{math.copysign(_mask_value(op.outputs[0].dtype), op.scalars[0]):.0e}".replace("e+0", "e")
         advice = "Multiply the mask by a large finite number"

@@ -105,12 +105,12 @@ class PinnedToCpu(Intervention):
         self.left_on_device: dict[str, None] = {}
 
     def _is_chosen(self, func: Any, inputs: list[Tensor]) -> bool:
-        guilty = self._change.op
-        if guilty is None:
+        faulty = self._change.op
+        if faulty is None:
             return True
         shapes = {tuple(tensor.shape) for tensor in inputs}
-        return str(func) == guilty.kernel and (
-            self._change.every_shape or all(v.shape in shapes for v in guilty.inputs)
+        return str(func) == faulty.kernel and (
+            self._change.every_shape or all(v.shape in shapes for v in faulty.inputs)
         )
 
     def compute_on_cpu(self, proceed: intercept.Run, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from ....core.base.errors import NotRun
 from ....core.trace.graph import Op
 from ...base import measure
 from ...replay import intercept
-from ...replay.isolated_op import Specimen
+from ...replay.isolated_op import IsolatedOp
 
 _MOST_SUSPECTS = 32
 _MOST_BYTES = 64 << 20
@@ -19,26 +19,26 @@ _MOST_BYTES = 64 << 20
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "neg", "abs", "clamp", "where", "clone", "to_copy", "copy", "relu")
 
 
-class Suspects:
+class CandidateOps:
     def __init__(self) -> None:
-        self.found: list[tuple[Op, Specimen]] = []
+        self.found: list[tuple[Op, IsolatedOp]] = []
 
-    def __call__(self, op: Op, specimen: Specimen, outputs: list[Tensor | None], run: intercept.Run) -> None:
-        has_formula = torch.Tag.pointwise in specimen.func.tags and op.name not in _ARITHMETIC
+    def __call__(self, op: Op, isolated: IsolatedOp, outputs: list[Tensor | None], run: intercept.Run) -> None:
+        has_formula = torch.Tag.pointwise in isolated.func.tags and op.name not in _ARITHMETIC
         is_sound = all(output is None or measure.is_finite(output) for output in outputs)
-        fits = len(self.found) < _MOST_SUSPECTS and specimen.size <= _MOST_BYTES
-        if op.compiled and has_formula and is_sound and fits and not specimen.func.name().endswith("_"):
-            self.found.append((op, specimen.kept_with(outputs)))
+        fits = len(self.found) < _MOST_SUSPECTS and isolated.size <= _MOST_BYTES
+        if op.compiled and has_formula and is_sound and fits and not isolated.func.name().endswith("_"):
+            self.found.append((op, isolated.kept_with(outputs)))
 
-    def first_wrong(self) -> tuple[Op, Specimen] | None:
-        funcs = [specimen.func for _, specimen in self.found]
+    def first_wrong(self) -> tuple[Op, IsolatedOp] | None:
+        funcs = [isolated.func for _, isolated in self.found]
 
         def all_of_them(arguments: list[tuple[Any, dict[str, Any]]]) -> list[Any]:
             return [func(*args, **kwargs) for func, (args, kwargs) in zip(funcs, arguments)]
 
         try:
             with torch.no_grad():
-                results = torch.compile(all_of_them)([(specimen.args, specimen.kwargs) for _, specimen in self.found])
+                results = torch.compile(all_of_them)([(isolated.args, isolated.kwargs) for _, isolated in self.found])
         except Exception as error:
             raise NotRun(f"the compiler raised {type(error).__name__}") from None
         wrong = (suspect for suspect, result in zip(self.found, results) if not measure.is_finite(result))

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ....core.base.errors import NotRun
 from ....core.base.locations import site_of
 from ....core.heal.remedy import Remedy
-from ....core.replay.changes import SwapDtype, Widen
-from ....core.trace.graph import Given
+from ....core.replay.changes import SwapDtype, Upcast
+from ....core.trace.graph import Input
 from ...base import internals, measure
 from ...base.arguments import tensors_in
 from ...record.calls import Held
@@ -22,14 +22,17 @@ from ...replay.intervention import Intervention, Running
 from ...replay.random_draws import Draws
 
 
-class Recast(Intervention, Casting):
+class Precision(Intervention, Casting):
     prepares_batch = True
 
-    def __init__(self, change: Widen | SwapDtype | Remedy, draws: Draws) -> None:
+    def __init__(self, change: Upcast | SwapDtype | Remedy, draws: Draws) -> None:
         if isinstance(change, SwapDtype):
             Casting.__init__(self, getattr(torch, change.new), [getattr(torch, change.old)], everywhere=True)
         else:
-            target, place = getattr(torch, str(change.dtype)), change.site if isinstance(change, Widen) else change.file
+            target, place = (
+                getattr(torch, str(change.dtype)),
+                change.site if isinstance(change, Upcast) else change.file,
+            )
             Casting.__init__(self, target, narrower_than(target), everywhere=not (change.modules or place))
         self.function_mode = self
         self._change = change
@@ -42,7 +45,7 @@ class Recast(Intervention, Casting):
         # This object is in a cycle, and the collector does not know how much memory hangs on it.
         run.undo.callback(self._stand_ins.clear)
 
-    def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
+    def given(self, tensor: Tensor, held: Held, given: Input) -> Tensor:
         narrow = tensor.dtype
         is_widened_draw = self._widens and held in self.run.program.uniform_draws and self._in_scope_of_call()
         if not (self._everywhere or is_widened_draw) or tensor.requires_grad:
@@ -82,7 +85,7 @@ class Recast(Intervention, Casting):
 
     def _in_scope_of_call(self) -> bool:
         change = self._change
-        is_whole = change.whole_function if isinstance(change, Widen) else not getattr(change, "source", None)
+        is_whole = change.whole_function if isinstance(change, Upcast) else not getattr(change, "source", None)
         return self._everywhere or (is_whole and self._in_scope())
 
     def _in_scope(self) -> bool:
@@ -100,10 +103,10 @@ class Recast(Intervention, Casting):
         return site.function == change.site.function if change.whole_function else site.line == change.site.line
 
 
-class Thrifty(Recast):
+class LowMemory(Precision):
     """The whole step in a wider dtype, without a wide copy of the whole model."""
 
-    def __init__(self, change: Widen, draws: Draws, forward_only: bool) -> None:
+    def __init__(self, change: Upcast, draws: Draws, forward_only: bool) -> None:
         super().__init__(change, draws)
         self.forward_only = forward_only
         self._copies = low_memory.PassingCopies(self._target)

@@ -14,7 +14,7 @@ from torch.nn.parallel import comm
 from torch.overrides import TorchFunctionMode
 
 from ....core.base.errors import NotRun
-from ....core.replay.results import Trial
+from ....core.replay.results import OpCheck
 from ....core.trace.graph import Op
 from ...base import devices, internals
 from ...base.mismatches import mismatch_of
@@ -73,7 +73,7 @@ def copy_visibly(undo: contextlib.ExitStack) -> None:
         setattr(comm, name, visible)
 
 
-def try_links(names: list[str], like: Op) -> Trial:
+def try_links(names: list[str], like: Op) -> OpCheck:
     known = torch.linspace(1, 2, max(like.outputs[0].size, 1), device=devices.CPU)
     tries = 0
     try:
@@ -83,10 +83,10 @@ def try_links(names: list[str], like: Op) -> Trial:
             tries += len(found)
             if wrong:
                 detail = f"from {source} to {target}, {wrong[0].count:,} of {wrong[0].total:,} known values changed"
-                return Trial(replace(like, device=str(target)), len(found), len(wrong), None, detail)
+                return OpCheck(replace(like, device=str(target)), len(found), len(wrong), None, detail)
     except RuntimeError as error:
         raise NotRun(str(error).splitlines()[0][:200]) from None
-    return Trial(like, tries, 0, None, f"known values arrived whole {tries} times")
+    return OpCheck(like, tries, 0, None, f"known values arrived whole {tries} times")
 
 
 def _copies(known: Tensor, source: torch.device, target: torch.device) -> Iterator[Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ....core.replay.results import OUTLIER_FACTOR, Batch
-from ....core.trace.graph import Given
+from ....core.trace.graph import Input
 from ...base import internals, measure
 from ...record.calls import modules_of
 from ...record.program import Program
@@ -114,10 +114,10 @@ class SamplesReplaced(Intervention):
         others = sorted(set(range(layout.size)) - set(samples))
         self._substitutes = [others[i % len(others)] for i in range(len(samples))]
 
-    def enters_data_code(self, tensor: Tensor, given: Given) -> Tensor:
+    def enters_data_code(self, tensor: Tensor, given: Input) -> Tensor:
         return self.enters_graph(tensor, given) if tensor.dim() and len(tensor) == self._layout.size else tensor
 
-    def enters_graph(self, tensor: Tensor, given: Given) -> Tensor:
+    def enters_graph(self, tensor: Tensor, given: Input) -> Tensor:
         replaced = tensor.detach().clone()
         rows = self._layout.by_sample(replaced)
         if rows is None:
@@ -127,5 +127,5 @@ class SamplesReplaced(Intervention):
 
 
 class InputsFilled(Intervention):
-    def enters_graph(self, tensor: Tensor, given: Given) -> Tensor:
+    def enters_graph(self, tensor: Tensor, given: Input) -> Tensor:
         return tensor if measure.is_finite(tensor) else torch.nan_to_num(tensor, 0, 0, 0)

@@ -7,7 +7,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, nn
 
-from ....core.trace.graph import Given, Role
+from ....core.trace.graph import Input, Role
 from ....core.trace.origin import ALLOCATIONS
 from ...base import distributed_internals, internals, measure
 from ...base.ordinary_values import ORDINARY
@@ -30,24 +30,24 @@ class StateReset(Intervention):
         for tensor in (*run.world.parameters, *run.program.leaves, *run.world.stand_ins.values(), *buffers):
             if tensor is None or nn.parameter.is_lazy(tensor) or distributed_internals.is_distributed_tensor(tensor):
                 continue
-            if _is_spoiled(tensor):
+            if _is_corrupted(tensor):
                 preserve_values(tensor, run.undo)
                 tensor.data.copy_(_filled(tensor.data))
             if tensor.requires_grad and self._is_garbage(tensor):
                 preserve_values(tensor, run.undo)
                 tensor.data.masked_fill_(tensor.data.abs() > 1, ORDINARY)
 
-    def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
+    def given(self, tensor: Tensor, held: Held, given: Input) -> Tensor:
         if given.is_negative_square:
             return torch.zeros_like(tensor)
-        return _filled(tensor) if given.role in (Role.SLOT, Role.WEIGHT) and _is_spoiled(tensor) else tensor
+        return _filled(tensor) if given.role in (Role.SLOT, Role.WEIGHT) and _is_corrupted(tensor) else tensor
 
     def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
-        tensor = _filled(tensor) if _is_spoiled(tensor) else tensor
+        tensor = _filled(tensor) if _is_corrupted(tensor) else tensor
         return tensor.abs() if name == "running_var" else tensor
 
 
-def _is_spoiled(tensor: Tensor) -> bool:
+def _is_corrupted(tensor: Tensor) -> bool:
     """-inf alone is a mask."""
     return not measure.is_finite(tensor) and (measure.has_nan(tensor) or bool(tensor.isposinf().any()))
 

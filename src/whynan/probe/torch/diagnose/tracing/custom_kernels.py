@@ -15,11 +15,11 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from ....core.trace.graph import FUNCTION, Given, Op, Role, Trace, Value
+from ....core.trace.graph import FUNCTION, Input, Op, Role, Trace, Value
 from ...base import compat, internals, measure
 from ...replay import intercept
 from ...replay.casting import Casting
-from .storage_map import Ledger
+from .storage_map import StorageMap
 
 # Shared by the threads, as the backward pass of an accelerator has its own.
 _following: list[RawKernels] = []
@@ -41,8 +41,8 @@ class _Open(threading.local):
 
 
 class RawKernels:
-    def __init__(self, ledger: Ledger, trace: Trace, open_op: Callable[[str], Op]) -> None:
-        self._ledger, self._trace, self._open_op = ledger, trace, open_op
+    def __init__(self, storage_map: StorageMap, trace: Trace, open_op: Callable[[str], Op]) -> None:
+        self._storage_map, self._trace, self._open_op = storage_map, trace, open_op
         self._open = _Open()
         # Of those that wrote anything.
         self.names: dict[str, None] = {}
@@ -61,11 +61,11 @@ class RawKernels:
 
     def value_of(self, tensor: Tensor, in_doubt: bool = False) -> Value:
         """Looking at each operand again would double the cost of a trace."""
-        if in_doubt or self._open.functions or self._ledger.is_only_allocated(tensor):
-            written = self._ledger.changed_unseen(tensor)
+        if in_doubt or self._open.functions or self._storage_map.is_only_allocated(tensor):
+            written = self._storage_map.changed_unseen(tensor)
             if written is not None:
                 self._credit(written)
-        return self._ledger.value_of(tensor)
+        return self._storage_map.value_of(tensor)
 
     def made_from_array(self, tensor: Tensor) -> None:
         """Without NaN, it may as well be a mask or another constant."""
@@ -75,14 +75,14 @@ class RawKernels:
     def _credit(self, written: Tensor) -> None:
         if not self._open.functions:
             self.names["code outside PyTorch"] = None
-            self._ledger.register(written, Given(Role.UNTRACED, is_raw=True))
+            self._storage_map.register(written, Input(Role.UNTRACED, is_raw=True))
             return
         op = self._open.functions[-1]
         if not op.outputs:
             self.names[op.name] = None
             op.index, op.device = len(self._trace.ops), str(written.device)
             self._trace.ops.append(op)
-        op.outputs.append(self._ledger.write(op, written))
+        op.outputs.append(self._storage_map.write(op, written))
 
     def follow(self, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op = replace(self._open_op(args[0].__name__), kind=FUNCTION, is_builtin=False)
@@ -116,7 +116,7 @@ class RawKernels:
     def _settle(self, results: list[Tensor], operands: list[Tensor]) -> list[Value]:
         with internals.no_modes():
             for tensor in results:
-                if not self._ledger.knows(tensor) and internals.storage_of(tensor):
+                if not self._storage_map.knows(tensor) and internals.storage_of(tensor):
                     self._credit(tensor)
             for tensor in operands:  # a kernel may write over them, to save memory
                 self.value_of(tensor)

@@ -6,17 +6,17 @@ import math
 
 from torch import Tensor
 
-from ....core.trace.graph import Given, Op, Role, Value
+from ....core.trace.graph import Input, Op, Role, Value
 from ...base import measure
-from .storage_map import Ledger
+from .storage_map import StorageMap
 
 # What `tensor[index] = number` runs, once it has made a tensor of the number.
 _ASSIGNMENTS = frozenset({"copy", "fill", "index_put", "masked_fill"})
 
 
 class Literals:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, storage_map: StorageMap) -> None:
+        self._storage_map = storage_map
         self._numbers: dict[Value, float] = {}
 
     def note(self, tensor: Tensor, op: Op, is_in_model: bool) -> None:
@@ -24,9 +24,9 @@ class Literals:
             return
         # -inf is a mask, and so is a lone +inf.
         if is_in_model and (measure.has_nan(tensor) or (tensor.dim() and bool((tensor == math.inf).any()))):
-            self._ledger.register(tensor, Given(Role.UNTRACED, site=op.site, is_raw=True))
+            self._storage_map.register(tensor, Input(Role.UNTRACED, site=op.site, is_raw=True))
         if not tensor.dim():
-            self._numbers[self._ledger.value_of(tensor)] = float(tensor)
+            self._numbers[self._storage_map.value_of(tensor)] = float(tensor)
 
     def unwrap(self, op: Op) -> None:
         """An assignment is handed the number itself, as the script wrote it."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ....core.base.locations import Site
-from ....core.trace.graph import Given, Op, Role, Value
+from ....core.trace.graph import Input, Op, Role, Value
 from ....core.trace.origin import ALLOCATIONS
 from ...base import internals, measure
 from ...base.summaries import bad_map, summarise
@@ -18,7 +18,7 @@ from ...base.summaries import bad_map, summarise
 
 @dataclass
 class _Memory:
-    given: Given | None = None
+    given: Input | None = None
     uses_weights: bool = False
     uses_batch: bool = False
     uses_data: bool = False
@@ -33,25 +33,25 @@ class _Memory:
         value.uses_data, value.drawn_at = self.uses_data, self.drawn_at
 
 
-class Ledger:
+class StorageMap:
     def __init__(self) -> None:
         self._memories: dict[Any, _Memory] = {}
-        self._came_spoiled: set[Any] = set()
+        self._came_corrupted: set[Any] = set()
 
-    def was_read_spoiled(self, tensor: Tensor) -> bool:
-        return bool(self._came_spoiled) and _key(tensor) in self._came_spoiled
+    def was_read_corrupted(self, tensor: Tensor) -> bool:
+        return bool(self._came_corrupted) and _key(tensor) in self._came_corrupted
 
     def knows(self, tensor: Tensor) -> bool:
         return _key(tensor) in self._memories
 
-    def given_as(self, tensor: Tensor) -> Given | None:
+    def given_as(self, tensor: Tensor) -> Input | None:
         return self._memories.get(internals.storage_of(tensor), _Memory()).given
 
     def is_only_allocated(self, tensor: Tensor) -> bool:
         memory = self._memories.get(_key(tensor))
         return memory is not None and memory.last_writer is not None and memory.last_writer.name in ALLOCATIONS
 
-    def register(self, tensor: Tensor, given: Given) -> None:
+    def register(self, tensor: Tensor, given: Input) -> None:
         uses_weights = given.role in (Role.WEIGHT, Role.SLOT, Role.UNTRACED)
         uses_batch = given.role is Role.BATCH and not given.is_pattern
         uses_data = uses_batch and given.holds_data
@@ -66,7 +66,7 @@ class Ledger:
             if value.bad and value.producer is None:
                 value.bad_map = bad_map(tensor)
                 if value.nan or value.posinf:  # -inf alone is a mask
-                    self._came_spoiled.add(_key(tensor))
+                    self._came_corrupted.add(_key(tensor))
             value.given = memory.given
             memory.mark(value)
         return memory.views[view]

@@ -11,23 +11,23 @@ from torch import Tensor, nn
 
 from ....core.base.locations import site_of
 from ....core.trace.failure_kinds import is_matrix_op
-from ....core.trace.graph import Given, Op, Role, Trace
+from ....core.trace.graph import Input, Op, Role, Trace
 from ....core.trace.origin import ALLOCATIONS, find_origin
 from ...base import compat, internals, measure
 from ...base.summaries import bad_map, readable
 from ...record.calls import Held
 from ...replay import intercept, threads
 from ...replay.intervention import Intervention, Result, Running
-from ...replay.isolated_op import Specimen, exact_copy, is_repeatable
+from ...replay.isolated_op import IsolatedOp, exact_copy, is_repeatable
 from ..experiments import replicas
 from .custom_kernels import RawKernels
 from .literals import Literals
-from .storage_map import Ledger, mark_unwritten
+from .storage_map import StorageMap, mark_unwritten
 
-Check = Callable[[Op, Specimen, List[Optional[Tensor]], intercept.Run], None]
+Check = Callable[[Op, IsolatedOp, List[Optional[Tensor]], intercept.Run], None]
 
 _TAG = "whynan op"
-_MOST_SPECIMEN_BYTES = 1 << 30
+_MOST_ISOLATED_BYTES = 1 << 30
 _LARGEST_MATRICES = 1 << 22
 # These read only the shape of their first argument.
 _IGNORES_FIRST = frozenset({
@@ -43,7 +43,7 @@ class Tracer(Intervention):
 
     def __init__(
         self,
-        describe_state: Callable[[Tensor, Role, str], Given],
+        describe_state: Callable[[Tensor, Role, str], Input],
         check: Check | None = None,
         beneath: Intervention | None = None,
     ) -> None:
@@ -51,16 +51,16 @@ class Tracer(Intervention):
         self.op_hooks = [self._trace_op, *(beneath.op_hooks if beneath else ())]
         self.function_mode = beneath.function_mode if beneath else None
         self.differentiates_bad_loss = check is not None
-        self.specimens: dict[Op, Specimen] = {}
+        self.isolated_ops: dict[Op, IsolatedOp] = {}
         self.gradient_makers: list[Op | None] = []
         self._check, self._beneath = check, beneath or Intervention()
-        self._specimen_bytes = 0
+        self._isolated_bytes = 0
         self.trace = Trace([], None)
         self._describe_state = describe_state
-        self._ledger = Ledger()
-        self.was_read_spoiled = self._ledger.was_read_spoiled
-        self._literals = Literals(self._ledger)
-        self.raw_kernels = RawKernels(self._ledger, self.trace, self._open)
+        self._storage_map = StorageMap()
+        self.was_read_corrupted = self._storage_map.was_read_corrupted
+        self._literals = Literals(self._storage_map)
+        self.raw_kernels = RawKernels(self._storage_map, self.trace, self._open)
         self._awaiting_nodes: tuple[Op, list[Tensor]] | None = None
 
     def begin(self, run: Running) -> None:
@@ -70,41 +70,43 @@ class Tracer(Intervention):
         run.undo.enter_context(self.raw_kernels.following())
         self._beneath.begin(run)
         for leaf in run.program.leaves:
-            self._ledger.register(leaf, self._describe_state(leaf, Role.WEIGHT, f"of shape {list(leaf.shape)}"))
+            self._storage_map.register(leaf, self._describe_state(leaf, Role.WEIGHT, f"of shape {list(leaf.shape)}"))
         for module in run.world.modules:
             for role, members in ((Role.WEIGHT, internals.parameters_of), (Role.BUFFER, internals.buffers_of)):
                 for name, tensor in members(module).items():
                     if tensor is not None and not nn.parameter.is_lazy(tensor) and not _is_computed(tensor):
-                        self._ledger.register(
+                        self._storage_map.register(
                             tensor, self._describe_state(tensor, role, run.world.name_of(module, name))
                         )
         for module in run.world.modules:  # a replay reads these only if it cannot make them again
             for _, value in (*internals.parameters_of(module).items(), *vars(module).items()):
-                if _is_computed(value) and not self._ledger.knows(value):
-                    self._ledger.register(value, Given(Role.UNTRACED))
+                if _is_computed(value) and not self._storage_map.knows(value):
+                    self._storage_map.register(value, Input(Role.UNTRACED))
 
-    def given(self, tensor: Tensor, held: Held, given: Given) -> Tensor:
+    def given(self, tensor: Tensor, held: Held, given: Input) -> Tensor:
         tensor = self._beneath.given(tensor, held, given)
-        known = self._ledger.given_as(held.tensor)
-        self._ledger.register(tensor, known if known and known.name else given)
+        known = self._storage_map.given_as(held.tensor)
+        self._storage_map.register(tensor, known if known and known.name else given)
         if self.run.program.is_update:  # a fused optimizer may write it before any op has read it
-            self._ledger.value_of(tensor)
+            self._storage_map.value_of(tensor)
         return tensor
 
     def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
         tensor, live = self._beneath.buffer(module, name, tensor), internals.buffers_of(module)[name]
-        self._ledger.register(tensor, self._describe_state(live, Role.BUFFER, self.run.world.name_of(module, name)))
+        self._storage_map.register(
+            tensor, self._describe_state(live, Role.BUFFER, self.run.world.name_of(module, name))
+        )
         return tensor
 
     def stand_in(self, leaf: Tensor) -> Tensor:
         return self._beneath.stand_in(leaf)
 
-    def enters_graph(self, tensor: Tensor, given: Given) -> Tensor:
+    def enters_graph(self, tensor: Tensor, given: Input) -> Tensor:
         # Data code that only passed a bad value along adds nothing: the value came with the batch.
-        value = self._ledger.value_of(tensor)
+        value = self._storage_map.value_of(tensor)
         source = find_origin(value).given if value.bad else None
         if source is not None and source.role is Role.BATCH:
-            self._ledger.register(tensor, replace(given, role=Role.BATCH, computed_at=source.computed_at))
+            self._storage_map.register(tensor, replace(given, role=Role.BATCH, computed_at=source.computed_at))
         return tensor
 
     def end(self, result: Result) -> None:
@@ -113,7 +115,7 @@ class Tracer(Intervention):
         elif result.raised:  # what it checked is the last NaN that it looked at
             values = [value for op in reversed(self.trace.ops) for value in (*op.outputs, *op.inputs) if value.bad]
             self.trace.symptom = next((value for value in values if value.nan), next(iter(values), None))
-        self.gradient_makers = [None if g is None else self._ledger.value_of(g).producer for g in result.gradients]
+        self.gradient_makers = [None if g is None else self._storage_map.value_of(g).producer for g in result.gradients]
         self._awaiting_nodes = None
 
     def _trace_op(self, proceed: intercept.Run, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -133,14 +135,14 @@ class Tracer(Intervention):
             op.scalars = [leaf for leaf in compat.tree_leaves(read) if isinstance(leaf, float)]
         self._literals.unwrap(op)
         written = intercept.written_by(func, args, kwargs)
-        specimen = live = Specimen(func, args, kwargs)
+        isolated = live = IsolatedOp(func, args, kwargs)
         if written and all(map(internals.storage_of, written)):
-            specimen = live.mapped(lambda a: exact_copy(a) if any(a is tensor for tensor in written) else a)
+            isolated = live.mapped(lambda a: exact_copy(a) if any(a is tensor for tensor in written) else a)
         result = proceed(func, args, kwargs)
         outputs = list({id(tensor): tensor for tensor in (*intercept.tensors_of(result), *written)}.values())
         if op.name in ALLOCATIONS:
             mark_unwritten(result, spares_lone_nan=not self.raw_kernels.may_be_running)
-        op.outputs = [self._ledger.write(op, tensor) for tensor in outputs]
+        op.outputs = [self._storage_map.write(op, tensor) for tensor in outputs]
         if op.makes_new_harm and not written:
             op.inputs = [self.raw_kernels.value_of(tensor, in_doubt=True) for tensor in operands]
         op.device = str(outputs[0].device) if outputs else op.device
@@ -150,11 +152,11 @@ class Tracer(Intervention):
         if op.name == "where":
             _recognise_logdet(op)
         if op.makes_new_harm:
-            _locate_breakage(op, specimen, outputs)
+            _locate_failure(op, isolated, outputs)
         if is_matrix_op(op.name):
-            op.condition = _condition_number(specimen.inputs[0])
+            op.condition = _condition_number(isolated.inputs[0])
         if (self._check is not None or op.makes_new_harm) and is_repeatable(func, args, kwargs):
-            self._keep(op, specimen, live.outputs_in(result), proceed)
+            self._keep(op, isolated, live.outputs_in(result), proceed)
         self._await_nodes(op, outputs)
         return result
 
@@ -202,14 +204,14 @@ class Tracer(Intervention):
             if node is not None:
                 node.metadata.setdefault(_TAG, op)
 
-    def _keep(self, op: Op, specimen: Specimen, outputs: list[Tensor | None], proceed: intercept.Run) -> None:
+    def _keep(self, op: Op, isolated: IsolatedOp, outputs: list[Tensor | None], proceed: intercept.Run) -> None:
         if not any(output is not None for output in outputs):
             return
         if self._check is not None:
-            self._check(op, specimen, outputs, proceed)
-        elif all(map(math.isfinite, op.scalars)) and self._specimen_bytes + specimen.size <= _MOST_SPECIMEN_BYTES:
-            self._specimen_bytes += specimen.size
-            kept = self.specimens[op] = specimen.copy()
+            self._check(op, isolated, outputs, proceed)
+        elif all(map(math.isfinite, op.scalars)) and self._isolated_bytes + isolated.size <= _MOST_ISOLATED_BYTES:
+            self._isolated_bytes += isolated.size
+            kept = self.isolated_ops[op] = isolated.copy()
             kept.seen = [None if output is None else output.detach().to("cpu", copy=True) for output in outputs]
 
 
@@ -222,7 +224,7 @@ def _recognise_logdet(where: Op) -> None:
         where.name, where.kind, where.inputs = "logdet", "linalg_logdet", makers[2].inputs
 
 
-def _locate_breakage(op: Op, specimen: Specimen, outputs: list[Tensor]) -> None:
+def _locate_failure(op: Op, isolated: IsolatedOp, outputs: list[Tensor]) -> None:
     """Note where the op broke, while its operands still exist."""
     value, output = next((value, output) for value, output in zip(op.outputs, outputs) if value.bad)
     if internals.storage_of(output) is None or output.is_complex():
@@ -231,9 +233,9 @@ def _locate_breakage(op: Op, specimen: Specimen, outputs: list[Tensor]) -> None:
     broken = (output.isnan() if value.nan else output.isinf()).cpu()
     if output.dim():
         op.broken_rows = broken.reshape(len(output), -1).any(1).nonzero().flatten().tolist()
-    operands = [arg for arg in specimen.args if isinstance(arg, (Tensor, int, float))]
-    is_real = not any(tensor.is_complex() for tensor in specimen.inputs)
-    if torch.Tag.pointwise in specimen.func.tags and not is_matrix_op(op.kind) and is_real and broken.any():
+    operands = [arg for arg in isolated.args if isinstance(arg, (Tensor, int, float))]
+    is_real = not any(tensor.is_complex() for tensor in isolated.inputs)
+    if torch.Tag.pointwise in isolated.func.tags and not is_matrix_op(op.kind) and is_real and broken.any():
         first = int(broken.flatten().to(torch.uint8).argmax())
         at = tuple(first // output.shape[axis + 1 :].numel() % length for axis, length in enumerate(output.shape))
         op.broken_element = [
