@@ -7,38 +7,46 @@ import os
 import sys
 from typing import Any, Callable
 
+from .adapters import adapter_for
+from .core.adapter import Adapter, Burns, ReplaysCapsules
 from .core.base.errors import NotRun
 from .core.capsule import archive
 
 
 def perform(job: str, request: dict[str, Any], publish: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
-    return _burn(request, publish) if job == "burn" else _replay(request)
+    try:
+        return _burn(request, publish) if job == "burn" else _replay(request)
+    except (ImportError, AttributeError) as error:  # the framework is too old for the adapter
+        raise NotRun(f"{sys.executable} cannot do that ({type(error).__name__}: {error}).") from None
 
 
 def _replay(request: dict[str, Any]) -> dict[str, Any]:
     try:
         manifest, arrays = archive.read(request["capsule"])
-        adapter = _load(manifest["framework"], "capsule.run", request["imports"])
-        return dict(adapter.replay(manifest, arrays, request["device"]))
+        adapter = _load(manifest["framework"], request["imports"])
+        assert isinstance(adapter, ReplaysCapsules)
+        return dict(adapter.replay_capsule(manifest, arrays, request["device"]))
     except archive.CapsuleError as error:
         raise NotRun(f"The capsule {error}.") from None
 
 
 def _burn(request: dict[str, Any], publish: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
-    return dict(_load("torch", "burn.engine", request["imports"]).burn(request["devices"], request["seconds"], publish))
+    adapter = _load("torch", request["imports"])
+    assert isinstance(adapter, Burns)
+    return dict(adapter.burn(request["devices"], request["seconds"], publish))
 
 
-def _load(framework: str, part: str, plugins: list[str]) -> Any:
+def _load(framework: str, plugins: list[str]) -> Adapter:
     _import(framework)
     if plugins:
         sys.path.append(os.getcwd())
     for plugin in plugins:
         _import(plugin)
-    return _import(f"{__package__}.{framework}.{part}")
+    return adapter_for(framework)
 
 
-def _import(module: str) -> Any:
+def _import(module: str) -> None:
     try:
-        return importlib.import_module(module)
+        importlib.import_module(module)
     except Exception as error:
         raise NotRun(f"{sys.executable} cannot import {module} ({type(error).__name__}: {error}).") from None

@@ -139,7 +139,7 @@ def with_log(report: Json, log: Json) -> Json:
         return report
     suspect = next(iter(log["suspects"]), {"cause": "unknown", "because": "The log does not say why."})
     finding = {
-        **dict.fromkeys(("phase", "op", "module", "file", "line", "rank", "samples", "recurrence", "capsule")),
+        **dict.fromkeys(("phase", "op", "module", "file", "line", "rank", "samples", "recurrence", "capsule", "rule")),
         # A log allows no experiment.
         "cause": suspect["cause"],
         "confidence": "possible",

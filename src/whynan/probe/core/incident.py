@@ -15,6 +15,7 @@ from .distributed.channel import RankChannel
 from .distributed.consensus import Consensus
 from .heal.policy import HealedStep, Healer, LiveStep, Refusal, RemedyPlan
 from .heal.remedy import Remedy
+from .replay.protocols import CapsuleWriter, lacking
 
 Experiments = Callable[[ExperimentRunner], None]
 HEALING = "healing the step"
@@ -213,6 +214,8 @@ class Incident:
         folder = os.path.join(session.settings.run_folder, f"capsule-{os.getpid()}")
         folder += f"-{runner.facts.symptom.step}" * os.path.exists(folder)
         try:
+            if not isinstance(runner.recorded, CapsuleWriter):
+                raise lacking(runner.recorded)
             self._capsule = runner.recorded.save_capsule(
                 folder, runner.facts.faulty_op(manifest["finding"]["cause"]), manifest
             )

@@ -17,7 +17,7 @@ import jax
 from ..core.base import process
 from ..core.base.patcher import Patcher
 from ..core.session import Session
-from ..startup import when_imported
+from ..import_hooks import when_imported
 from .base import internals
 from .monitor import Watch
 from .record.call import Call, Plan, is_deleted, may_be_copied

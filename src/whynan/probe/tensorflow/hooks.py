@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from ..core.base import process
 from ..core.session import Session
-from ..startup import when_imported
+from ..import_hooks import when_imported
 from .base import internals
 from .base.internals import backprop, execute
 from .monitor import steps

@@ -15,7 +15,7 @@ from torch import nn
 from ..core.base import process
 from ..core.base.errors import NotRun
 from ..core.session import Session
-from ..startup import when_imported
+from ..import_hooks import when_imported
 from . import cpu_only
 from .base import active_remedies, compat, devices, distributed_internals, internals, legacy
 from .base.active_remedies import COMPILED

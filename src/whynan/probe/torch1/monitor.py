@@ -265,9 +265,6 @@ class Watch:
             finding["fixes"].append(asdict(Fix(_UPGRADE)))
             if recorded.origin is not None:
                 finding["rank"] = rank
-            if finding["cause"] == "backend" and recorded.met_singularity:
-                finding["cause"] = "unknown"
-                finding["summary"] += " It meets a singularity, where ordinary rounding can make that difference."
 
         if is_fatal and session.wants_fatal_diagnosis:
             session.count_bad_step(symptom.step)

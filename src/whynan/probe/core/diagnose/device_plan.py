@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..base.errors import NotRun
 from ..replay.changes import AsItWas, OnCpu, Uncompiled
+from ..replay.protocols import CompilerChecks
 from ..replay.results import OpCheck
 from ..trace.failure_kinds import Kind
 from ..trace.graph import Op, Value
@@ -59,7 +60,7 @@ def _try_origin(runner: ExperimentRunner) -> None:
 def _try_upload(runner: ExperimentRunner, value: Value) -> None:
     """A bad weight or input on a device may have been sound when it left the host."""
     try:
-        op_check = runner.do("copying known values to the device", lambda: runner.recorded.try_upload(value))
+        op_check = runner.do("copying known values to the device", lambda: runner.device.try_upload(value))
     except NotRun as reason:
         runner.record("upload", NOT_RUN, str(reason))
         return
@@ -72,7 +73,7 @@ def _try_upload(runner: ExperimentRunner, value: Value) -> None:
 
 def _try_op(runner: ExperimentRunner, op: Op) -> None:
     try:
-        op_check = runner.do(f"running {op.name} again on the same inputs", lambda: runner.recorded.try_op(op))
+        op_check = runner.do(f"running {op.name} again on the same inputs", lambda: runner.device.try_op(op))
     except NotRun as reason:
         if runner.facts.device:
             runner.record(OP_ON_DEVICE, NOT_RUN, str(reason))
@@ -103,7 +104,7 @@ def _record_op_check(runner: ExperimentRunner, op_check: OpCheck) -> None:
 def audit(runner: ExperimentRunner) -> None:
     seconds = runner.seconds_left * _AUDIT_SHARE
     try:
-        result = runner.do("auditing each op against the CPU", lambda: runner.recorded.audit(seconds))
+        result = runner.do("auditing each op against the CPU", lambda: runner.device.audit(seconds))
     except NotRun as reason:
         runner.record(AUDIT, NOT_RUN, str(reason))
         return
@@ -124,15 +125,16 @@ def _find_flaky_op(runner: ExperimentRunner) -> None:
         return
     if op is None:
         runner.record(REPEAT, FINITE, f"every op gave the same result {replays} more times")
-        if runner.facts.device and runner.facts.same_loss:
-            runner.facts.lone_gradient = runner.recorded.lone_gradient()
+        if runner.facts.device and runner.facts.same_loss and runner.facts.can_check_ops:
+            runner.facts.lone_gradient = runner.device.lone_gradient()
     else:
         runner.record(REPEAT, NONFINITE, f"{op.name} gave two different results, within {replays} repeats")
         _try_op(runner, op)
 
 
 def _try_uncompiled(runner: ExperimentRunner) -> None:
-    if runner.recorded.advise(Uncompiled()) is None:
+    compiler = runner.recorded
+    if compiler.advise(Uncompiled()) is None or not isinstance(compiler, CompilerChecks):
         return
     outcome = runner.experiment(UNCOMPILED, "replaying uncompiled", Uncompiled())
     if outcome is None or not outcome.finite:
@@ -145,12 +147,12 @@ def _try_uncompiled(runner: ExperimentRunner) -> None:
                 runner.record("compiled", FINITE, "the difference does not hold with other random numbers")
                 return
         runner.record("compiled", NONFINITE, f"{_COMPILED_REPEATS} more times")
-        runner.facts.miscompiled, runner.facts.compiled_site = True, runner.recorded.compiled_site()
+        runner.facts.miscompiled, runner.facts.compiled_site = True, compiler.compiled_site()
         runner.facts.cured_loss = outcome.loss
-        runner.facts.miscompiled_op = runner.do("compiling the suspect ops one by one", runner.recorded.miscompiled_op)
+        runner.facts.miscompiled_op = runner.do("compiling the suspect ops one by one", compiler.miscompiled_op)
     except NotRun as reason:
         runner.record("compiled_ops" if runner.facts.miscompiled else "compiled", NOT_RUN, str(reason))
-    for name in runner.recorded.optimisations() if runner.facts.miscompiled else ():
+    for name in compiler.optimisations() if runner.facts.miscompiled else ():
         outcome = runner.experiment(f"{name}_off", f"replaying without {name}", Uncompiled(only=name))
         if outcome is not None and outcome.finite:
             runner.facts.faulty_optimisation = name
@@ -160,9 +162,9 @@ def _try_uncompiled(runner: ExperimentRunner) -> None:
 def try_other_kernels(runner: ExperimentRunner) -> None:
     facts = runner.facts
     op = facts.faulty_op("backend")
-    if op is None or facts.miscompiled or (facts.op_check and facts.op_check.comes_and_goes):
+    if op is None or facts.miscompiled or not facts.can_check_ops or (facts.op_check and facts.op_check.comes_and_goes):
         return
-    for kernel in runner.recorded.other_kernels(op):
+    for kernel in runner.device.other_kernels(op):
         outcome = runner.experiment(kernel.name, f"replaying with {kernel.name}", kernel)
         if outcome is not None and outcome.finite:
             facts.curing_kernel, facts.cured_loss = kernel, outcome.loss

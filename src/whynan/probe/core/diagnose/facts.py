@@ -36,6 +36,8 @@ class Verdict:
     cause: str
     confidence: str
     summary: str
+    # The id of the rule that decided.
+    rule: str = ""
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Facts:
     magnitudes: list[dict[str, Any]] = field(default_factory=list)
     worst_conditioned: Op | None = None
     device: str | None = None
+    can_check_ops: bool = True
     op_check: OpCheck | None = None
     # An op that proved faulty, in a step that fails for another reason.
     side_fault: OpCheck | None = None

@@ -12,8 +12,7 @@ from ..trace import plot_data
 from ..trace.graph import Op, Role
 from ..trace.origin import Origin
 from .facts import CPU, MACHINE_CAUSES, REPLAY, Facts
-from .faulty_rank import OWN, REDUCTION
-from .rules.distributed import remarks_on_ranks
+from .faulty_rank import OWN, REDUCTION, listed
 from .rules.table import decide
 
 _LONGEST_PATH = 40
@@ -124,7 +123,7 @@ def _condition(op: Op | None) -> dict[str, Any] | None:
 
 
 def _remarks(facts: Facts, cause: str) -> list[str]:
-    remarks = remarks_on_ranks(facts)
+    remarks = _remarks_on_ranks(facts)
     aside = facts.side_fault or (facts.op_check if facts.has_faulty_op and cause not in MACHINE_CAUSES else None)
     if aside is not None and aside.op is not facts.faulty_op(cause):
         remarks.append(
@@ -132,6 +131,21 @@ def _remarks(facts: Facts, cause: str) -> list[str]:
         )
     if facts.symptom.can_recover:
         remarks.append("The gradients were finite, so the loss can be normal again on the next step.")
+    return remarks
+
+
+def _remarks_on_ranks(facts: Facts) -> list[str]:
+    faulty_rank, remarks = facts.faulty_rank, []
+    if faulty_rank is not None and len(faulty_rank.faulty) > 1:
+        whose = "every rank" if len(faulty_rank.faulty) == faulty_rank.size else listed(faulty_rank.faulty)
+        remarks.append(
+            f"The step was bad on {whose}, before any exchange. This is the view of rank {faulty_rank.lead_rank}."
+        )
+    if faulty_rank is not None and faulty_rank.unheard and faulty_rank.faulty:
+        remarks.append(f"Nothing was heard from {listed(faulty_rank.unheard)}.")
+    if facts.thin_shard is not None:
+        replica, samples = facts.thin_shard
+        remarks.append(f"Replica {replica} got {'one sample' if samples else 'no samples'} of this batch.")
     return remarks
 
 

@@ -24,10 +24,14 @@ from ..replay.changes import (
 )
 from ..trace.failure_kinds import Kind
 from ..trace.graph import FUNCTION, LARGEST_IN_8_BITS, SIXTEEN_BIT, Op
-from .facts import CPU, FINITE, NONFINITE, WITHOUT_SAMPLES, Facts, Fix
-from .rules.distributed import link_fixes
+from .facts import COLLECTIVE, COMM_HOOK, CPU, FINITE, NONFINITE, OWN_GRADIENTS, REPLAY, WITHOUT_SAMPLES, Facts, Fix
+from .faulty_rank import REDUCTION
 
 _ILL_CONDITIONED = 1e7
+_LINK_CURES = (
+    "Turn IOMMU and PCIe ACS off in the BIOS, and update the driver. Each is known to spoil copies between cards.",
+    "Test the links with `whynan burn`; under torchrun it tests the all-reduce too.",
+)
 _LOGS_OF = {
     "sigmoid": "Work on logits: use a log-sigmoid, or a cross-entropy that takes logits, in place of log(sigmoid(x)).",
     "softmax": "Use a log-softmax in place of log(softmax(x)).",
@@ -116,7 +120,7 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
     """Sound advice that one step's replay cannot test."""
     op = facts.origin.op if facts.origin else None
     if cause == "distributed":
-        return link_fixes(facts)
+        return _link_fixes(facts)
     advice = []
     if facts.thin_shard:
         advice.append("Drop the last, short batch of each epoch, so that every replica gets several samples.")
@@ -160,6 +164,20 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
     elif cause == "unknown":
         advice.append("Run again with the same seeds. The same bad step points to the script, another to the machine.")
     return [Fix(summary) for summary in advice]
+
+
+def _link_fixes(facts: Facts) -> list[Fix]:
+    if facts.faulty_rank is None or facts.faulty_rank.kind != REDUCTION:
+        return [Fix(cure) for cure in _LINK_CURES]
+    fixes = []
+    through_hook = facts.outcome(COMM_HOOK) == NONFINITE or facts.outcome(OWN_GRADIENTS) == NONFINITE
+    if facts.outcome("without_hook") == FINITE and through_hook and facts.outcome(COLLECTIVE) == FINITE:
+        fixes.append(Fix("Reduce the gradients without the comm hook.", tried=True, verified=True))
+    if facts.outcome(OWN_GRADIENTS) == NONFINITE and NONFINITE not in map(facts.outcome, (COLLECTIVE, COMM_HOOK)):
+        return [*fixes, Fix("Reduce in bfloat16 or float32, or scale the loss down.")]
+    if facts.outcome(REPLAY) == FINITE:
+        fixes.append(Fix("Train on one device until the link is repaired.", tried=True, verified=True))
+    return [*fixes, Fix("Avoid direct copies between cards.", "NCCL_P2P_DISABLE=1"), *map(Fix, _LINK_CURES)]
 
 
 def _stable_formula(op: Op) -> list[str]:

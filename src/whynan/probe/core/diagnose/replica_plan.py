@@ -24,7 +24,7 @@ def examine_replicas(runner: ExperimentRunner) -> None:
     largest = max(copies, key=lambda op: op.outputs[0].size)
     try:
         op_check = runner.do(
-            "copying known values between the devices", lambda: runner.recorded.try_links(devices, largest)
+            "copying known values between the devices", lambda: runner.device.try_links(devices, largest)
         )
     except NotRun as reason:
         runner.record("links", NOT_RUN, str(reason))

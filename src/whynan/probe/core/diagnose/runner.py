@@ -11,7 +11,7 @@ from typing import Callable, TypeVar
 from ..base import signals
 from ..base.errors import NotRun, SoundInPart
 from ..replay.changes import Change, OnCpu
-from ..replay.protocols import RecordedStep
+from ..replay.protocols import DeviceChecks, RecordedStep, lacking
 from ..replay.results import Outcome
 from ..trace import plot_data
 from ..trace.failure_kinds import explain
@@ -29,10 +29,17 @@ class ExperimentRunner:
     def __init__(self, recorded: RecordedStep, facts: Facts, budget_seconds: float) -> None:
         self.recorded = recorded
         self.facts = facts
+        facts.can_check_ops = isinstance(recorded, DeviceChecks)
         self.announce: Callable[[str], None] = lambda activity: None
         self.ops: list[Op] = []
         self._outcomes: dict[Change, Outcome] = {}
         recorded.deadline = time.monotonic() + budget_seconds
+
+    @property
+    def device(self) -> DeviceChecks:
+        if not isinstance(self.recorded, DeviceChecks):
+            raise lacking(self.recorded)
+        return self.recorded
 
     @property
     def seconds_left(self) -> float:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
+from ..base.errors import NotRun
 from ..base.locations import Site
 from ..trace.graph import Op, Trace, Value
 from .changes import Change, OnCpu, OtherKernel
@@ -17,9 +18,22 @@ class RecordedStep(Protocol):
 
     def trace(self, on_cpu: OnCpu | None = None) -> Trace: ...
 
+    def attempt(self, change: Change) -> Outcome: ...
+
+    def batch(self) -> Batch: ...
+
+    def advise(self, change: Change) -> Advice | None:
+        """None if the change does not apply to this step."""
+
     def accelerator(self) -> str | None:
         """The device that the step runs on, unless that is the CPU."""
 
+    def find_flaky_op(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
+        """Replay until some op gives two different results on the same inputs. Also returns the count of repeats."""
+
+
+@runtime_checkable
+class DeviceChecks(Protocol):
     def try_op(self, op: Op) -> OpCheck: ...
 
     def try_upload(self, like: Value) -> OpCheck:
@@ -30,26 +44,27 @@ class RecordedStep(Protocol):
 
     def audit(self, seconds: float) -> Audit: ...
 
-    def find_flaky_op(self, seconds: float, most_replays: int) -> tuple[Op | None, int]:
-        """Replay until some op gives two different results on the same inputs. Also returns the count of repeats."""
-
     def lone_gradient(self) -> Op | None:
         """The op behind the one gradient that a replay does not repeat, if it repeats all the others."""
 
+    def other_kernels(self, op: Op) -> list[OtherKernel]: ...
+
+
+@runtime_checkable
+class CompilerChecks(Protocol):
     def miscompiled_op(self) -> Op | None: ...
 
     def compiled_site(self) -> Site | None: ...
 
     def optimisations(self) -> list[str]:
-        """Those of the compiler that can be switched off one by one."""
+        """Those that can be switched off one by one."""
 
-    def other_kernels(self, op: Op) -> list[OtherKernel]: ...
 
+@runtime_checkable
+class CapsuleWriter(Protocol):
     def save_capsule(self, folder: str, op: Op | None, manifest: dict[str, Any]) -> dict[str, Any]: ...
 
-    def attempt(self, change: Change) -> Outcome: ...
 
-    def batch(self) -> Batch: ...
-
-    def advise(self, change: Change) -> Advice | None:
-        """None if the change does not apply to this step."""
+def lacking(recorded: RecordedStep) -> NotRun:
+    """For an experiment that needs one of the optional abilities above."""
+    return NotRun(getattr(recorded, "why_limited", "this framework's adapter cannot do that"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from functools import cached_property
-from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -14,7 +13,6 @@ from ...core.diagnose.fix_text import CodeTemplates, advise
 from ...core.replay import op_checks
 from ...core.replay.changes import AsItWas, Change, FillInputs, OnCpu, ResetState, Upcast, WithoutSamples
 from ...core.replay.results import Advice, Batch, Outcome
-from ...core.trace.failure_kinds import Kind, explain
 from ...core.trace.graph import SIXTEEN_BIT, Input, Op, Role, Trace
 from ...core.trace.origin import Origin, find_origin
 from ...oplist.diagnose.samples import Inputs
@@ -40,6 +38,8 @@ _TEMPLATES = CodeTemplates(
 
 
 class Torch1RecordedStep:
+    why_limited = _NEEDS_UPGRADE
+
     def __init__(self, dispatcher: CallDispatcher, step: Step, weights: dict[int, bool]) -> None:
         """`weights` tells, for the id of each known weight, whether it was bad from the start."""
         self.deadline, self.step = math.inf, step
@@ -93,11 +93,6 @@ class Torch1RecordedStep:
         self._ops, self.origin = trace.ops, find_origin(trace.symptom) if trace.symptom else None
         return trace
 
-    @property
-    def met_singularity(self) -> bool:
-        failure = explain(self.origin) if self.origin else None
-        return failure is not None and failure.kind is Kind.SINGULAR
-
     def accelerator(self) -> str | None:
         return next((str(leaf.device) for leaf in self.step.leaves if leaf.device.type != "cpu"), None)
 
@@ -138,19 +133,6 @@ class Torch1RecordedStep:
 
     def advise(self, change: Change) -> Advice | None:
         return advise(change, self.origin, _TEMPLATES)
-
-    def _needs_upgrade(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotRun(_NEEDS_UPGRADE)
-
-    def _none_known(self, *args: Any, **kwargs: Any) -> None:
-        return None
-
-    def _none_to_switch(self, *args: Any, **kwargs: Any) -> list[Any]:
-        return []
-
-    try_op = try_upload = try_links = audit = save_capsule = _needs_upgrade
-    lone_gradient = miscompiled_op = compiled_site = _none_known
-    optimisations = other_kernels = _none_to_switch
 
 
 def _name_modules(step: Step) -> dict[int, str]:

@@ -1,1 +1,0 @@
-"""Store a bad step for another machine, and run it there."""
