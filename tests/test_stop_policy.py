@@ -1,7 +1,7 @@
 import pytest
+from whynan.probe.core.detect.overflows import Overflows
 
 from whynan.probe.core.base.stop_policy import AT_FINDING, NEVER, WHEN_DEAD, LogStopPolicy, StopPolicy, exit_status
-from whynan.probe.core.detect.overflows import Overflows
 
 
 def dead_for(updates, seconds, policy=None, key="model"):

@@ -7,7 +7,6 @@ import os
 import platform
 import time
 import traceback
-from collections.abc import Hashable
 from typing import Any, Callable
 
 from .base import evidence, process, signals
@@ -110,21 +109,9 @@ class Session:
             if len(self._bad_steps) < _MOST_BAD_STEPS_LISTED:
                 self._bad_steps.append(step)
 
-    def update_skipped(self, key: Hashable) -> None:
-        """Until there is a finding, it is a loss scaler's routine. May raise the stop."""
-        if self.finding is not None:
-            self.stopping.skipped(key)
-
     def note(self, topic: str, text: str) -> None:
         """Something the user should hear at the end. A later note on a topic replaces the earlier."""
         self._notes[topic] = text
-
-    def note_discarded(self, step: int) -> None:
-        text = f"Gradients were not finite at step {step}, and the script skipped or replaced them before any update."
-        self.note("discarded", text)
-
-    def note_unused(self, step: int) -> None:
-        self.note("unused", f"Gradients were not finite from step {step} on, and no update took them.")
 
     def end_step(self) -> None:
         """May raise the stop."""

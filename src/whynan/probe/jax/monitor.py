@@ -15,6 +15,7 @@ import numpy as np
 
 from ..core.base.errors import NotRun
 from ..core.base.stop_policy import NEVER
+from ..core.detect.harm import LONGEST_ROUTINE_STREAK
 from ..core.replay.changes import AsItWas
 from ..core.session import Session
 from ..oplist.base.nodes import CPU
@@ -31,9 +32,6 @@ from .record.call import Call
 from .replay.step import JaxStep
 from .stop.checkpoints import Checkpoints
 from .stop.training_state import HeldState, Snapshots
-
-# No loss scaler needs this many steps to find its scale.
-_LONGEST_ROUTINE_STALL = 40
 
 
 class _Unread(NamedTuple):
@@ -149,8 +147,6 @@ class Watch:
             self.session.stopping.old_checkpoints.switch(False)
         if self.is_wary:
             self._follow(model, upcoming, None if is_discarded else call)
-        if was_wary and model not in self._stepped:
-            self.monitor.after_update(True)  # counted later, its skip would make an earlier trial current again
         starts_finite = math.isfinite(model.norm if call.layout.new_weights else numbers.weight_norm)
         self._sound_call = call if starts_finite else None
         try:
@@ -229,7 +225,7 @@ class Watch:
         """A step that skips its own update, as under `optax.apply_if_finite`, shows only weights that do not move."""
         model.stalled = model.stalled + 1 if numbers.weight_norm == model.norm < math.inf else 0
         model.is_stuck = model.is_stuck and model.stalled > 0
-        doublings, rest = divmod(model.stalled, _LONGEST_ROUTINE_STALL)
+        doublings, rest = divmod(model.stalled, LONGEST_ROUTINE_STREAK)
         is_due = doublings and not rest and not doublings & (doublings - 1) and self.session.experiments_allowed
         if is_due and not model.is_stuck and call.layout.tests_gradients and math.isfinite(numbers.loss or 0):
             recorded = OpListRecordedStep(FRAMEWORK, JaxStep(call, False, {}, True), self.session.updates, None)
@@ -286,6 +282,6 @@ class Watch:
 
     def finish(self) -> None:
         self.settle(is_last=True)
-        if self.monitor.pending is not None:
-            step = self.monitor.pending[1].step
+        if self.monitor.triage.pending is not None:
+            step = self.monitor.triage.pending.symptom.step
             self.session.note("unused", f"Gradients were not finite at step {step}, and no later step was seen.")

@@ -208,7 +208,7 @@ class Watch:
             return
         is_sound = harmed is None and self._are_sound(update.weights, norms)
         is_new = session.finding is None or (harmed is not None and session.wants_fatal_diagnosis)
-        if harmed is None or not is_new or self._monitor.pending is not None or internals.updates_in_place():
+        if harmed is None or not is_new or self._monitor.triage.pending is not None or internals.updates_in_place():
             has_moved = self._model.has_moved(math.hypot(*(norm for norm in norms if math.isfinite(norm))))
             self._monitor.after_unrecorded_update(is_sound, lambda: self._update_where.site, has_moved)
         else:
@@ -240,7 +240,9 @@ class Watch:
         self._judge_backward(None if is_sound else partial(self._keep_now, before))
         is_sound = self._are_sound(changed, norms)  # the first step shows which weights are masks
         # The next step can be replayed, and so says more than this update can.
-        self._is_harm_unreported = not is_sound and self._monitor.pending is None and self._session.finding is None
+        self._is_harm_unreported = (
+            not is_sound and self._monitor.triage.pending is None and self._session.finding is None
+        )
         if not self._is_harm_unreported:
             self._monitor.after_update(is_sound, self._model.has_moved(math.hypot(*norms)))
         self._session.updates += 1
@@ -275,7 +277,7 @@ class Watch:
 
     def finish(self) -> None:
         self.settle()
-        self._monitor.finish()
+        self._monitor.triage.finish()
 
     def before_recording(self, manager: Any) -> None:
         self._tape.managers.add(manager)

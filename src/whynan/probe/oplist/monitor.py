@@ -1,4 +1,4 @@
-"""Decide from each step's numbers whether it did harm."""
+"""Hand each step of an op-by-op framework to the core, and follow its update."""
 
 from __future__ import annotations
 
@@ -8,18 +8,20 @@ import random
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Callable
 
 import numpy as np
 
 from ..core import spot_checks
 from ..core.base.locations import Site
-from ..core.detect.overflows import Overflows
+from ..core.detect.harm import Observation
 from ..core.detect.symptom import Symptom
 from ..core.heal.policy import LiveStep
 from ..core.record.history import Reading
 from ..core.session import STEPS_MARKED, Session
 from ..core.stop.rescue import TrainingState
+from ..core.triage import BadStep, Triage
 from .base.nodes import Framework
 from .diagnose.recorded_step import OpListRecordedStep
 from .replay.walk import Step
@@ -65,10 +67,8 @@ class Monitor:
         self.restart()
 
     def restart(self) -> None:
-        # Bad gradients under a finite loss. They do harm only if an update takes them: the script may skip it.
-        self.pending: tuple[OpListRecordedStep, Symptom] | None = None
+        self.triage = Triage(self.session)
         self._spot_checks = spot_checks.SpotChecks(self.session)
-        self._overflows = Overflows()
         self._model: Hashable = None
         # The last step was bad, and no update has followed it yet.
         self._awaits_update = False
@@ -88,23 +88,18 @@ class Monitor:
         weights_hit = seen.weights_are_sound is False
         is_bad = not (gradients_are_sound and math.isfinite(seen.loss or 0))
         follows_bad = self._awaits_update and seen.shares_update
-        # A skip that is counted after the next trial has begun would make the last one current again.
-        if self._awaits_update and not follows_bad and session.stopping.policy.is_current(self._model):
+        if self._awaits_update and not follows_bad:
             self._skipped()
         self._model = seen.model
         self._keep_state(seen, is_at_risk=weights_hit or (is_bad and seen.weights_are_sound is None))
         session.live = seen.live
-        if not math.isfinite(seen.loss or 0):
-            recovers = gradients_are_sound and seen.gradient_norm is not None and not weights_hit
-            self._report(seen, "forward", f"the loss was {seen.loss}", weights_hit=weights_hit, can_recover=recovers)
-        elif weights_hit and gradients_are_sound:
-            culprit = "step" if seen.gradient_norm is None else "update"
-            self._report(seen, "update", f"the {culprit} left a weight that is not finite", weights_hit=True)
-        elif not gradients_are_sound:
-            self._bad_gradients(seen, weights_hit)
-        elif seen.bad_buffer:
-            self._report(seen, "forward", f"the buffer {seen.bad_buffer} was not finite")
-        elif not follows_bad:
+        # Healing cannot wait for the update. But a scaler must see its overflow, to come down.
+        can_wait = seen.live is None or self._own_scale is not None
+        numbers = seen.loss, seen.gradient_norm, seen.loss_scale, seen.weights_are_sound, seen.bad_buffer
+        if (
+            self.triage.after_backward(Observation(*numbers, can_wait), partial(self._bad_step, seen))
+            and not follows_bad
+        ):
             self._sound_step(seen)
         session.live = None
         session.updates += seen.weights_are_sound is not None
@@ -142,22 +137,19 @@ class Monitor:
 
     def _skipped(self) -> None:
         self._awaits_update = False
-        self._overflows.skipped()
-        self.session.update_skipped(self._model)
+        self.triage.update_skipped(self._model)
 
     def _note_update(self, weights_are_sound: bool, was_made: bool) -> None:
         if weights_are_sound and not was_made:
             self._skipped()
             return
         self._awaits_update = False
-        self._overflows.updated(None)
-        self.session.stopping.updated(self._model, weights_are_sound)
+        self.triage.update_made(self._model, weights_are_sound)
 
     def after_update(self, weights_are_sound: bool, weights_moved: bool = False) -> None:
         """For an update outside the step. May raise the stop."""
-        if self.pending is not None and not weights_are_sound:
-            (recorded, symptom), self.pending = self.pending, None
-            self.session.diagnose(recorded, replace(symptom, weights_hit=True))
+        if not weights_are_sound:
+            self.triage.update_takes_bad_gradients(weights_hit=True)
         # After the diagnosis, which a run that is known to be dead does not get.
         self._note_update(weights_are_sound, weights_moved or not self._awaits_update)
 
@@ -166,7 +158,7 @@ class Monitor:
     ) -> None:
         """Like `after_update`, where the update's own ops cannot be replayed."""
         session = self.session
-        if not weights_are_sound and self.pending is None and session.finding is None:
+        if not weights_are_sound and self.triage.pending is None and session.finding is None:
             session.stopping.measured(self._model, False)
             what = "the update left a weight that is not finite"
             symptom = Symptom(session.steps - 1, session.updates, "update", what, site(), True, update_site=site())
@@ -174,57 +166,25 @@ class Monitor:
         self.after_update(weights_are_sound, weights_moved)
         session.updates += 1
 
-    def finish(self) -> None:
-        if self.pending is not None:
-            self.session.note_unused(self.pending[1].step)
-
-    def _bad_step(
-        self, seen: StepReading, phase: str, what: str, by_gradients: bool = False, **details: Any
-    ) -> tuple[OpListRecordedStep, Symptom]:
-        session, step, site = self.session, seen.record(by_gradients), seen.site()
-        step.gradient_ceiling = details.pop("gradient_ceiling", None)
-        symptom = Symptom(session.steps - 1, session.updates, phase, what, site, False, seen.loss, step.is_approximate)
-        symptom = replace(symptom, update_site=seen.update_site(), **details)
-        return OpListRecordedStep(self._framework, step, session.updates, site), symptom
-
-    def _report(self, seen: StepReading, phase: str, what: str, by_gradients: bool = False, **details: Any) -> None:
-        self.pending = None
-        if self.session.wants_diagnosis or (details.get("weights_hit") and self.session.wants_fatal_diagnosis):
-            self.session.diagnose(*self._bad_step(seen, phase, what, by_gradients, **details))
-        else:
-            self.session.count_bad_step(self.session.steps - 1)
-
-    def _bad_gradients(self, seen: StepReading, weights_hit: bool) -> None:
-        what = "a gradient was not finite"
-        # A loss scaler halves its scale at each overflow, so one that has come down to 1 has tried them all.
-        has_sunk = seen.loss_scale is not None and seen.loss_scale <= 1
-        is_dead = self.session.finding is not None and not self.session.stopping.weights_finite
-        if weights_hit or has_sunk or is_dead or self._overflows.is_hopeless(seen.loss_scale):
-            self._report(seen, "backward", what, by_gradients=True, weights_hit=weights_hit)
-        elif seen.loss_scale is not None:
-            self.session.skipped_steps += 1
-        elif seen.weights_are_sound:
-            self.session.note_discarded(self.session.steps - 1)
-        elif seen.live is not None and self._own_scale is None:  # a scaler must see its overflow, to come down
-            self._report(seen, "backward", what, by_gradients=True)
-        elif self.pending is None:
-            self.pending = self._bad_step(seen, "backward", what, by_gradients=True)
+    def _bad_step(self, seen: StepReading, phase: str, what: str, gradient_ceiling: float | None = None) -> BadStep:
+        session, step, site = self.session, seen.record(phase == "backward"), seen.site()
+        step.gradient_ceiling = gradient_ceiling
+        details = seen.loss, step.is_approximate, seen.update_site()
+        symptom = Symptom(session.steps - 1, session.updates, phase, what, site, False, *details)
+        return BadStep(OpListRecordedStep(self._framework, step, session.updates, site), symptom)
 
     def _sound_step(self, seen: StepReading) -> None:
         session, norm = self.session, seen.gradient_norm
-        if self.pending is not None:
-            session.note_discarded(self.pending[1].step)
-            self.pending = None
+        self.triage.gradients_discarded()
         if session.finding is not None or not session.experiments_allowed:
             return
         if norm is not None and self._spot_checks.spikes.gradient_spikes(session.steps - 1, norm, seen.loss):
             ceiling = norm * (seen.loss_scale or self._own_scale or 1) / spot_checks.REPEATED_WITHIN
-            what = f"the gradient norm leapt to {norm:.3g}"
-            self._spot_checks.examine_gradient_spike(
-                *self._bad_step(seen, "backward", what, True, gradient_ceiling=ceiling)
-            )
+            step = self._bad_step(seen, "backward", f"the gradient norm leapt to {norm:.3g}", ceiling)
+            self._spot_checks.examine_gradient_spike(step.recorded, step.symptom)
         if self._spot_checks.audit_is_due:
-            self._spot_checks.audit(*self._bad_step(seen, "forward", spot_checks.DISAGREEMENT))
+            step = self._bad_step(seen, "forward", spot_checks.DISAGREEMENT)
+            self._spot_checks.audit(step.recorded, step.symptom)
 
 
 def _random_mark(environment: dict[str, Any]) -> str:

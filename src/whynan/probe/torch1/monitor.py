@@ -1,11 +1,12 @@
-"""Check each backward pass and each update, and decide when a NaN or Inf is harmful."""
+"""Measure each backward pass and each update, and hand them to the core."""
 
 from __future__ import annotations
 
 import math
 import time
 import weakref
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +15,13 @@ from torch import Tensor
 from ..core.base import machine
 from ..core.base.locations import Where
 from ..core.base.stop_policy import AT_FINDING
-from ..core.detect.overflows import Overflows
+from ..core.detect.harm import Observation
 from ..core.detect.symptom import Symptom
 from ..core.diagnose.facts import Fix
+from ..core.diagnose.finding import Amendment
 from ..core.record.history import Reading
 from ..core.session import Session
+from ..core.triage import BadStep, Triage
 from ..oplist.stop.models import Model, Models
 from .base import internals, measure
 from .diagnose.recorded_step import Torch1RecordedStep
@@ -40,9 +43,7 @@ class Watch:
         self.restart()
 
     def restart(self) -> None:
-        # Bad gradients under a finite loss. They do harm only if an update takes them: the script may skip it.
-        self._pending: tuple[Torch1RecordedStep, Symptom] | None = None
-        self._overflows = Overflows()
+        self._triage = Triage(self._session)
         self._scaling: tuple[Any, Tensor] | None = None
         # By id: each weight, its norm when last read, and whether it was bad when first read.
         self._weights: dict[int, tuple[weakref.ref[Tensor], float, bool]] = {}
@@ -53,7 +54,6 @@ class Watch:
         self._model: Model | None = None
         # The last backward pass was bad, and no update has followed it yet.
         self._awaits_update = False
-        self._scale: float | None = None
         # The call that made a bad loss, which the script has looked at and so far left alone.
         self._inspected: int | None = None
         self._state: weakref.ref[State] | None = None
@@ -72,13 +72,13 @@ class Watch:
             return
         if self._inspected is not None:
             self._inspected = None
-            session.update_skipped(self._model)
+            self._triage.update_skipped(self._model)
         if math.isfinite(loss := value.item()):
             return
         self._inspected = call.order
         if session.finding is None:
-            bad_step = self._bad_step(Step([value], [None]), "forward", f"the loss was {loss}", call.where, loss)
-            self._report(*bad_step, step=session.steps)
+            bad_step = self._bad_step(Step([value], [None]), call.where, "forward", f"the loss was {loss}")
+            self._triage.report(bad_step, step=session.steps, loss=loss)
 
     def before_backward(self) -> None:
         """Bad gradients that are still there belong to an update that is being accumulated."""
@@ -87,8 +87,7 @@ class Watch:
             weights = list(self._model.weights.values())
             if measure.are_finite([*_gradients_of(weights), *weights]):
                 self._awaits_update, self._updated_by_hand = False, []
-                self._overflows.skipped()
-                self._session.update_skipped(self._model)
+                self._triage.update_skipped(self._model)
 
     def _learn_loss_places(self, step: Step) -> None:
         """The loss may have been divided, for accumulation, after the script looked at it."""
@@ -123,43 +122,23 @@ class Watch:
         self._weights = {key: kept for key, kept in self._weights.items() if kept[0]() is not None}
         weight_norm = math.hypot(*(norm for _, norm, _ in self._weights.values() if math.isfinite(norm)))
         session.add_step(Reading(number, loss, gradient_norm, weight_norm, self._learning_rate()))
-        self._awaits_update, self._scale = not math.isfinite(gradient_norm), scale if scaler else None
+        self._awaits_update = not math.isfinite(gradient_norm)
         if self._awaits_update and self._updated_by_hand and not scaler:
             self._keep(is_last_chance=False)
         elif not self._awaits_update and session.stopping.weights_finite and session.stopping.rescue.is_snapshot_due:
             session.stopping.rescue.snapshot(self._read_state, session.updates)
 
-        if not math.isfinite(loss or 0):
-            bad_step = self._bad_step(step, "forward", f"the loss was {loss}", where, loss)
-            self._report(*bad_step, can_recover=math.isfinite(gradient_norm))
-        elif not math.isfinite(gradient_norm):
-            bad_step = self._bad_step(step, "backward", "a gradient was not finite", where, loss)
-            self._bad_gradients(*bad_step, scale if scaler else None, raised)
-        else:
-            self._gradients_sound()
+        is_scaled, triage = bool(scaler) and not raised, self._triage
+        seen = Observation(loss, gradient_norm, scale if is_scaled else None, can_wait=not raised, can_retest=is_scaled)
+        if triage.after_backward(seen, partial(self._bad_step, step, where)):
+            triage.gradients_discarded()
             self._learn_loss_places(step)
-        if not keeps_graph and not (self._pending and self._pending[0].step is step):
+        if triage.pending is not None and triage.pending.symptom.step == number:
+            step.weights_then = {id(weight): weight.detach().clone() for weight in self._updated_by_hand}
+        elif not keeps_graph:
             for call in step.calls:
                 call.forget()
         session.end_step()
-
-    def _bad_gradients(self, recorded: Torch1RecordedStep, symptom: Symptom, scale: float | None, raised: bool) -> None:
-        if raised:
-            self._report(recorded, symptom)
-        elif not self._session.stopping.weights_finite:
-            self._session.count_bad_step(symptom.step)
-        elif self._overflows.is_suspicious(scale) and self._is_more_than_overflow(recorded, scale):
-            self._report(recorded, symptom)
-        elif scale is not None:
-            self._session.skipped_steps += 1
-        elif self._pending is None:
-            recorded.step.weights_then = {id(weight): weight.detach().clone() for weight in self._updated_by_hand}
-            self._pending = recorded, symptom
-
-    def _is_more_than_overflow(self, recorded: Torch1RecordedStep, scale: float | None) -> bool:
-        """A replay has no GradScaler's scale, so it fails only where no scale would help."""
-        is_worth_replay = scale is not None and self._session.experiments_allowed and self._session.wants_diagnosis
-        return self._overflows.is_hopeless(scale) or (is_worth_replay and recorded.fails_again())
 
     def _follow(self, step: Step, weights: list[Tensor]) -> None:
         if weights:
@@ -178,8 +157,7 @@ class Watch:
 
     def _updated(self, weights: list[Tensor]) -> None:
         self._awaits_update, self._inspected = False, None
-        self._overflows.updated(self._scale)
-        self._session.stopping.updated(self._model_of(weights), self._were_finite(weights))
+        self._triage.update_made(self._model_of(weights), self._were_finite(weights))
 
     def _model_of(self, weights: list[Tensor]) -> Model | None:
         owners = (model for model in self._models.current if weights and id(weights[0]) in model.weights)
@@ -189,20 +167,14 @@ class Watch:
         """When they were last weighed."""
         return all(math.isfinite(self._weights[id(weight)][1]) for weight in weights if id(weight) in self._weights)
 
-    def _gradients_sound(self) -> None:
-        if self._pending is not None:
-            self._session.note_discarded(self._pending[1].step)
-            self._pending = None
-
     def before_update(self, optimizer: Any) -> None:
-        if self._awaits_update and not measure.are_finite(_gradients_of(_weights_of(optimizer))):
-            self._keep()
-        if self._pending is None:
+        if not self._awaits_update and self._triage.pending is None:
             return
         if not measure.are_finite(_gradients_of(_weights_of(optimizer))):
-            self._report(*self._pending, is_fatal=True)
-        elif measure.are_finite(_gradients_of(self._pending[0].step.leaves)):  # else they are another optimizer's
-            self._gradients_sound()
+            self._keep()
+            self._triage.update_takes_bad_gradients()
+        elif all(measure.are_finite(_gradients_of(_weights_of(each))) for each in self.optimizers):
+            self._triage.gradients_discarded()
 
     def after_update(self, optimizer: Any) -> None:
         self._tape.last_update = internals.where_called()
@@ -216,16 +188,18 @@ class Watch:
 
     def finish(self) -> None:
         self.check_weights_updated_by_hand()
-        if self._pending is not None:
-            self._session.note_unused(self._pending[1].step)
+        self._triage.finish()
 
     def _check(self, weights: list[Tensor]) -> None:
         if not self._weigh(weights):
             return
         try:
-            if self._session.finding is None or (self._pending is not None and self._session.wants_fatal_diagnosis):
-                what, where = "an update left a weight that is not finite", self._tape.last_update
-                self._report(*(self._pending or self._bad_step(Step([], []), "update", what, where)), weights_hit=True)
+            self._triage.update_takes_bad_gradients(weights_hit=True)
+            if self._session.finding is None:
+                what = "an update left a weight that is not finite"
+                self._triage.report(
+                    self._bad_step(Step([], []), self._tape.last_update, "update", what), weights_hit=True
+                )
         finally:  # a stop may have put them back
             self._session.stopping.measured(self._model_of(weights), measure.are_finite(weights))
 
@@ -242,21 +216,19 @@ class Watch:
             self._weights[id(weight)] = weakref.ref(weight), norm, from_start
         return is_corrupted
 
-    def _bad_step(
-        self, step: Step, phase: str, what: str, where: Where, loss: float | None = None
-    ) -> tuple[Torch1RecordedStep, Symptom]:
-        session = self._session
+    def _bad_step(self, step: Step, where: Where, phase: str, what: str) -> BadStep:
+        session, update_site = self._session, self._tape.last_update.site
         recorded = Torch1RecordedStep(
             self._tape.dispatcher, step, {key: kept[2] for key, kept in self._weights.items()}
         )
-        number, update_site = session.steps - 1, self._tape.last_update.site
-        return recorded, Symptom(number, session.updates, phase, what, where.site, False, loss, update_site=update_site)
+        symptom = Symptom(session.steps - 1, session.updates, phase, what, where.site, False, update_site=update_site)
+        return BadStep(recorded, symptom, partial(self._prepare, recorded, phase), recorded.fails_again)
 
-    def _report(self, recorded: Torch1RecordedStep, symptom: Symptom, is_fatal: bool = False, **details: Any) -> None:
-        session, self._pending = self._session, None
+    def _prepare(self, recorded: Torch1RecordedStep, phase: str) -> Amendment:
+        session = self._session
         distributed = torch.distributed
         rank = distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
-        may_be_innocent = rank is not None and symptom.phase == "backward" and session.finding is None
+        may_be_innocent = rank is not None and phase == "backward" and session.finding is None
         stops_here = session.settings.stop == AT_FINDING
         if may_be_innocent and stops_here and session.experiments_allowed and not recorded.fails_again():
             time.sleep(_SECONDS_LEFT_TO_FAULTY_RANK)  # a launcher ends every rank when one exits
@@ -266,11 +238,7 @@ class Watch:
             if recorded.origin is not None:
                 finding["rank"] = rank
 
-        if is_fatal and session.wants_fatal_diagnosis:
-            session.count_bad_step(symptom.step)
-            session.diagnose_fatal(recorded, replace(symptom, **details), amend)
-        else:
-            session.diagnose(recorded, replace(symptom, **details), amend)
+        return amend
 
     def _learning_rate(self) -> float | None:
         rates = [group.get("lr") for optimizer in self.optimizers for group in optimizer.param_groups]

@@ -78,7 +78,7 @@ class Watch:
 
     def finish(self) -> None:
         self.updates.check()
-        self.monitor.finish()
+        self.monitor.triage.finish()
         self.models.measure()
 
     @property

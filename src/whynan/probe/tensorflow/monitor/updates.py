@@ -108,4 +108,6 @@ class Updates:
         is_sound, has_moved = math.isfinite(self.weight_norm), self._model.has_moved(self.weight_norm)
         self._monitor.after_unrecorded_update(is_sound, lambda: self.where.site, has_moved)
         # Weight decay writes every weight once before the gradients are applied.
-        self._needs_second_look = is_sound and (self._monitor.pending or self._monitor.session.finding) is not None
+        self._needs_second_look = (
+            is_sound and (self._monitor.triage.pending or self._monitor.session.finding) is not None
+        )

@@ -1,4 +1,4 @@
-"""Check each loss and each backward pass, and decide when a NaN or Inf is harmful."""
+"""Follow each loss and each backward pass, and hand what they show to the core."""
 
 from __future__ import annotations
 
@@ -6,16 +6,21 @@ import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Callable, Optional, Tuple
+from functools import partial
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
+from ...core.detect.harm import BAD_GRADIENT, Observation
 from ...core.record.history import Reading
 from ...core.session import STEPS_MARKED, Session
 from ...core.trace.origin import ALLOCATIONS
+from ...core.triage import BadStep
 from ..base import devices, global_state, internals, measure
 from ..base.summaries import dtype_name
+from ..detect import readings
+from ..detect.bad_gradients import BadGradients
 from ..detect.taken_gradients import TakenGradients
 from ..heal.live_step import TorchLiveStep
 from ..record.calls import Call, Link, site_key, with_ancestors
@@ -29,12 +34,8 @@ from ..stop.checkpoints import Checkpoints
 from .bad_steps import BadSteps
 from .buffers import BufferWatch
 from .cuda_graphs import GraphWatch
-from .skips import Skips
 from .spikes import SpotChecks
 from .updates import UpdateWatch
-
-# The loss, the gradient norm, this rank's own norm, the loss scale (0 for none), and whether a buffer is not finite.
-_Numbers = Tuple[Optional[float], float, Optional[float], float, bool]
 
 
 class Watch:
@@ -48,8 +49,8 @@ class Watch:
     def restart(self) -> None:
         self.bad_steps = BadSteps(self.session, self.tape, self.optimizers, self._guarded)
         self.spot_checks = SpotChecks(self.session, self.tape, self.bad_steps.make)
-        self.skips = Skips(self.bad_steps)
-        self.updates = UpdateWatch(self.bad_steps, self.spot_checks, self.skips)
+        self._triage = self.bad_steps.triage
+        self.updates = UpdateWatch(self.bad_steps, self.spot_checks)
         self.checkpoints = Checkpoints(self.session, self.bad_steps.models, self.optimizers)
         self._scales = LossScales()
         self._engine: weakref.ref[Any] | None = None
@@ -88,7 +89,9 @@ class Watch:
         scaling, self._scaling = self._scaling, None
         if not roots or not all(map(_has_values, roots)) or any(map(self._is_unwritten, seeds)):
             return None
-        self.skips.before_backward()
+        if (bad := self.bad_steps.bad_gradients) is not None and bad.are_gone:
+            self.bad_steps.settle_gradients()
+            self._triage.update_skipped(self.optimizers.key_of(bad.weight))
         differentiated = roots[0]
         if scaling is not None and scaling[1].numel() == 1 and internals.node_of(scaling[1]) is not None:
             roots, seeds = [scaling[1]], [None]
@@ -122,86 +125,75 @@ class Watch:
     def _count_skipped_loss(self, step: Step | None) -> None:
         order, self._inspected_bad = self._inspected_bad, None
         if step is None or all(call.order != order for call in step.calls):
-            self.session.update_skipped(self.optimizers.key_of(None))
+            self._triage.update_skipped(self.optimizers.key_of(None))
 
     def backward_raised(self, step: Step, error: BaseException) -> None:
         if self._taken is not None:
             self._taken.norms()
         self.session.stopping.stop_if_others_have()
         if "nan values" in str(error):  # anomaly detection
-            self.bad_steps.pending = self.bad_steps.make(
-                step.program(self.tape), "backward", "a gradient was not finite", step.where
-            )
+            self._triage.pending = self.bad_steps.make(step.program(self.tape), "backward", BAD_GRADIENT, step.where)
 
     def after_backward(self, step: Step, returned: Sequence[Any] | None, keeps_graph: bool) -> None:
-        session, number = self.session, self.session.steps
-        loss, gradient_norm, own_norm, loss_scale, has_bad_buffer = self._read(step, returned)
-        if not math.isfinite((loss or 0) + gradient_norm) and not loss_scale:
+        session, number, bad_steps = self.session, self.session.steps, self.bad_steps
+        read = self._read(step, returned)
+        is_bad = not (read.gradients_finite and math.isfinite(read.loss or 0))
+        if is_bad and not read.loss_scale:
             self.optimizers.measure_all()  # L-BFGS moves the weights between the calls of its closure
-        is_loss_bad = not math.isfinite(loss or 0)
-        if is_loss_bad and loss_scale and (inherits_an_overflow(step.calls) or (step.is_loss_scaled and loss == loss)):
-            loss, is_loss_bad, gradient_norm = None, False, math.inf
-        has_bad_gradients = not math.isfinite(gradient_norm) or (step.is_sharded and math.isnan(own_norm or 0))
         weight_norm, corrupted_weights = self.updates.weigh(step)
         if number < STEPS_MARKED:
             self._describe_run(step)
-        session.add_step(Reading(number, loss, gradient_norm, weight_norm, self.optimizers.learning_rate()), own_norm)
-
-        self.skips.scale = loss_scale or None
+        rate = self.optimizers.learning_rate()
+        session.add_step(Reading(number, read.loss, read.gradient_norm, weight_norm, rate), read.own_norm)
         self.checkpoints.step_taken()
-        self.updates.keep_state(step, gradient_norm, is_loss_bad or has_bad_gradients or has_bad_buffer)
+        self.updates.keep_state(step, read.gradient_norm, is_bad or read.has_bad_buffer)
         if corrupted_weights:
             self.updates.weights_corrupted_by_hand(corrupted_weights[0], step.where, number - 1)
-        if self._live is not None:
-            live, self._live = self._live, None
-            if not returned and not step.is_sharded and (live.is_ddp or not self._is_reduced):
-                live.loss_scale, session.live = loss_scale or None, live
-        if is_loss_bad or has_bad_gradients:
-            self._bad_step(step, number, loss, has_bad_gradients)
-        else:
-            self.skips.gradients_sound()
-            step.add_loss_sites(self.loss_sites)
-            if session.finding is None and session.experiments_allowed:
-                self.spot_checks.after_sound_step(step, number, loss, gradient_norm, self._is_reduced)
-        if has_bad_buffer:
+        live, self._live = self._live, None
+        if live is not None and not returned and not step.is_sharded and (live.is_ddp or not self._is_reduced):
+            live.loss_scale, session.live = read.loss_scale, live
+        self._judge(step, read, number)
+        if read.has_bad_buffer:
             self._buffers.examine(step, number)
-        session.live = None
-        held = (self.bad_steps.pending, self.skips.fatal_step)
-        if not keeps_graph and not any(each is not None and each.symptom.step == number for each in held):
+        if bad_steps.bad_gradients and session.has_healed(number):
+            bad_steps.bad_gradients = None
+        session.live, pending = None, self._triage.pending
+        if not keeps_graph and (pending is None or pending.symptom.step != number):
             step.forget()
         self.tape.end_step()
         session.end_step()
 
-    def _read(self, step: Step, returned: Sequence[Any] | None) -> _Numbers:
-        """All that the step needs from the device, at one synchronisation."""
+    def _read(self, step: Step, returned: Sequence[Any] | None) -> readings.Numbers:
         if step.is_sharded:
             step.find_shards()
         own = self.bad_steps.own_gradients.take() if self.bad_steps.own_gradients else None
         if self._taken is not None:
-            gradients, self._taken = self._taken.norms(), None
-            own = gradients
-        elif returned:
-            gradients = [gradient for gradient in returned if gradient is not None]
-        else:
-            gradients = [gradient for leaf in step.leaves if (gradient := leaf.grad) is not None]
-        buffers = self._buffers.to_check(step)
-        scale = step.scale
-        if scale is None and own is None and not buffers:
-            values, norms = measure.read(step.losses, gradients)
-            norm = math.hypot(*norms)
-            return sum(values) if values else None, norm, None if self._is_reduced else norm, 0.0, False
-        scalars = [*step.losses, scale] if isinstance(scale, Tensor) else step.losses
-        values, norms = measure.read(scalars, [*gradients, *buffers, *(own or ())])
-        loss_scale = 0.0 if scale is None else (values.pop() if isinstance(scale, Tensor) else float(scale)) or 1.0
-        values = [value / loss_scale for value in values] if step.is_loss_scaled else values
-        norm = measure.total(norms[: len(gradients)])
-        own_norm = None if self._is_reduced else norm
-        if own is not None:
-            own_norm = measure.total(norms[len(gradients) + len(buffers) :])
-            # The squares of a huge, finite gradient overflow. Only a replay can tell that from an infinite one.
-            own_norm = None if own_norm == math.inf and not step.is_sharded else own_norm
-        has_bad_buffer = not math.isfinite(sum(norms[len(gradients) :][: len(buffers)]))
-        return sum(values) if values else None, norm / (loss_scale or 1.0), own_norm, loss_scale, has_bad_buffer
+            own = returned = self._taken.norms()
+            self._taken = None
+        return readings.read(step, returned, own, self._buffers.to_check(step), self._is_reduced)
+
+    def _judge(self, step: Step, read: readings.Numbers, number: int) -> None:
+        session, bad_steps = self.session, self.bad_steps
+        if not read.gradients_finite:
+            bad_steps.bad_gradients = BadGradients(step.leaves, self._engine and self._engine())
+        # Healing cannot wait for the update: a gradient clip before it must see the corrected gradients.
+        can_wait = bool(self.optimizers) and session.live is None
+        norm = read.gradient_norm if read.gradients_finite else math.nan
+        seen = Observation(read.loss, norm, read.loss_scale, None, None, can_wait, True, self._is_reduced)
+        if not self._triage.after_backward(seen, partial(self._bad_step, step, number)):
+            return
+        if bad_steps.bad_gradients and not bad_steps.bad_gradients.engine:  # an engine may still hold them
+            bad_steps.settle_gradients()
+        step.add_loss_sites(self.loss_sites)
+        if session.finding is None and session.experiments_allowed:
+            self.spot_checks.after_sound_step(step, number, read.loss, norm, self._is_reduced)
+
+    def _bad_step(self, step: Step, number: int, phase: str, what: str) -> BadStep:
+        made = self.bad_steps.make(step.program(self.tape), phase, what, step.where, number)
+        if phase == "backward":
+            is_half_sum = not self._is_reduced and step.has_infinite_half_sums()
+            made.symptom = replace(made.symptom, is_reduced=self._is_reduced, is_half_sum=is_half_sum)
+        return made
 
     def _describe_run(self, step: Step) -> None:
         session = self.session
@@ -214,36 +206,6 @@ class Watch:
             ]
             narrowest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
             session.environment.update(devices.describe_stack(used), dtype=dtype_name(narrowest))
-
-    def _bad_step(self, step: Step, number: int, loss: float | None, has_bad_gradients: bool) -> None:
-        session, bad_steps, skips = self.session, self.bad_steps, self.skips
-        is_loss_bad, is_first_bad_pass = not math.isfinite(loss or 0), not skips.has_bad_gradients
-        if has_bad_gradients:
-            skips.bad_pass(step, self._engine and self._engine())
-        may_be_fatal = has_bad_gradients and is_first_bad_pass and session.wants_fatal_diagnosis
-        is_overflow = bool(skips.scale) and not is_loss_bad
-        if session.finding is not None and (is_overflow or not session.wants_diagnosis) and not may_be_fatal:
-            session.skipped_steps += is_overflow
-            if not is_overflow:
-                session.count_bad_step(number)
-            return
-        phase, what = ("forward", f"the loss was {loss}") if is_loss_bad else ("backward", "a gradient was not finite")
-        bad_step = bad_steps.make(step.program(self.tape), phase, what, step.where, number)
-        if is_loss_bad:
-            bad_step.symptom = replace(bad_step.symptom, loss=loss, can_recover=not has_bad_gradients)
-        else:
-            is_half_sum = not self._is_reduced and step.has_infinite_half_sums()
-            changes: dict[str, Any] = {"loss": loss, "is_reduced": self._is_reduced, "is_half_sum": is_half_sum}
-            bad_step.symptom = replace(bad_step.symptom, **changes)
-        if may_be_fatal:
-            skips.fatal_step = bad_step
-        # Healing cannot wait for the update: a gradient clip before it must see the corrected gradients.
-        if is_loss_bad or (not is_overflow and (not self.optimizers or session.live or session.finding)):
-            bad_steps.report(bad_step)
-            if session.has_healed(number):
-                skips.settle()
-        elif session.finding is None:
-            skips.hold(bad_step)
 
     def loss_inspected(self, value: Any) -> None:
         """A script that looks at its loss first may never call backward on a bad one."""
@@ -262,7 +224,7 @@ class Watch:
     def _bad_loss_inspected(self, link: Link, call: Call, value: Tensor) -> None:
         calls = with_ancestors([call])
         if any(each.order == self._inspected_bad for each in calls) or (
-            self.skips.scale and inherits_an_overflow(calls)
+            self._triage.policy.scale and inherits_an_overflow(calls)
         ):
             return
         if self._inspected_bad is not None:
@@ -283,7 +245,7 @@ class Watch:
         bad_step = self.bad_steps.make(
             program_for(self.tape, link), "forward", f"the loss was {number}", link.call.where
         )
-        self.bad_steps.report(bad_step, loss=number)
+        self.bad_steps.triage.report(bad_step, loss=number)
 
 
 def _has_values(root: Any) -> bool:

@@ -52,7 +52,7 @@ class BufferWatch:
         what = f"the buffer {buffer.name} was not finite"
         bad_step = self.bad_steps.make(buffer.program(self.tape), "forward", what, buffer.call.where, number)
         if buffer.is_running_statistic:
-            self.bad_steps.report(bad_step)
+            self.bad_steps.triage.report(bad_step)
             return
         name = bad_step.recorded.name_of(buffer.module, buffer.name)
         runner = self.session.examine(bad_step.recorded, bad_step.symptom)
@@ -68,4 +68,6 @@ class BufferWatch:
         slot = next((slot for slot, tensor in enumerate(tensors_in(result)) if measure.has_nan(tensor)), None)
         if slot is not None and any(id(module) in corrupted for module in call.modules.modules()):
             program = Program(with_ancestors([call]), goal=Link(call, slot))
-            self.bad_steps.report(self.bad_steps.make(program, "forward", "the model's output held NaN", call.where))
+            self.bad_steps.triage.report(
+                self.bad_steps.make(program, "forward", "the model's output held NaN", call.where)
+            )

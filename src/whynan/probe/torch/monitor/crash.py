@@ -35,7 +35,7 @@ def examine(watch: Watch) -> None:
         raise error  # as any read of the device would
     watch.report_doubted_loss()
     blames_nan = error is not None and _blames_nan(error)
-    watch.skips.finish(blames_nan)
+    watch.bad_steps.triage.finish(blames_nan)
     watch.updates.check_weights_updated_by_hand()
     if watch.session.finding is not None:
         return
@@ -47,7 +47,7 @@ def examine(watch: Watch) -> None:
             what = f"the script raised {type(error).__name__} over a value that was not finite"
             bad_step = watch.bad_steps.make(program, "forward", what, program.calls[-1].where)
             if bad_step.recorded.shows_nonfinite():
-                watch.bad_steps.report(bad_step)
+                watch.bad_steps.triage.report(bad_step)
 
 
 def _blames_nan(error: BaseException) -> bool:

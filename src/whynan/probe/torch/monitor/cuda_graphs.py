@@ -57,4 +57,4 @@ class GraphWatch:
     def _report(self, phase: str, what: str, number: int, loss: float, weights_hit: bool) -> None:
         bad_step = self._bad_steps.make(None, phase, what, internals.LOCATOR.here(), number)
         bad_step.recorded.why_no_program = _NO_EXPERIMENTS
-        self._bad_steps.report(bad_step, loss=loss, weights_hit=weights_hit)
+        self._bad_steps.triage.report(bad_step, loss=loss, weights_hit=weights_hit)

@@ -15,11 +15,11 @@ from ..record.optimizers import weights_of
 from ..record.partial_updates import follows_gradients
 from ..record.step import Step
 from ..record.tape import Tape
-from .bad_steps import BadStep
+from .bad_steps import TorchBadStep
 
 
 class SpotChecks:
-    def __init__(self, session: Session, tape: Tape, bad_step: Callable[..., BadStep]) -> None:
+    def __init__(self, session: Session, tape: Tape, bad_step: Callable[..., TorchBadStep]) -> None:
         self._session, self._tape, self._bad_step = session, tape, bad_step
         self._core = spot_checks.SpotChecks(session)
 

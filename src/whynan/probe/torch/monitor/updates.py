@@ -12,12 +12,12 @@ from ...core.base.locations import Where
 from ...core.heal.policy import SkippedUpdates
 from ..base import internals, measure
 from ..base.arguments import tensors_in
+from ..detect.bad_gradients import has_bad_gradient
 from ..record import update_program
 from ..record.optimizers import Record, weights_of
 from ..record.step import Step
 from ..stop.training_state import State
 from .bad_steps import BadSteps
-from .skips import Skips
 from .spikes import SpotChecks
 
 # What `begin_update` says of every update but an optimizer's first, and the first after it has loaded a checkpoint.
@@ -27,8 +27,8 @@ _RISKY_MOVE = 1e4
 
 
 class UpdateWatch:
-    def __init__(self, bad_steps: BadSteps, spot_checks: SpotChecks, skips: Skips) -> None:
-        self.bad_steps, self.spot_checks, self._skips = bad_steps, spot_checks, skips
+    def __init__(self, bad_steps: BadSteps, spot_checks: SpotChecks) -> None:
+        self.bad_steps, self.spot_checks, self._triage = bad_steps, spot_checks, bad_steps.triage
         self.session, self.tape, self.optimizers = bad_steps.session, bad_steps.tape, bad_steps.optimizers
         self.skipped = SkippedUpdates()
         self._unchecked_weights: list[Tensor] = []
@@ -87,8 +87,7 @@ class UpdateWatch:
         if seen_before.isdisjoint(map(id, step.leaves)):
             self._by_hand = object()
         else:
-            self._skips.updated()
-            self._stopping.updated(self._by_hand, not corrupted)
+            self._triage.update_made(self._by_hand, not corrupted)
         return norm, corrupted
 
     def check_weights_updated_by_hand(self) -> None:
@@ -107,36 +106,29 @@ class UpdateWatch:
         program = update_program.of_last_write(self.tape, weight)
         where = program.calls[0].where if program else where
         bad_step = self.bad_steps.make(program, "update", "an update left a weight that is not finite", where, step)
-        self.bad_steps.report(bad_step, weights_hit=True, approximate=True)
+        self.bad_steps.triage.report(bad_step, weights_hit=True, approximate=True)
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self.skipped:
             self.skipped.withhold(weights_of(optimizer))
         # A fused optimizer is told of overflows by the scaler, and skips them itself.
-        if not self._skips.has_bad_gradients or hasattr(optimizer, "found_inf"):
+        if self.bad_steps.bad_gradients is None or hasattr(optimizer, "found_inf"):
             return
-        pending, fatal = self.bad_steps.pending, self._skips.fatal_step
-        gradients = [weight.grad for weight in weights_of(optimizer) if weight.grad is not None]
-        is_taking = not all(map(measure.is_finite, gradients))
-        if is_taking:
+        own, pending = weights_of(optimizer), self._triage.pending
+        if any(map(has_bad_gradient, own)):
             self._keep(is_last_chance=True)
+            self._triage.update_takes_bad_gradients()
         # What is bad in a sharded gradient may all have landed on other ranks.
-        if pending is not None and (is_taking or self.bad_steps.is_asked_to_join(wait=pending.symptom.is_reduced)):
-            self.bad_steps.report(pending)
-        elif is_taking and fatal is not None:
-            self._skips.fatal_step = None
-            self.bad_steps.report_fatal(fatal)
-        # Those of another optimizer may be bad too, or instead.
-        others = {id(weight): weight for weight in self.optimizers.weights()}
-        for weight in weights_of(optimizer):
-            others.pop(id(weight), None)
-        if all(weight.grad is None or measure.is_finite(weight.grad) for weight in others.values()):
-            self._skips.settle()
+        elif pending is not None and self._triage.is_asked_to_join(wait=pending.symptom.is_reduced):
+            self._triage.report(pending)
+        own_ids = set(map(id, own))
+        if not any(has_bad_gradient(weight) for weight in self.optimizers.weights() if id(weight) not in own_ids):
+            self.bad_steps.settle_gradients()
 
     @property
     def is_idle(self) -> bool:
         """Then `before_update` has nothing to do."""
-        return not (self._skips.has_bad_gradients or self.session.healer)
+        return not (self.bad_steps.bad_gradients or self.session.healer)
 
     def begin_update(self, optimizer: Optimizer, record: Record, has_closure: bool) -> tuple[bool, bool]:
         """Whether the optimizer has state from before, and whether that is bad: a checkpoint may have brought it."""
@@ -158,10 +150,9 @@ class UpdateWatch:
         record = optimizers.record_of(optimizer)
         assert record is not None
         record.is_corrupted = bool(bad and session.steps)
-        if bad or not (self._skips.has_bad_gradients and hasattr(optimizer, "found_inf")):
+        if bad or not (self.bad_steps.bad_gradients and hasattr(optimizer, "found_inf")):
             optimizers.note_update(record)
-            self._skips.updated()
-            self._stopping.updated(record.key, not record.is_corrupted)
+            self._triage.update_made(record.key, not record.is_corrupted)
         if (bad or optimizers.weight_norm >= 2 * before) and session.finding is None:
             # With no step seen, the gradient may be from `torch.func`, or zeros that only set up the optimizer's state.
             if bad and (session.steps or (bad[0].grad is not None and not measure.is_finite(bad[0].grad))):
@@ -191,4 +182,4 @@ class UpdateWatch:
             what = "a gradient was not finite when the update took it"
         step = self.session.steps - 1 if self.session.steps else self.session.updates
         bad_step = self.bad_steps.make(program, "update", what, where, step)
-        self.bad_steps.report(bad_step, weights_hit=True, approximate=had_state, is_reduced=is_reduced)
+        self.bad_steps.triage.report(bad_step, weights_hit=True, approximate=had_state, is_reduced=is_reduced)

@@ -1,0 +1,53 @@
+"""All that a backward pass needs from the device, at one synchronisation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..base import measure
+from ..record.loss_scales import inherits_an_overflow
+from ..record.step import Step
+
+
+class Numbers(NamedTuple):
+    """The loss and the gradient norm are without the loss scale."""
+
+    loss: float | None
+    gradient_norm: float
+    # This rank's, before any reduction.
+    own_norm: float | None
+    loss_scale: float | None
+    gradients_finite: bool
+    has_bad_buffer: bool
+
+
+def read(
+    step: Step,
+    returned: Sequence[Tensor | None] | None,
+    own: list[Tensor] | None,
+    buffers: list[Tensor],
+    is_reduced: bool,
+) -> Numbers:
+    """`returned` holds the gradients where `.grad` does not."""
+    gradients = [each for each in returned or [leaf.grad for leaf in step.leaves] if each is not None]
+    scalars = [*step.losses, step.scale] if isinstance(step.scale, Tensor) else step.losses
+    values, norms = measure.read(scalars, [*gradients, *buffers, *(own or ())])
+    scale = None if step.scale is None else (values.pop() if isinstance(step.scale, Tensor) else step.scale) or 1.0
+    loss = sum(values) / (scale if scale and step.is_loss_scaled else 1) if values else None
+    norm, others = measure.total(norms[: len(gradients)]), norms[len(gradients) :]
+    own_norm = None if is_reduced else norm
+    if own is not None:
+        own_norm = measure.total(others[len(buffers) :])
+        # The squares of a huge, finite gradient overflow. Only a replay can tell that from an infinite one.
+        own_norm = None if own_norm == math.inf and not step.is_sharded else own_norm
+    is_bad_loss = scale is not None and not math.isfinite(loss or 0)
+    if is_bad_loss and (inherits_an_overflow(step.calls) or (step.is_loss_scaled and math.isinf(loss or 0))):
+        loss, norm = None, math.inf
+    are_finite = math.isfinite(norm) and not (step.is_sharded and math.isnan(own_norm or 0))
+    return Numbers(
+        loss, norm / (scale or 1), own_norm, scale, are_finite, not math.isfinite(sum(others[: len(buffers)]))
+    )
