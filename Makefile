@@ -3,13 +3,16 @@ BIN := .venv/bin
 # One at a time: they share a package cache.
 CONDA_CREATE = flock Makefile micromamba create -q -y -p $(abspath $(@D)) -c conda-forge
 
-.PHONY: demo test test-old lint environments
+.PHONY: demo test test-unit test-old lint environments
 
 demo: .venv/.demo
 	$(BIN)/whynan demo
 
 test: .venv/.dev .venv-tf/.ready .venv-jax/.ready
 	$(BIN)/python -m pytest -n auto -m "not old"
+
+test-unit: .venv/.dev
+	$(BIN)/python -m pytest tests/unit
 
 test-old: .venv/.dev .venv-torch2.0/.ready .venv-torch1.9/.ready .venv-3.7/.ready .venv-tf23/.ready .venv-mge/.ready
 	$(BIN)/python -m pytest -n auto -m old

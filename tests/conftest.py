@@ -6,7 +6,7 @@ import sys
 import tempfile
 
 import pytest
-from harness import ENVIRONMENT, TESTS, Job
+from harness import ENVIRONMENT, SUPPORT, Job
 from tf_job import tf_job  # noqa: F401
 
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
@@ -20,7 +20,7 @@ def warm_python():
         @functools.cache
         def command(python=sys.executable, modules=("torch._dynamo",)):  # an optimizer imports the compiler
             address = f"{cleanup.enter_context(tempfile.TemporaryDirectory())}/socket"
-            script = [python, str(TESTS / "warm.py")]
+            script = [python, str(SUPPORT / "warm.py")]
             server = subprocess.Popen([*script, "serve", address, *modules], env=ENVIRONMENT, stdout=subprocess.PIPE)
             cleanup.enter_context(server)
             cleanup.callback(server.kill)
@@ -32,7 +32,7 @@ def warm_python():
 
 @pytest.fixture(autouse=True)
 def warm_host(request, warm_python, monkeypatch):
-    is_about_launching = request.module.__name__ in (
+    is_about_launching = request.path.stem in (
         "test_launch",
         "test_fallback",
         "test_install",
@@ -40,8 +40,8 @@ def warm_host(request, warm_python, monkeypatch):
         "test_env",
     )
     if warm_python is not None and not is_about_launching:
-        modules = ("whynan.cli", "whynan.launch.watched", "whynan.render.html", "whynan.stack.audit")
-        command = staticmethod(lambda: [*warm_python(sys.executable, modules), str(TESTS / "host.py")])
+        modules = ("whynan.cli", "whynan.run.watch", "whynan.render.html", "whynan.stack.audit")
+        command = staticmethod(lambda: [*warm_python(sys.executable, modules), str(SUPPORT / "host.py")])
         monkeypatch.setattr(Job, "warm_host", command)
 
 

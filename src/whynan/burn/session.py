@@ -16,7 +16,7 @@ from whynan.probe.core.burn.verdict import judge, label_of
 
 # As the command does, it keeps a training's PYTHONPATH away from its imports.
 _OPENCL_WORKER = (
-    "import runpy, whynan.isolation; whynan.isolation.isolate(); "
+    "import runpy, whynan.base.isolation as own; own.isolate(); "
     "runpy.run_module('whynan.burn.opencl', run_name='__main__')"
 )
 _INSTALL_OPENCL = "pip install 'whynan[opencl]'"

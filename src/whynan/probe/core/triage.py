@@ -46,7 +46,7 @@ class Triage:
             step, is_hit = record(decision.phase, decision.what), seen.weights_finite is False
             recovers = decision.what.startswith("the loss") and seen.gradient_norm is not None and seen.gradients_finite
             changes: dict[str, Any] = {"weights_hit": is_hit, "can_recover": recovers and not is_hit}
-            return replace(step, symptom=replace(step.symptom, loss=seen.loss, **changes))
+            return replace(step, symptom=replace(step.symptom, loss=seen.loss, loss_scale=seen.loss_scale, **changes))
 
         if session.finding is not None:
             self._after_finding(seen, decision, recorded)

@@ -26,3 +26,4 @@ class Symptom:
     is_reduced: bool = False
     # Each bad gradient is a float16 sum over several passes, and holds Inf but no NaN.
     is_half_sum: bool = False
+    loss_scale: float | None = None

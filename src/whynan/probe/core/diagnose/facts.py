@@ -107,7 +107,8 @@ class Facts:
 
     @property
     def is_overflow_of_a_sum(self) -> bool:
-        return self.symptom.is_half_sum and self.growth.gradients.now >= LARGEST["float16"] / 10
+        held = self.growth.gradients.now * (self.symptom.loss_scale or 1)
+        return self.symptom.is_half_sum and held >= LARGEST["float16"] / 10
 
     @property
     def is_spread_of_a_lone_sample(self) -> bool:

@@ -36,7 +36,7 @@ def accumulated_gradients(facts: Facts) -> Verdict | None:
         return None
     summary = (
         "The pass alone is finite. It was added to the float16 gradients of earlier passes, whose norm was already "
-        f"{facts.growth.gradients.now:.3g}, and the sum held Inf. That sum could not be repeated."
+        f"{facts.growth.gradients.now * (facts.symptom.loss_scale or 1):.3g}, and the sum held Inf. That sum could not be repeated."
     )
     return Verdict("precision", POSSIBLE, summary)
 

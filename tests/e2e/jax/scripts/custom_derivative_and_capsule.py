@@ -1,0 +1,16 @@
+import jax
+import jax.numpy as jnp
+from toy_jax import mlp, train
+
+
+@jax.custom_vjp
+def soft(x):
+    return x
+
+
+def backward(x, g):
+    return (g * jnp.log(x),)
+
+
+soft.defvjp(lambda x: (x, x), backward)
+train(lambda p, x, y: soft(mlp(p, x)).mean())  # guilty
