@@ -24,11 +24,11 @@ def start(settings: Settings | None = None, patcher: Patcher | None = None) -> N
 
 
 def _attach(framework: str, settings: Settings | None, patcher: Patcher | None) -> None:
-    from .adapters import adapter_for
-    from .core.base.settings import Settings
-    from .core.session import Session
-
     try:
+        from .adapters import adapter_for
+        from .core.base.settings import Settings
+        from .core.session import Session
+
         version = str(getattr(sys.modules[framework], "__version__", ""))
         session = Session(settings or Settings.from_environment(), framework, version, patcher)
     except Exception as error:

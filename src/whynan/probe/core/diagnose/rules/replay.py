@@ -34,9 +34,10 @@ def not_replayed(facts: Facts) -> Verdict | None:
 def accumulated_gradients(facts: Facts) -> Verdict | None:
     if not (_has_no_origin(facts) and facts.outcome(REPLAY) == FINITE and facts.is_overflow_of_a_sum):
         return None
+    norm = facts.growth.gradients.now * (facts.symptom.loss_scale or 1)
     summary = (
         "The pass alone is finite. It was added to the float16 gradients of earlier passes, whose norm was already "
-        f"{facts.growth.gradients.now * (facts.symptom.loss_scale or 1):.3g}, and the sum held Inf. That sum could not be repeated."
+        f"{norm:.3g}, and the sum held Inf. That sum could not be repeated."
     )
     return Verdict("precision", POSSIBLE, summary)
 
