@@ -7,7 +7,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from whynan.base.schema import Json
+from whynan.base.schema import Report, finding_of
 from whynan.probe import startup
 from whynan.probe.core.base.patcher import Halt, Patcher
 from whynan.probe.core.base.settings import DEFAULT_BUDGET_SECONDS, Settings
@@ -20,9 +20,9 @@ from whynan.report.run_folder import RunFolder
 class NonFiniteError(Exception):
     """`finding` and `report` are as in report.json."""
 
-    def __init__(self, report: Json) -> None:
+    def __init__(self, report: Report) -> None:
         super().__init__(report)
-        self.report, self.finding = report, report["finding"]
+        self.report, self.finding = report, finding_of(report)
 
     def __str__(self) -> str:
         finding = self.finding
@@ -42,7 +42,7 @@ class watch:
     _is_open = False
 
     def __init__(self, out: str | os.PathLike[str] = "whynan-out", budget: float = DEFAULT_BUDGET_SECONDS) -> None:
-        self.report: Json | None = None
+        self.report: Report | None = None
         self._out, self._budget = Path(out), budget
         self._visit: tuple[RunFolder, Patcher] | None = None
 
@@ -69,7 +69,7 @@ class watch:
             raise NonFiniteError(report) from (None if is_halted else error)
 
 
-def _show(report: Json, folder: RunFolder) -> None:
+def _show(report: Report, folder: RunFolder) -> None:
     ipython = sys.modules.get("IPython")
     if report["finding"] and hasattr(ipython and ipython.get_ipython(), "kernel"):
         from whynan.render import html, pages

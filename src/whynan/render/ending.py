@@ -2,18 +2,18 @@
 
 from rich.text import Text
 
-from whynan.base.schema import Json
+from whynan.base.schema import Report, finding_of
 from whynan.render.console import count, plain
 
 
-def death(report: Json) -> str:
+def death(report: Report) -> str:
     state = "its updates are all being skipped" if report["weights_finite"] else "its weights are no longer finite"
     return " ".join([f"the run is dead: {state}.", *_rescued(report)])
 
 
-def outcome(report: Json) -> list[str]:
+def outcome(report: Report) -> list[str]:
     """Reports of earlier releases lack the fields that are read with `get`."""
-    step, steps = report["finding"]["step"], count(report["steps_watched"], "step")
+    step, steps = finding_of(report)["step"], count(report["steps_watched"], "step")
     if report.get("stopped_because"):
         sentences = [f"stopped the run after {steps}: {report['stopped_because']}."]
     elif report["stopped"] or report["activity"]:
@@ -27,7 +27,7 @@ def outcome(report: Json) -> list[str]:
             sentences.append("Its last updates were all skipped.")
     if report["heal"] and report["heal"]["refusal"]:
         sentences.append(f"It was not healed: {report['heal']['refusal']}.")
-    if report["stopped"] and report["bad_step_count"] == 1 and report["finding"]["cause"] in ("unknown", "hardware"):
+    if report["stopped"] and report["bad_step_count"] == 1 and finding_of(report)["cause"] in ("unknown", "hardware"):
         sentences.append("In a run that goes on, whynan compares several bad steps.")
     sentences += [
         note for note in report["notes"] if note.startswith(("No rescue file", "Earlier, ", "The unfinished"))
@@ -37,14 +37,14 @@ def outcome(report: Json) -> list[str]:
     return sentences + _rescued(report)
 
 
-def _rescued(report: Json) -> list[str]:
+def _rescued(report: Report) -> list[str]:
     rescue = report.get("rescue")
     if not rescue:
         return []
     return [f"The last finite weights, from after {count(rescue['updates'], 'update')}, are in the rescue file."]
 
 
-def load_lines(report: Json) -> list[Text]:
+def load_lines(report: Report) -> list[Text]:
     rescue = report.get("rescue")
     if not rescue:
         return []

@@ -4,15 +4,16 @@ import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from rich.console import RenderableType
 
 from whynan.base.errors import UsageError
-from whynan.base.schema import Json
+from whynan.base.schema import Json, Saved
 from whynan.render import burn_test, console, log_diagnosis, markdown, pages, run_comparison, terminal
 from whynan.report.run_folder import PAGE_NAME
 
-_FOR_TERMINAL: dict[str, Callable[[Json], RenderableType]] = {
+_FOR_TERMINAL: dict[str, Callable[[Any], RenderableType]] = {
     pages.COMPARE: run_comparison.comparison,
     pages.LOG: log_diagnosis.diagnosis,
     pages.BURN: burn_test.outcome,
@@ -29,7 +30,7 @@ def write(saved: Json, style: str, folder: Path) -> None:
         sys.stdout.buffer.write(text.encode())
 
 
-def draw_page(saved: Json) -> str:
+def draw_page(saved: Saved) -> str:
     from whynan.render import html  # its libraries take a moment to load
 
     return html.document(pages.page_of(saved))

@@ -1,6 +1,6 @@
 """What healing did, in sentences."""
 
-from whynan.base.schema import Json
+from whynan.base.schema import Json, Report
 from whynan.render.console import count
 
 
@@ -13,7 +13,7 @@ def tally(action: Json) -> str:
     return f"{action['summary']} (at step{'s' * (action['count'] > 1)} {steps})"
 
 
-def closing(report: Json) -> list[str]:
+def closing(report: Report) -> list[str]:
     heal = report["heal"]
     check = heal["check"]
     steps = count(report["steps_watched"], "step")

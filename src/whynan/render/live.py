@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich.status import Status
 
-from whynan.base.schema import Json
+from whynan.base.schema import Report, finding_of
 from whynan.render import ending, heal_summary, terminal
 from whynan.render.console import console, plain, say, show
 
@@ -26,15 +26,16 @@ class LiveView:
     def __exit__(self, *error: object) -> None:
         self._stop_spinner()
 
-    def update(self, report: Json) -> None:
+    def update(self, report: Report) -> None:
         self._show_failure(report)
         self._announce_actions(report)
         self._announce_death(report)
-        activity, finding = report["activity"], report["finding"]
+        activity = report["activity"]
         if not activity or activity == self._activity or self.has_shown(report) or report["hearsay"]:
             return
         if self._activity is None:
             self._leave_progress_bar()
+            finding = finding_of(report)
             where = f"at step {finding['step']}" + f" on rank {finding['rank']}" * (finding["rank"] is not None)
             say(f"{where}, {finding['symptom']}. Experimenting for up to {self._budget_seconds:g} s.")
         self._activity = activity
@@ -44,7 +45,7 @@ class LiveView:
         else:
             say(f"{activity}...")
 
-    def _announce_actions(self, report: Json) -> None:
+    def _announce_actions(self, report: Report) -> None:
         actions = report["heal"]["actions"] if report["heal"] else []
         for announcement in map(heal_summary.announcement, actions):
             if announcement not in self._announced:
@@ -53,22 +54,22 @@ class LiveView:
                 self._announced.add(announcement)
                 say(announcement)
 
-    def _announce_death(self, report: Json) -> None:
+    def _announce_death(self, report: Report) -> None:
         if report["dead"] and not (self._has_told_death or report["stopped"]) and self.has_shown(report):
             self._has_told_death = True
             say(ending.death(report))
 
-    def has_shown(self, report: Json) -> bool:
-        return report["finding"] is not None and report["finding"]["step"] in self._shown_steps
+    def has_shown(self, report: Report) -> bool:
+        return report["finding"] is not None and finding_of(report)["step"] in self._shown_steps
 
-    def show_finding(self, report: Json) -> None:
+    def show_finding(self, report: Report) -> None:
         self._stop_spinner()
         self._activity = None
-        self._shown_steps.add(report["finding"]["step"])
+        self._shown_steps.add(finding_of(report)["step"])
         if not report["hearsay"]:
             show(terminal.finding_in_full(report))
 
-    def finish(self, report: Json, save: Callable[[], Path | OSError]) -> None:
+    def finish(self, report: Report, save: Callable[[], Path | OSError]) -> None:
         """The verdict comes first, as drawing the page takes a moment."""
         self._show_failure(report)
         self._announce_actions(report)
@@ -78,7 +79,7 @@ class LiveView:
         for line in ending.load_lines(report):
             console().print(line, soft_wrap=True)
 
-    def _show_failure(self, report: Json) -> None:
+    def _show_failure(self, report: Report) -> None:
         if report["probe_failure"] and not self._has_shown_failure:
             self._has_shown_failure = True
             say(terminal.probe_failure(report))

@@ -3,11 +3,13 @@
 import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 from rich.text import Text
 
 from whynan import __version__
-from whynan.base.schema import Json
+from whynan.base.schema import Json, Report, Saved
+from whynan.probe.core.base.formats import Finding
 from whynan.render import burn_test, log_diagnosis, rows, run_comparison, stack, terminal
 from whynan.render.console import plain
 
@@ -40,18 +42,18 @@ class Page:
     closing: str = ""
 
 
-def page_of(saved: Json) -> Page:
-    build = {COMPARE: _of_comparison, LOG: _of_log, BURN: _of_burn}.get(saved.get("kind", ""), _of_run)
-    return build(saved)
+def page_of(saved: Saved) -> Page:
+    build = {COMPARE: _of_comparison, LOG: _of_log, BURN: _of_burn}.get(saved.get("kind", ""))
+    return build(dict(saved)) if build else _of_run(cast(Report, saved))
 
 
-def is_fault(saved: Json) -> bool:
+def is_fault(saved: Saved) -> bool:
     if saved.get("kind") == COMPARE:
         return saved["parted_at"] is not None or not all(run["finite"] for run in saved["runs"])
     return saved["status"] in ("nonfinite", "warning", "failed")
 
 
-def _of_run(report: Json) -> Page:
+def _of_run(report: Report) -> Page:
     finding, closing = report["finding"], terminal.closing_line(report, None)
     page = _of_log(report["log"]) if report["log"] else Page(report["status"], "", is_fault(report))
     page.closing = closing[:1].upper() + closing[1:]
@@ -65,7 +67,7 @@ def _of_run(report: Json) -> Page:
     return page
 
 
-def _add_finding(page: Page, report: Json, finding: Json) -> None:
+def _add_finding(page: Page, report: Report, finding: Finding) -> None:
     page.headline = rows.headline(finding) + ", healed" * (report["status"] == "healed")
     page.summary, page.cause, page.line = finding["summary"], finding["cause"], finding["line"]
     if finding["file"]:
@@ -75,7 +77,8 @@ def _add_finding(page: Page, report: Json, finding: Json) -> None:
     page.fixes = list(rows.fixes(finding))
     page.facts = list(rows.facts({**finding, "operands": [], "file": finding["surfaced"] and finding["file"]}))
     page.magnitudes, page.bad_values = finding.get("magnitudes", []), finding.get("bad_values")
-    stations = [{**finding, **(finding["surfaced"] or {})}, *finding["path"]] if finding["path"] else []
+    surfaced: Saved = finding["surfaced"] or {}
+    stations = [{**finding, **surfaced}, *finding["path"]] if finding["path"] else []
     page.path = [_station(each) for each in stations if each["op"]]
     page.sections = _filled(
         {
@@ -91,7 +94,7 @@ def _add_finding(page: Page, report: Json, finding: Json) -> None:
     page.hosts = set(filter(None, (finding["host"], *(row["host"] for row in report["ranks"]))))
 
 
-def _shapes(finding: Json) -> list[str]:
+def _shapes(finding: Finding) -> list[str]:
     return [operand.partition("]:")[0] + "]" for operand in finding["operands"] if "]:" in operand]
 
 
@@ -100,7 +103,7 @@ def _station(station: Json) -> str:
     return str(station["op"]) + " (derivative)" * bool(station["phase"] == "backward") + f" in {where}" * bool(where)
 
 
-def _environment(saved: Json) -> Rows:
+def _environment(saved: Saved) -> Rows:
     environment = saved["environment"] or {}
     cards = {card["device"]: card["name"] for card in environment.get("devices", ())}
     named = {**environment.get("software", {}), **cards, "dtype": environment.get("dtype")}

@@ -4,10 +4,12 @@ import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rich.text import Text
 
-from whynan.base.schema import Json
+from whynan.base.schema import Json, Report, Saved, finding_of
+from whynan.probe.core.base.formats import Finding
 from whynan.render import heal_summary
 from whynan.render.console import count, plain
 
@@ -19,23 +21,23 @@ _MOST_SAMPLES = 12
 _MOST_RANKS = 8
 
 
-def headline(finding: Json) -> str:
+def headline(finding: Finding) -> str:
     return "cause: unknown" if finding["cause"] == "unknown" else f"cause: {finding['cause']} ({finding['confidence']})"
 
 
-def experiments(report: Json) -> Iterator[tuple[Text, ...]]:
-    for done in report["finding"]["experiments"]:
+def experiments(report: Report) -> Iterator[tuple[Text, ...]]:
+    for done in finding_of(report)["experiments"]:
         yield plain(done["name"]), Text(*_OUTCOMES[done["outcome"]]), plain(done["detail"])
     if report["activity"]:
         yield Text("the rest"), Text(*_OUTCOMES["not_run"]), plain(f"it ended while {report['activity']}")
 
 
-def facts(finding: Json) -> Iterator[tuple[Text, ...]]:
+def facts(finding: Finding) -> Iterator[tuple[Text, ...]]:
     step = f"{finding['step']}, {finding['phase']}"
     if finding["updates"] != finding["step"]:
         step += f" (after {count(finding['updates'], 'update')})"
     op = finding["op"] and finding["op"] + (f" on {finding['device']}" if finding["device"] else "")
-    lines_by_label = {
+    lines_by_label: dict[str, list[Any]] = {
         "step": [f"{step}: {finding['symptom']}"],
         "replica" if finding["replica"] is not None and not finding["host"] else "rank": [whose(finding)],
         "update": _place(finding if finding["surfaced"] else {}),
@@ -57,31 +59,31 @@ def facts(finding: Json) -> Iterator[tuple[Text, ...]]:
             yield Text("" if number else label, "dim"), plain(line, "cyan" if is_code else "")
 
 
-def whose(finding: Json) -> str | None:
+def whose(finding: Finding) -> str | None:
     if finding["rank"] is None:
         return None
     places = ", ".join(filter(None, (finding["host"], finding["device"], finding["device_uuid"])))
     return f"{finding['rank']}" + f" on {places}" * bool(places)
 
 
-def ranks(report: Json, most: int = _MOST_RANKS) -> Iterator[tuple[Text, ...]]:
+def ranks(report: Report, most: int = _MOST_RANKS) -> Iterator[tuple[Text, ...]]:
     def shown(number: float | str | None) -> str:
         return "not known" if number is None else f"{float(number):.4g}"
 
     def is_bad(row: Json) -> bool:
         return isinstance(row["loss"], str) or isinstance(row["gradient_norm"], str)
 
-    rows = sorted(report["ranks"], key=lambda row: (row["rank"] != report["finding"]["rank"], not is_bad(row)))
+    rows = sorted(report["ranks"], key=lambda row: (row["rank"] != finding_of(report)["rank"], not is_bad(row)))
     for row in sorted(rows[:most], key=lambda row: row["rank"]):
         numbers = f"loss {shown(row['loss'])}, gradient norm {shown(row['gradient_norm'])}"
         yield plain(row["rank"]), plain(row["host"]), plain(numbers, "red" if is_bad(row) else "")
-    left = (report["world_size"] or 0) - len(rows[:most])
-    if left > 0:
-        elsewhere = "; `whynan report` merges the folders of all machines" * (len(rows) < report["world_size"])
+    size = report["world_size"] or 0
+    if (left := size - len(rows[:most])) > 0:
+        elsewhere = "; `whynan report` merges the folders of all machines" * (len(rows) < size)
         yield Text("..."), Text(), Text(f"{left:,} more{elsewhere}")
 
 
-def _place(place: Json) -> list[str]:
+def _place(place: Saved) -> list[str]:
     if not place.get("file"):
         return []
     return [f"{near(place['file']).rpartition('site-packages' + os.sep)[2]}:{place['line']}", place["source"]]
@@ -111,7 +113,7 @@ def near(path: str) -> str:
     return str(Path(path).relative_to(os.getcwd())) if Path(path).is_relative_to(os.getcwd()) else path
 
 
-def _samples(finding: Json) -> str | None:
+def _samples(finding: Finding) -> str | None:
     samples = finding["samples"]
     if not samples:
         return None
@@ -119,7 +121,7 @@ def _samples(finding: Json) -> str | None:
     return f"{listed} (of {finding['batch_size']}, counted from 0)"
 
 
-def fixes(finding: Json) -> Iterator[tuple[Text, ...]]:
+def fixes(finding: Finding) -> Iterator[tuple[Text, ...]]:
     for fix in finding["fixes"]:
         if fix["verified"]:
             mark = Text("tried, works", "green")
@@ -130,7 +132,7 @@ def fixes(finding: Json) -> Iterator[tuple[Text, ...]]:
             yield Text(), plain(fix["code"], "cyan")
 
 
-def actions(report: Json) -> Iterator[tuple[Text, ...]]:
+def actions(report: Report) -> Iterator[tuple[Text, ...]]:
     for action in report["heal"]["actions"] if report["heal"] else ():
         yield plain(action["cause"], "green"), plain(heal_summary.tally(action))
         if action["edit"]:

@@ -5,18 +5,18 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from whynan.base.schema import Json
+from whynan.base.schema import Report, finding_of
 from whynan.render import ending, heal_summary, manual, rows
 from whynan.render.console import count, plain
 from whynan.render.tables import indented, table, titled
 
 
-def saved_run(report: Json) -> RenderableType:
+def saved_run(report: Report) -> RenderableType:
     closing = plain(f"whynan: {closing_line(report, None)}")
     return Group(finding_in_full(report), closing, *ending.load_lines(report)) if report["finding"] else closing
 
 
-def finding_in_full(report: Json) -> RenderableType:
+def finding_in_full(report: Report) -> RenderableType:
     from whynan.render import log_diagnosis, stack
 
     parts = [Group(Text(), log_diagnosis.diagnosis(report["log"]), Text()) if report["log"] else verdict(report)]
@@ -25,8 +25,8 @@ def finding_in_full(report: Json) -> RenderableType:
     return Group(*parts)
 
 
-def verdict(report: Json) -> RenderableType:
-    finding = report["finding"]
+def verdict(report: Report) -> RenderableType:
+    finding = finding_of(report)
     parts: list[RenderableType] = [
         Text(),
         Text.assemble(("whynan: ", "bold"), plain(rows.headline(finding), "bold red")),
@@ -46,14 +46,14 @@ def verdict(report: Json) -> RenderableType:
     )
 
 
-def probe_failure(report: Json) -> str:
+def probe_failure(report: Report) -> str:
     return (
         f"the probe failed and has switched itself off ({report['probe_failure']['summary']}). "
         "This is a fault in whynan, not in your script; report.json has the traceback."
     )
 
 
-def closing_line(report: Json, saved: Path | OSError | None) -> str:
+def closing_line(report: Report, saved: Path | OSError | None) -> str:
     steps = count(report["steps_watched"], "step")
     sentences = []
     if report["log"]:
@@ -76,14 +76,14 @@ def closing_line(report: Json, saved: Path | OSError | None) -> str:
     else:
         sentences += ending.outcome(report)
     if report["hearsay"] and saved is not None:
-        finding = report["finding"]
+        finding = finding_of(report)
         where = f" on rank {rows.whose(finding)}" * (finding["rank"] is not None)
         sentences.append(f"Another rank's output has the full verdict{where}: {finding['cause']}. {finding['summary']}")
     if report["activity"]:
         partial = [note for note in report["notes"] if "partial" in note]
         sentences += partial[:1] or ["The diagnosis was cut short, so this report is partial."]
-    if report["finding"] and report["finding"]["recurrence"]:
-        sentences.append(report["finding"]["recurrence"]["shared"])
+    if report["finding"] and (recurrence := report["finding"]["recurrence"]):
+        sentences.append(recurrence["shared"])
     if isinstance(saved, OSError):
         sentences.append(f"The report could not be written: {saved.strerror}.")
     elif saved and (report["finding"] or report["probe_failure"]):
@@ -91,16 +91,16 @@ def closing_line(report: Json, saved: Path | OSError | None) -> str:
     return " ".join(sentences)
 
 
-def _has_standing_finding(report: Json) -> bool:
+def _has_standing_finding(report: Report) -> bool:
     return bool(report["stopped"] or report["activity"] or report["heal"]["refusal"])
 
 
-def _on_ranks(report: Json) -> str:
+def _on_ranks(report: Report) -> str:
     seen, size = len(report["ranks"]), report["world_size"]
     return "" if size is None else f" on {size:,} ranks" if seen == size else f" on {seen:,} of {size:,} ranks"
 
 
-def _of_log(report: Json, steps: str) -> str:
+def _of_log(report: Report, steps: str) -> str:
     if report["finding"]:
         return f"{'stopped the run' if report['stopped'] else 'the run has ended'}. Only its output could be watched."
     warning = " It looks unwell all the same: give it to `whynan log`." * (report["log"]["status"] == "warning")

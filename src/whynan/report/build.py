@@ -1,20 +1,23 @@
 """Merge the evidence of a run's processes into report.json."""
 
 from pathlib import PurePath
+from typing import Literal, cast
 
 from whynan import __version__
-from whynan.base.schema import REPORT_FORMAT, Json
+from whynan.base.schema import REPORT_FORMAT, Json, Report, Saved
 from whynan.probe.core.base.evidence import FRAMEWORK_MARK, UNSAVED_MARK
+from whynan.probe.core.base.formats import Evidence, Finding
 from whynan.probe.core.base.stop_policy import FOUND_EXIT_STATUS
 from whynan.report import healing
 
+_NOTHING: Saved = {}
 _FRAMEWORKS = {"torch": "PyTorch", "tensorflow": "TensorFlow", "megengine": "MegEngine", "jax": "JAX"}
 
 
-def build_report(processes: list[Json], marks: set[str], command: list[str], exit_status: int | None) -> Json:
+def build_report(processes: list[Evidence], marks: set[str], command: list[str], exit_status: int | None) -> Report:
     """`exit_status` is None while the command runs."""
     guilty = min((p for p in processes if p["finding"]), key=lambda p: (p["hearsay"], p["found_at"]), default=None)
-    main = guilty or max(processes, key=lambda p: p["steps"], default={})
+    main: Saved = guilty or max(processes, key=lambda p: p["steps"], default=_NOTHING)
     failure = _failure_in(processes)
     steps = _count(processes, "steps")
     # Evidence without "stopped" is from a release that ended the process at its finding.
@@ -22,6 +25,7 @@ def build_report(processes: list[Json], marks: set[str], command: list[str], exi
     # The probe ends a process with this status, even when it cannot write down why.
     is_lost = exit_status == FOUND_EXIT_STATUS and not guilty and not (processes and is_complete)
     status = "nonfinite" if guilty else "healthy" if steps and not failure and not is_lost else "unwatched"
+    reason = next(filter(None, (p.get("stopped") for p in processes)), None)
     heal = healing.merge(processes, main)
     if status == "healthy" and heal and heal["actions"]:
         status = "healed" if heal["check"]["loss_finite"] and heal["check"]["weights_finite"] else "nonfinite"
@@ -37,7 +41,12 @@ def build_report(processes: list[Json], marks: set[str], command: list[str], exi
         "finding": main.get("finding") or healing.first_finding(processes),
         "heal": heal,
         "remedies": [],
-        **_ending(processes, main),
+        "stopped": reason is not None,
+        "stopped_because": reason,
+        "dead": any(p.get("dead") for p in processes),
+        "weights_finite": all(p.get("weights_finite", True) for p in processes),
+        "rescue": _rescue(processes, main),
+        "kept_checkpoints": {path: copy for p in processes for path, copy in p.get("kept_checkpoints", {}).items()},
         "activity": main.get("activity"),
         "unwatched_because": _why_unwatched(marks, failure, exit_status) if status == "unwatched" else None,
         # A process that was killed has steps beyond those that it last wrote down.
@@ -58,36 +67,28 @@ def build_report(processes: list[Json], marks: set[str], command: list[str], exi
     }
 
 
-def _ending(processes: list[Json], main: Json) -> Json:
-    reason = next(filter(None, (p.get("stopped") for p in processes)), None)
+def _rescue(processes: list[Evidence], main: Saved) -> Json | None:
     by_urgency = sorted(processes, key=lambda p: (not p.get("stopped"), not p.get("dead"), p is not main))
     rescue = next(filter(None, (p.get("rescue") for p in by_urgency)), None)
-    return {
-        "stopped": reason is not None,
-        "stopped_because": reason,
-        "dead": any(p.get("dead") for p in processes),
-        "weights_finite": all(p.get("weights_finite", True) for p in processes),
-        # The output folder holds `runs`, which holds the run's folder.
-        "rescue": rescue and {**rescue, "path": "/".join(PurePath(rescue["path"]).parts[-3:])},
-        "kept_checkpoints": {path: copy for p in processes for path, copy in p.get("kept_checkpoints", {}).items()},
-    }
+    # The output folder holds `runs`, which holds the run's folder.
+    return rescue and {**rescue, "path": "/".join(PurePath(rescue["path"]).parts[-3:])}
 
 
-def _failure_in(processes: list[Json]) -> Json | None:
+def _failure_in(processes: list[Evidence]) -> Json | None:
     """A library may import a second framework and never use it. That one's probe does not matter."""
     training = {(p["host"], p["pid"]) for p in processes if p["steps"]}
     failed = (p for p in processes if p["failure"] and (p["steps"] or (p["host"], p["pid"]) not in training))
     return next((p["failure"] for p in failed), None)
 
 
-def needs_log(processes: list[Json], is_tapped: bool) -> bool:
+def needs_log(processes: list[Evidence], is_tapped: bool) -> bool:
     """What the probe sees outranks what a log says."""
     if not processes:
         return is_tapped
     return _failure_in(processes) is not None and not any(p["finding"] for p in processes)
 
 
-def _count(processes: list[Json], field: str) -> int:
+def _count(processes: list[Evidence], field: Literal["steps", "updates", "skipped_steps"]) -> int:
     """The ranks of a job take each step together. Other processes take their own."""
     jobs: dict[str | None, int] = {}
     for process in filter(_is_rank, processes):
@@ -95,11 +96,11 @@ def _count(processes: list[Json], field: str) -> int:
     return sum(jobs.values()) + sum(int(process[field]) for process in processes if not _is_rank(process))
 
 
-def _is_rank(process: Json) -> bool:
+def _is_rank(process: Evidence) -> bool:
     return process["rank"] is not None
 
 
-def _ranks(processes: list[Json], main: Json) -> list[Json]:
+def _ranks(processes: list[Evidence], main: Saved) -> list[Json]:
     job = (main.get("rank") or {}).get("job")
     rows = [
         {
@@ -115,7 +116,7 @@ def _ranks(processes: list[Json], main: Json) -> list[Json]:
     return sorted(rows, key=lambda row: row["rank"])
 
 
-def with_stack_problems(report: Json) -> Json:
+def with_stack_problems(report: Report) -> Report:
     """Add what is wrong with this machine, where it bears on the finding."""
     finding = report["finding"]
     if finding is None or report["hearsay"]:
@@ -128,7 +129,7 @@ def with_stack_problems(report: Json) -> Json:
     }
 
 
-def with_log(report: Json, log: Json) -> Json:
+def with_log(report: Report, log: Json) -> Report:
     """For a command that the probe did not watch: what its output showed."""
     if log["status"] == "unreadable":
         return {**report, "unwatched_because": f"{report['unwatched_because']}, and its output showed no loss"}
@@ -148,7 +149,7 @@ def with_log(report: Json, log: Json) -> Json:
         "experiments": [],
         "fixes": [],
     }
-    return with_stack_problems({**report, "status": "nonfinite", "finding": finding})
+    return with_stack_problems({**report, "status": "nonfinite", "finding": cast(Finding, finding)})
 
 
 def _why_unwatched(marks: set[str], failure: Json | None, exit_status: int | None) -> str:

@@ -1,18 +1,20 @@
 """What healing did in a run, the check that ends it, and the remedies file."""
 
+from whynan.probe.core.base.formats import Finding
 import json
 import math
 from pathlib import Path
 from statistics import fmean
 
 from whynan.base.errors import UsageError
-from whynan.base.schema import Json
+from whynan.base.schema import Json, Saved
+from whynan.probe.core.base.formats import Evidence
 from whynan.probe.core.heal import remedy
 
 _MOST_FILE_BYTES = 64 << 10
 
 
-def merge(processes: list[Json], main: Json) -> Json | None:
+def merge(processes: list[Evidence], main: Saved) -> Json | None:
     """Ranks that heal together each list the action. The one that diagnosed it knows the samples."""
     accounts = [process["heal"] for process in processes if process.get("heal")]
     if not accounts:
@@ -35,7 +37,7 @@ def merge(processes: list[Json], main: Json) -> Json | None:
     }
 
 
-def first_finding(processes: list[Json]) -> Json | None:
+def first_finding(processes: list[Evidence]) -> Finding | None:
     findings = (process["heal"]["first_finding"] for process in processes if process.get("heal"))
     return min(filter(None, findings), key=lambda finding: finding["step"], default=None)
 
@@ -47,7 +49,7 @@ def trend(losses: list[float]) -> tuple[float | None, float | None]:
     return (fmean(finite[:quarter]), fmean(finite[-quarter:])) if finite else (None, None)
 
 
-def _check(process: Json, skips: list[Json]) -> Json:
+def _check(process: Saved, skips: list[Json]) -> Json:
     history, skipped = process["history"], {step for action in skips for step in action["steps"]}
     pairs = zip(history["step"], history["loss"], strict=True)
     losses = [float(loss) for step, loss in pairs if loss is not None and step not in skipped]

@@ -2,10 +2,12 @@
 
 import json
 from pathlib import Path
+from typing import cast
 
 from whynan.base.errors import UsageError
 from whynan.base.schema import REPORT_FORMAT, Json
 from whynan.probe.core.base import evidence
+from whynan.probe.core.base.formats import Evidence
 from whynan.report.build import build_report
 from whynan.report.run_folder import REPORT_NAME
 
@@ -26,7 +28,8 @@ def open_report(places: list[Path]) -> Json:
     files = [file for run in runs for file in sorted(run.glob(f"*{evidence.SUFFIX}"))]
     if not files:
         raise UsageError(f"There is no report or evidence in {runs[0]}.")
-    report = build_report([load_json(file, "evidence", evidence.FORMAT) for file in files], set(), [], None)
+    processes = [cast(Evidence, load_json(file, "evidence", evidence.FORMAT)) for file in files]
+    report = dict(build_report(processes, set(), [], None))
     launch = min(launches, key=lambda each: each["hearsay"], default=None)
     return {**report, **{field: launch[field] for field in _OF_THE_LAUNCH}} if launch else report
 

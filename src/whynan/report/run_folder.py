@@ -9,8 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from whynan.base.errors import UsageError
-from whynan.base.schema import Json
+from whynan.base.schema import Saved
 from whynan.probe.core.base import evidence
+from whynan.probe.core.base.formats import Evidence
 from whynan.probe.core.heal import remedy
 
 REPORT_NAME = "report.json"
@@ -21,7 +22,7 @@ class RunFolder:
     def __init__(self, out: Path, path: Path) -> None:
         self.out = out
         self.path = path
-        self._read: dict[str, tuple[tuple[int, int, int], Json]] = {}
+        self._read: dict[str, tuple[tuple[int, int, int], Evidence]] = {}
 
     @classmethod
     def create(cls, out: Path) -> "RunFolder":
@@ -50,7 +51,7 @@ class RunFolder:
                 continue
         return changed
 
-    def processes(self) -> list[Json]:
+    def processes(self) -> list[Evidence]:
         return [content for _, (_, content) in sorted(self._read.items())]
 
     def marks(self) -> set[str]:
@@ -64,7 +65,7 @@ class RunFolder:
             return None
         return str(self.out / remedy.FILE_NAME)
 
-    def publish(self, report: Json, draw_page: Callable[[Json], str] | None = None) -> Path | OSError:
+    def publish(self, report: Saved, draw_page: Callable[[Saved], str] | None = None) -> Path | OSError:
         """A full disk must not cost the verdict on the screen, so the error is returned."""
         folders = self.path, self.path.parents[1]
         try:

@@ -53,4 +53,4 @@ def _run(command: list[str], out: Path, steps: int, cpu_only: bool) -> Json:
     folder.publish(report)
     if report["status"] == "unwatched" or not report["steps_watched"]:
         raise UsageError(f"That run cannot be compared: {report['unwatched_because'] or 'it took no step'}. See {log}")
-    return report
+    return dict(report)

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from whynan.base.schema import Json
+from whynan.base.schema import Report
 from whynan.launch import signals
 from whynan.launch.command import environment_with_probe, start
 from whynan.probe.core.base import stop_policy
@@ -57,13 +57,13 @@ def run_watched(command: list[str], out: Path, **choices: Any) -> int:
         folder.publish(report)
         view.finish(report, lambda: folder.publish(report, draw_page if report["finding"] else None))
         ends_in_nan = is_read and bool(log_source.fatal_streak)
-    return _exit_status(report, settings.stop, ends_in_nan)
+    return _exit_status(report, child.returncode, settings.stop, ends_in_nan)
 
 
-def _exit_status(report: Json, mode: str, log_ends_in_nan: bool) -> int:
+def _exit_status(report: Report, own_status: int, mode: str, log_ends_in_nan: bool) -> int:
     ended_dead = not report["weights_finite"] or log_ends_in_nan
     has_finding = report["status"] == "nonfinite"
-    return stop_policy.exit_status(mode, report["exit_status"], has_finding, report["stopped"], ended_dead)
+    return stop_policy.exit_status(mode, own_status, has_finding, report["stopped"], ended_dead)
 
 
 def _follow_evidence(folder: RunFolder, command: list[str], view: LiveView, settings: Settings) -> None:

@@ -7,6 +7,7 @@ import platform
 from typing import Any, Callable, Protocol
 
 from .base.errors import NotRun
+from .base.formats import Finding
 from .base.settings import Settings
 from .diagnose import finding, plan
 from .diagnose.faulty_rank import OWN
@@ -30,9 +31,9 @@ class Session(Protocol):
     channel: RankChannel | None
     healer: Healer | None
     live: LiveStep | None
-    finding: dict[str, Any] | None
+    finding: Finding | None
 
-    def publish(self, found: dict[str, Any], activity: str | None, is_second_hand: bool = False) -> None: ...
+    def publish(self, found: Finding, activity: str | None, is_second_hand: bool = False) -> None: ...
     def healed(self, healed_step: HealedStep | None) -> None: ...
     def note(self, topic: str, text: str) -> None: ...
     def save(self) -> None: ...
@@ -126,7 +127,8 @@ class Incident:
         return self._remedy_plan is not None
 
     def _publish(self, activity: str | None) -> None:
-        found = {**finding.to_json(self._runner.facts), "capsule": self._capsule}
+        found = finding.to_json(self._runner.facts)
+        found["capsule"] = self._capsule
         self._place(found)
         if self._amend is not None:
             self._amend(found)
@@ -136,21 +138,21 @@ class Incident:
         if self._consensus is not None:
             self._consensus.announce(found, activity, remedy)
 
-    def _place(self, found: dict[str, Any]) -> None:
+    def _place(self, found: Finding) -> None:
         """Name the machine and the card, unless the fault is no single rank's."""
         session, faulty_rank = self._session, self._runner.facts.faulty_rank
         cards = session.environment.get("devices") or []
         if faulty_rank is not None and faulty_rank.kind != OWN:
             return
         if session.rank is not None:
-            found.update(rank=session.rank["rank"], host=platform.node())
+            found["rank"], found["host"] = session.rank["rank"], platform.node()
             found["device"] = found["device"] or (cards[0]["device"] if len(cards) == 1 else None)
         found["device_uuid"] = next((card["uuid"] for card in cards if card["device"] == found["device"]), None)
 
     def _listen(self, consensus: Consensus) -> None:
         session, healer = self._session, self._session.healer
 
-        def adopt(found: dict[str, Any], activity: str | None, remedy: dict[str, str] | None) -> None:
+        def adopt(found: Finding, activity: str | None, remedy: dict[str, str] | None) -> None:
             if healer is not None and remedy is not None:
                 self._remedy_plan = healer.adopt(Remedy.from_json(remedy), found)
             else:

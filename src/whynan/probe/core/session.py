@@ -10,6 +10,7 @@ import traceback
 from typing import Any, Callable
 
 from .base import evidence, process, signals
+from .base.formats import Evidence, Finding, fields_of
 from .base.patcher import Patcher, TaskStoppedByWhynan
 from .base.settings import Settings
 from .base.stop_policy import AT_FINDING
@@ -28,6 +29,7 @@ from .stop.stopping import Stopping
 _MOST_BAD_STEPS_LISTED = 1000
 _MOST_STEPS_EXAMINED = 5
 _MOST_FATAL_DIAGNOSES = 3
+_FAULT = ("cause", "file", "line")
 STEPS_MARKED = 3
 
 
@@ -51,12 +53,12 @@ class Session:
         self._comparing_seconds = self.settings.budget_seconds
         self._fatal_diagnoses = 0
         # One that the script survived: before a graver one, or under healing.
-        self.earlier_finding: dict[str, Any] | None = None
+        self.earlier_finding: Finding | None = None
         self.stopping = Stopping(self.settings, self.patcher, self.note, self.save)
         self.steps = 0
         self.updates = 0
         self.skipped_steps = 0
-        self.finding: dict[str, Any] | None = None
+        self.finding: Finding | None = None
         self._bad_steps: list[int] = []
         self._bad_step_count = self._bad_count_at_finding = 0
         self._notes: dict[str, str] = {}
@@ -182,7 +184,7 @@ class Session:
             later = finding.to_json(runner.facts)
             self._comparing = not later["weights_hit"]
             if self._comparing:
-                self._examined.append({field: later[field] for field in recurrence.FIELDS})
+                self._examined.append(fields_of(later, recurrence.FIELDS))
         if len(self._examined) > 1:
             shared = recurrence.describe(self._examined, self._bad_steps)
             self.finding["recurrence"] = {"examined": self._examined, "shared": shared}
@@ -193,7 +195,7 @@ class Session:
         assert first is not None
         runner = self.examine(recorded, symptom)
         later = finding.to_json(runner.facts)
-        if later["cause"] == "unknown" or all(later[field] == first[field] for field in ("cause", "file", "line")):
+        if later["cause"] == "unknown" or fields_of(later, _FAULT) == fields_of(first, _FAULT):
             return
         self.note("earlier", f"Earlier, the script survived another fault; {finding.in_one_line(first)}")
         self.earlier_finding, self.finding, self._comparing = first, None, False
@@ -227,10 +229,10 @@ class Session:
             self.channel.end_rounds()
         self.stopping.found(is_before_backward=runner.facts.symptom.step >= self.steps)
 
-    def publish(self, found: dict[str, Any], activity: str | None, is_second_hand: bool = False) -> None:
+    def publish(self, found: Finding, activity: str | None, is_second_hand: bool = False) -> None:
         """With an `activity`, the finding is still being worked on."""
         self.finding, self._activity, self._is_second_hand = found, activity, is_second_hand
-        self._examined = [{field: found[field] for field in recurrence.FIELDS}]
+        self._examined = [fields_of(found, recurrence.FIELDS)]
         self._found_at = self._found_at or time.time()
         self.save()
 
@@ -243,7 +245,7 @@ class Session:
         if healed_step is not None:
             self.history.correct_last(*healed_step)
 
-    def _hear_while_stuck(self, found: dict[str, Any]) -> None:
+    def _hear_while_stuck(self, found: Finding) -> None:
         if self.active and self.finding is None:
             self.publish(found, None, is_second_hand=True)
             self.stopping.heard_of_finding()
@@ -289,7 +291,7 @@ class Session:
 
     def save(self, finished: bool = False) -> None:
         earlier = self.earlier_finding
-        content = {
+        content: Evidence = {
             "format": evidence.FORMAT,
             "host": platform.node(),
             "pid": os.getpid(),

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..core.base import machine
+from ..core.base.formats import Finding
 from ..core.base.locations import Where
 from ..core.base.stop_policy import AT_FINDING
 from ..core.detect.harm import Observation
@@ -233,7 +234,7 @@ class Watch:
         if may_be_innocent and stops_here and session.experiments_allowed and not recorded.fails_again():
             time.sleep(_SECONDS_LEFT_TO_FAULTY_RANK)  # a launcher ends every rank when one exits
 
-        def amend(finding: dict[str, Any]) -> None:
+        def amend(finding: Finding) -> None:
             finding["fixes"].append(asdict(Fix(_UPGRADE)))
             if recorded.origin is not None:
                 finding["rank"] = rank

@@ -8,6 +8,7 @@ import math
 import os
 import sys
 import time
+from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 from . import secrets
@@ -34,7 +35,7 @@ def masked(content: Content) -> Content:
     return cast(Content, secrets.mask_json(content, known))
 
 
-def write_json(path: str, content: dict[str, Any], indent: int | None = None) -> None:
+def write_json(path: str, content: Mapping[str, Any], indent: int | None = None) -> None:
     """Replace `path` in one move, so that a reader or a kill never finds half a file. Secrets are masked."""
     draft = f"{path}.{os.getpid()}.tmp"
     try:

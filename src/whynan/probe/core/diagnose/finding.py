@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import Any, Callable, Dict
+from typing import Any, Callable, cast
 
 from ..base import source
 from ..base.evidence import masked, number
+from ..base.formats import Finding, Json, fields_of
 from ..base.locations import Site
 from ..trace import plot_data
 from ..trace.graph import Op, Role
@@ -17,10 +18,10 @@ from .rules.table import decide
 
 _LONGEST_PATH = 40
 _PLACE_FIELDS = ("op", "kernel", "module", "file", "line", "source", "context", "library", "operands")
-Amendment = Callable[[Dict[str, Any]], None]
+Amendment = Callable[[Finding], None]
 
 
-def to_json(facts: Facts) -> dict[str, Any]:
+def to_json(facts: Facts) -> Finding:
     symptom, origin = facts.symptom, facts.origin
     verdict = decide(facts)
     faulty = facts.faulty_op(verdict.cause)
@@ -62,7 +63,7 @@ def to_json(facts: Facts) -> dict[str, Any]:
         # Where the overflow happened to surface is an accident. The update is what has to change.
         finding["surfaced"] = {field: finding[field] for field in _place(None)}
         finding.update(_place(symptom.update_site))
-    return finding
+    return cast(Finding, finding)
 
 
 def _is_bad_weight(origin: Origin | None) -> bool:
@@ -155,7 +156,7 @@ def _place(site: Site | None) -> dict[str, Any]:
     return {"file": site.file, "line": site.line, "source": source.text_of(site), "context": source.context_of(site)}
 
 
-def in_one_line(finding: dict[str, Any]) -> str:
+def in_one_line(finding: Finding) -> str:
     place = f", at {finding['file']}:{finding['line']}" * bool(finding["file"])
     fix = next((f" Fix: {each['summary']} {each['code'] or ''}" for each in finding["fixes"] if each["verified"]), "")
     return masked(
@@ -166,13 +167,13 @@ def in_one_line(finding: dict[str, Any]) -> str:
 def traced_to(corrupter_of: Callable[[str], Facts | None]) -> Amendment:
     """If the finding blames a tensor that an earlier step is known to have corrupted, point it at that step."""
 
-    def amend(finding: dict[str, Any]) -> None:
+    def amend(finding: Finding) -> None:
         earlier = corrupter_of(finding["tensor"]) if finding["tensor"] else None
         if earlier is None or earlier.origin is None:
             return
         root = to_json(earlier)
         finding["summary"] += f" It was spoiled at step {root['step']}: {root['summary']}"
-        finding.update({field: root[field] for field in _PLACE_FIELDS}, spoiled_at_step=root["step"])
+        cast(Json, finding).update(fields_of(root, _PLACE_FIELDS), spoiled_at_step=root["step"])
         finding["fixes"] = root["fixes"] + finding["fixes"]
 
     return amend
@@ -182,7 +183,7 @@ def capsule_manifest(facts: Facts) -> dict[str, Any]:
     """What a capsule says of its finding. It goes to strangers, so it has no path or source."""
     found, op_check = masked(to_json(facts)), facts.op_check
     return {
-        "finding": {field: found[field] for field in ("cause", "confidence", "summary", "step", "phase", "op")},
+        "finding": fields_of(found, ("cause", "confidence", "summary", "step", "phase", "op")),
         "recorded": {
             "cause": found["cause"],
             "device": facts.device or "cpu",

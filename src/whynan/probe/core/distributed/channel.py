@@ -16,6 +16,7 @@ from dataclasses import asdict
 from typing import Any, Callable, Protocol
 
 from ..base import process, signals
+from ..base.formats import Finding
 from ..diagnose.facts import Experiment
 from ..diagnose.faulty_rank import FaultyRank, RankReport, rule
 from ..replay.protocols import RecordedStep
@@ -72,7 +73,7 @@ class RankTimeout(Exception):
 
 class RankChannel:
     def __init__(
-        self, peers: Peers, attempt: str, on_finding: Callable[[dict[str, Any]], None], on_stop: Callable[[str], None]
+        self, peers: Peers, attempt: str, on_finding: Callable[[Finding], None], on_stop: Callable[[str], None]
     ) -> None:
         """Both are called on the listener's thread, if another rank concludes, or stops, while this one is stuck."""
         self.peers, self.rank, self.size = peers, peers.rank, peers.size

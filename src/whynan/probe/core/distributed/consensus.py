@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import time
 from dataclasses import replace
-from typing import Any, Callable
+from typing import Callable
 
 from ..base.errors import NotRun
+from ..base.formats import Finding
 from ..diagnose.facts import FINITE, NONFINITE, NOT_RUN, REPLAY, Experiment
 from ..diagnose.faulty_rank import OWN, REDUCTION, UNPLACED, FaultyRank, RankReport, listed
 from ..diagnose.runner import ExperimentRunner
@@ -91,7 +92,7 @@ class Consensus:
     def _longest_wait(self) -> float:
         return self._channel.within_timeout(self._seconds + _OVERRUN_SECONDS, 0.6)
 
-    def announce(self, finding: dict[str, Any], activity: str | None, remedy: dict[str, str] | None) -> None:
+    def announce(self, finding: Finding, activity: str | None, remedy: dict[str, str] | None) -> None:
         with contextlib.suppress(RankTimeout):
             self._channel.put("finding", {"finding": finding, "activity": activity, "remedy": remedy})
 
@@ -105,7 +106,7 @@ class Consensus:
     def close(self) -> None:
         self._channel.begin_next_round()
 
-    def listen(self, adopt: Callable[[dict[str, Any], str | None, dict[str, str] | None], None]) -> str | None:
+    def listen(self, adopt: Callable[[Finding, str | None, dict[str, str] | None], None]) -> str | None:
         """Returns what went wrong, if the lead rank did not finish."""
         try:
             for word in self._channel.listen(self._longest_wait()):

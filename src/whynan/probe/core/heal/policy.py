@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from ..base.errors import NotRun
+from ..base.formats import Finding
 from ..diagnose import fixes, plan
 from ..diagnose.facts import Facts
 from ..diagnose.rules.table import decide
@@ -110,7 +111,7 @@ class Refusal(Exception):
 
 class Healer:
     def __init__(self, framework: str) -> None:
-        self.first_finding: dict[str, Any] | None = None
+        self.first_finding: Finding | None = None
         self.refusal: str | None = None
         self.last_step: int | None = None
         self._framework = framework
@@ -179,7 +180,7 @@ class Healer:
         remedy_plan.change = None  # a fault after the move is another op's, and needs a diagnosis of its own
         return RemedyPlan(remedy_plan.next_resort, remedy_plan.cause, remedy_plan.diagnosis, step)
 
-    def adopt(self, remedy: Remedy, finding: dict[str, Any]) -> RemedyPlan:
+    def adopt(self, remedy: Remedy, finding: Finding) -> RemedyPlan:
         """Another rank chose it."""
         known = next((each for each in self._remedy_plans if each.remedy == remedy), None)
         return known or RemedyPlan(remedy, finding["cause"], finding["summary"], finding["step"])

@@ -8,6 +8,7 @@ import time
 from collections.abc import Hashable
 from typing import Any, Callable
 
+from ..base.formats import Ending
 from ..base.patcher import Patcher
 from ..base.settings import Settings
 from ..base.stop_policy import AT_FINDING, NEVER, StopPolicy
@@ -178,7 +179,7 @@ class Stopping:
             with contextlib.suppress(RankTimeout):
                 channel.leave_together()
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Ending:
         return {
             "stopped": self.reason,
             "dead": self.is_dead,
