@@ -15,6 +15,7 @@ from whynan.probe.core.base.stop_policy import AT_FINDING
 from whynan.render import console, ending, formats, terminal
 from whynan.report.build import build_report, with_stack_problems
 from whynan.report.run_folder import RunFolder
+from whynan.report.to_apply import with_files
 
 
 class NonFiniteError(Exception):
@@ -61,7 +62,9 @@ class watch:
         patcher.leave(None if is_halted else error)
         folder.refresh()
         report = build_report(folder.processes(), folder.marks() | {"python"}, [], int(error is not None))
-        self.report = report = with_stack_problems({**report, "stopped": report["finding"] is not None})
+        self.report = report = with_files(
+            with_stack_problems({**report, "stopped": report["finding"] is not None}), folder
+        )
         _show(report, folder)
         if error is not None and is_halted:
             error.__traceback__ = None  # its frames hold the step's tensors

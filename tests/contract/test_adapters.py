@@ -52,3 +52,7 @@ def test_healing_brings_a_run_with_a_bad_sample_to_its_end(job):
         pytest.skip("this adapter does not heal")
     ran = job.by_default("--heal", environment={"FAULT": "sample"})
     assert (ran.status, ran.report["status"], ran.stdout.count("saved")) == (0, "healed", 3), ran.stderr
+    assert "nan" not in ran.stdout and (ran.report["heal"]["steps_redone"], ran.report["heal"]["steps_skipped"]) == (
+        1,
+        0,
+    )

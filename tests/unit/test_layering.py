@@ -22,9 +22,22 @@ HOST = [
     "run",
     "commands cli notebook __main__ __init__",
 ]
-CORE = ["base", "trace", "record", "detect", "replay", "capsule", "diagnose", "distributed", "heal", "stop", "burn"]
+CORE = [
+    "base",
+    "trace",
+    "data",
+    "record",
+    "detect",
+    "replay",
+    "capsule",
+    "diagnose",
+    "distributed",
+    "heal",
+    "stop",
+    "burn",
+]
 CORE += ["incident", "session", "spot_checks", "triage", "adapter"]
-ADAPTER = [*CORE[:11], "monitor", "hooks cpu_only", "adapter"]
+ADAPTER = [*CORE[:12], "monitor", "hooks cpu_only", "adapter"]
 PROBE = ["paths import_hooks", "core", "oplist", "torch torch1 tensorflow jax megengine", "adapters", "startup jobs"]
 PROBE += ["boot __init__"]
 

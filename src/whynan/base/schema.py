@@ -25,6 +25,7 @@ class Report(TypedDict):
     finding: Finding | None
     heal: Part
     remedies: list[Json]
+    apply: str | None
     stopped: bool
     stopped_because: str | None
     dead: bool

@@ -1,7 +1,9 @@
 """whynan's own output. Under `run` it goes to stderr. Text that came from the user stays text."""
 
+import os
 import re
 from functools import cache
+from pathlib import Path
 
 from rich.console import Console, RenderableType
 from rich.text import Text
@@ -34,3 +36,7 @@ def show(content: RenderableType, stderr: bool = True) -> None:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def near(path: str) -> str:
+    return str(Path(path).relative_to(os.getcwd())) if Path(path).is_relative_to(os.getcwd()) else path

@@ -30,7 +30,9 @@ def outcome(report: Report) -> list[str]:
     if report["stopped"] and report["bad_step_count"] == 1 and finding_of(report)["cause"] in ("unknown", "hardware"):
         sentences.append("In a run that goes on, whynan compares several bad steps.")
     sentences += [
-        note for note in report["notes"] if note.startswith(("No rescue file", "Earlier, ", "The unfinished"))
+        note
+        for note in report["notes"]
+        if note.startswith(("No rescue file", "Earlier, ", "The unfinished", "The records of"))
     ]
     for path, copy in report.get("kept_checkpoints", {}).items():
         sentences.append(f"The script then replaced or deleted {path}; the old one is kept as {copy}.")
@@ -45,7 +47,15 @@ def _rescued(report: Report) -> list[str]:
 
 
 def load_lines(report: Report) -> list[Text]:
-    rescue = report.get("rescue")
-    if not rescue:
-        return []
-    return [Text("  To go on from the rescue file:", "dim"), *(plain(f"    {line}", "cyan") for line in rescue["load"])]
+    """Each is printed as it is, so that it can be pasted."""
+    rescue, command = report.get("rescue"), report.get("apply")
+    sections = {
+        "To apply the first fix:": command and [command],
+        "To go on from the rescue file:": rescue and rescue["load"],
+    }
+    return [
+        line
+        for title, lines in sections.items()
+        if lines
+        for line in (Text(f"  {title}", "dim"), *(plain(f"    {each}", "cyan") for each in lines))
+    ]

@@ -1,13 +1,19 @@
 """What whynan says while the command runs, and when it ends."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 
+from rich.progress_bar import ProgressBar
 from rich.status import Status
 
-from whynan.base.schema import Report, finding_of
+from whynan.base.schema import Json, Report, finding_of
+from whynan.probe.core.diagnose.facts import SCANNING
 from whynan.render import ending, heal_summary, terminal
 from whynan.render.console import console, plain, say, show
+from whynan.render.tables import table
+
+_TELL_EVERY_SECONDS = 10
 
 
 class LiveView:
@@ -18,6 +24,7 @@ class LiveView:
         self._has_shown_failure = False
         self._activity: str | None = None
         self._announced: set[str] = set()
+        self._scan_told_at = 0.0
         self._spinner = Status("", console=console())
 
     def __enter__(self) -> "LiveView":
@@ -31,6 +38,8 @@ class LiveView:
         self._announce_actions(report)
         self._announce_death(report)
         activity = report["activity"]
+        if activity == SCANNING and not report["hearsay"]:
+            self._show_scan(finding_of(report)["scan"] or {})
         if not activity or activity == self._activity or self.has_shown(report) or report["hearsay"]:
             return
         if self._activity is None:
@@ -44,6 +53,17 @@ class LiveView:
             self._spinner.start()
         else:
             say(f"{activity}...")
+
+    def _show_scan(self, scan: Json) -> None:
+        checked, total = scan["checked"], scan["total"]
+        text = f"{SCANNING}: {checked:,}{f' of {total:,}' if total else ''} checked, {len(scan['records']):,} bad"
+        if self._activity != SCANNING:
+            self._scan_told_at = time.monotonic()
+        elif console().is_terminal:
+            self._spinner.update(table([(plain(text), ProgressBar(total, checked, width=30))]))
+        elif time.monotonic() > self._scan_told_at + _TELL_EVERY_SECONDS:
+            self._scan_told_at = time.monotonic()
+            say(text)
 
     def _announce_actions(self, report: Report) -> None:
         actions = report["heal"]["actions"] if report["heal"] else []

@@ -10,8 +10,8 @@ from rich.text import Text
 from whynan import __version__
 from whynan.base.schema import Json, Report, Saved
 from whynan.probe.core.base.formats import Finding
-from whynan.render import burn_test, log_diagnosis, rows, run_comparison, stack, terminal
-from whynan.render.console import plain
+from whynan.render import burn_test, log_diagnosis, records, rows, run_comparison, stack, terminal
+from whynan.render.console import near, plain
 
 Rows = list[tuple[Text, ...]]
 COMPARE, LOG, BURN = "compare", "log", "burn"
@@ -34,10 +34,12 @@ class Page:
     histories: dict[str, tuple[Json, list[int]]] = field(default_factory=dict)
     magnitudes: list[Json] = field(default_factory=list)
     bad_values: Json | None = None
+    comparison: Json | None = None
     path: list[str] = field(default_factory=list)
     sections: dict[str, Rows] = field(default_factory=dict)
     # These show training data or this machine's files, so a bug report goes without them.
     private_sections: dict[str, Rows] = field(default_factory=dict)
+    leading_sections: dict[str, Rows] = field(default_factory=dict)
     hosts: set[str] = field(default_factory=set)
     closing: str = ""
 
@@ -71,7 +73,7 @@ def _add_finding(page: Page, report: Report, finding: Finding) -> None:
     page.headline = rows.headline(finding) + ", healed" * (report["status"] == "healed")
     page.summary, page.cause, page.line = finding["summary"], finding["cause"], finding["line"]
     if finding["file"]:
-        page.place = f"{rows.near(finding['file'])}:{finding['line']}"
+        page.place = f"{near(finding['file'])}:{finding['line']}"
         lines = textwrap.dedent("\n".join(plain(text.expandtabs()).plain for _, text in finding["context"])).split("\n")
         page.context = [(int(number), line) for (number, _), line in zip(finding["context"], lines, strict=False)]
     page.fixes = list(rows.fixes(finding))
@@ -90,6 +92,8 @@ def _add_finding(page: Page, report: Report, finding: Finding) -> None:
     operands = [(plain(operand),) for operand in finding["operands"]]
     capsule = "Capsule (it holds weights and training data)"
     page.private_sections = _filled({"Operands": operands, capsule: rows.capsule(finding["capsule"])})
+    page.leading_sections = _filled({rows.APPLYING: rows.applying(report), records.TITLE: records.rows(finding)})
+    page.comparison = finding.get("comparison")
     page.facts += [(Text("shapes", "dim"), plain(", ".join(shapes))) for shapes in [_shapes(finding)] if shapes]
     page.hosts = set(filter(None, (finding["host"], *(row["host"] for row in report["ranks"]))))
 

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from whynan.base.schema import Json
 from whynan.probe.core.trace.graph import LARGEST
+from whynan.render import record_plots
 from whynan.render.console import plain
 from whynan.render.pages import Page
 
@@ -48,7 +49,9 @@ def plots_of(page: Page) -> list[Plot]:
     logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
     with rc_context(_STYLE), warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        return [*_over_steps(page), *_by_layer(page.magnitudes), *_in_tensor(page.bad_values)]
+        figures = record_plots.figures_of(page.comparison, _FIRST, _BAD)
+        records = [Plot(title, caption, _svg(figure.axes[0], title)) for title, caption, figure in figures]
+        return [*records, *_over_steps(page), *_by_layer(page.magnitudes), *_in_tensor(page.bad_values)]
 
 
 def _over_steps(page: Page) -> Iterator[Plot]:

@@ -3,17 +3,17 @@
 import os
 import shlex
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from rich.text import Text
 
 from whynan.base.schema import Json, Report, Saved, finding_of
 from whynan.probe.core.base.formats import Finding
-from whynan.render import heal_summary
-from whynan.render.console import count, plain
+from whynan.render import heal_summary, records
+from whynan.render.console import count, near, plain
 
 RANKS = "Ranks, before their gradients were merged"
+APPLYING = "To apply the first fix"
 HEALING = "Healing, and the edits that would make it permanent"
 _OUTCOMES = {"finite": ("sound", "green"), "nonfinite": ("broken", "red"), "not_run": ("not run", "yellow")}
 _MOST_OPERANDS = 5
@@ -48,6 +48,7 @@ def facts(finding: Finding) -> Iterator[tuple[Text, ...]]:
         "operands": finding["operands"][:_MOST_OPERANDS],
         "matrix": [_condition(finding["condition"])],
         "samples": [_samples(finding)],
+        "records": [records.tally(finding)],
         "history": [finding["growth"]],
         "weights": ["hit: some are not finite" if finding["weights_hit"] else "not hit"],
         "note": finding["remarks"],
@@ -109,10 +110,6 @@ def capsule(saved: Json | None) -> Iterator[tuple[Text, ...]]:
         yield Text("op only", "dim"), plain(f"the whole step is left out: {saved['left_out']['step']}")
 
 
-def near(path: str) -> str:
-    return str(Path(path).relative_to(os.getcwd())) if Path(path).is_relative_to(os.getcwd()) else path
-
-
 def _samples(finding: Finding) -> str | None:
     samples = finding["samples"]
     if not samples:
@@ -130,6 +127,11 @@ def fixes(finding: Finding) -> Iterator[tuple[Text, ...]]:
         yield mark, plain(fix["summary"])
         if fix["code"]:
             yield Text(), plain(fix["code"], "cyan")
+
+
+def applying(report: Report) -> Iterator[tuple[Text, ...]]:
+    if report.get("apply"):
+        yield (plain(report["apply"], "cyan"),)
 
 
 def actions(report: Report) -> Iterator[tuple[Text, ...]]:

@@ -13,7 +13,7 @@ def titled(sections: Mapping[str, Iterable[tuple[Text, ...]]]) -> list[Renderabl
     return [part for title, listed in filled.items() for part in (Text(), Text(title, "bold"), indented(table(listed)))]
 
 
-def table(content: Iterable[tuple[Text, ...]]) -> Table:
+def table(content: Iterable[tuple[RenderableType, ...]]) -> Table:
     grid = Table.grid(padding=(0, 2))
     for row in content:
         while len(grid.columns) < len(row):

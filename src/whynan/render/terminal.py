@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from whynan.base.schema import Report, finding_of
-from whynan.render import ending, heal_summary, manual, rows
+from whynan.render import ending, heal_summary, manual, records, rows
 from whynan.render.console import count, plain
 from whynan.render.tables import indented, table, titled
 
@@ -35,6 +35,7 @@ def verdict(report: Report) -> RenderableType:
         indented(table(rows.facts(finding))),
     ]
     sections = {
+        records.TITLE: records.rows(finding),
         "Experiments": rows.experiments(report),
         rows.RANKS: rows.ranks(report),
         "Fixes": rows.fixes(finding),
@@ -69,7 +70,9 @@ def closing_line(report: Report, saved: Path | OSError | None) -> str:
             sentences.append("The command did not succeed, for a reason that whynan did not see.")
         sentences += report["notes"]
         sentences += [
-            f"In force: {each['summary']} {each.get('edit', '')}".strip() for each in report.get("remedies", ())
+            f"In force: {each['summary']} {each.get('edit', '')}".strip()
+            for each in report.get("remedies", ())
+            if not any(note.startswith(f"The records of {each.get('dataset')} ") for note in report["notes"])
         ]
     elif report["heal"] and report["heal"]["actions"] and not _has_standing_finding(report):
         sentences += heal_summary.closing(report)

@@ -41,6 +41,7 @@ def build_report(processes: list[Evidence], marks: set[str], command: list[str],
         "finding": main.get("finding") or healing.first_finding(processes),
         "heal": heal,
         "remedies": [],
+        "apply": None,
         "stopped": reason is not None,
         "stopped_because": reason,
         "dead": any(p.get("dead") for p in processes),
@@ -140,7 +141,9 @@ def with_log(report: Report, log: Json) -> Report:
         return report
     suspect = next(iter(log["suspects"]), {"cause": "unknown", "because": "The log does not say why."})
     finding = {
-        **dict.fromkeys(("phase", "op", "module", "file", "line", "rank", "samples", "recurrence", "capsule", "rule")),
+        **dict.fromkeys(
+            ("phase", "op", "module", "file", "line", "rank", "samples", "records", "recurrence", "capsule", "rule")
+        ),
         # A log allows no experiment.
         "cause": suspect["cause"],
         "confidence": "possible",

@@ -1,6 +1,5 @@
 """What healing did in a run, the check that ends it, and the remedies file."""
 
-from whynan.probe.core.base.formats import Finding
 import json
 import math
 from pathlib import Path
@@ -8,10 +7,10 @@ from statistics import fmean
 
 from whynan.base.errors import UsageError
 from whynan.base.schema import Json, Saved
-from whynan.probe.core.base.formats import Evidence
+from whynan.probe.core.base.formats import Evidence, Finding
 from whynan.probe.core.heal import remedy
 
-_MOST_FILE_BYTES = 64 << 10
+_MOST_FILE_BYTES = 256 << 20
 
 
 def merge(processes: list[Evidence], main: Saved) -> Json | None:
@@ -64,10 +63,10 @@ def _check(process: Saved, skips: list[Json]) -> Json:
     }
 
 
-def read_remedies(path: Path) -> list[dict[str, str]]:
+def read_remedies(path: Path) -> list[Json]:
     try:
         if path.stat().st_size > _MOST_FILE_BYTES:
-            raise UsageError(f"{path} is larger than {_MOST_FILE_BYTES >> 10} KB, so it is no remedies file.")
+            raise UsageError(f"{path} is larger than {_MOST_FILE_BYTES >> 20} MB, so it is no remedies file.")
         content = json.loads(path.read_bytes())
         if not isinstance(content, dict) or not isinstance(content.get("remedies"), list):
             raise ValueError('it has no list of "remedies"')

@@ -3,19 +3,21 @@
 import filecmp
 import json
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from whynan.base.errors import UsageError
-from whynan.base.schema import Saved
+from whynan.base.schema import Json, Saved
 from whynan.probe.core.base import evidence
 from whynan.probe.core.base.formats import Evidence
 from whynan.probe.core.heal import remedy
 
 REPORT_NAME = "report.json"
 PAGE_NAME = "report.html"
+RECORDS_NAME = "bad-records.txt"
 
 
 class RunFolder:
@@ -57,7 +59,7 @@ class RunFolder:
     def marks(self) -> set[str]:
         return {path.name.removesuffix(evidence.MARK_SUFFIX) for path in self.path.glob(f"*{evidence.MARK_SUFFIX}")}
 
-    def save_remedies(self, remedies: list[dict[str, str]]) -> str | None:
+    def save_remedies(self, remedies: list[Json]) -> str | None:
         try:
             for folder in (self.path, self.path.parents[1]):
                 evidence.write_json(str(folder / remedy.FILE_NAME), {"format": remedy.FORMAT, "remedies": remedies}, 1)
@@ -65,17 +67,32 @@ class RunFolder:
             return None
         return str(self.out / remedy.FILE_NAME)
 
+    def save_text(self, name: str, text: str) -> str:
+        """Returns the path to show. A file of that name which no run has written is left alone."""
+        latest = self.path.parents[1] / name
+        is_foreign = latest.exists() and not _has_copy(latest)
+        (self.path / name).write_bytes(text.encode(errors="surrogateescape"))
+        if is_foreign:
+            return str(self.path / name)
+        shutil.copyfile(self.path / name, latest)
+        return str(self.out / name)
+
     def publish(self, report: Saved, draw_page: Callable[[Saved], str] | None = None) -> Path | OSError:
         """A full disk must not cost the verdict on the screen, so the error is returned."""
         folders = self.path, self.path.parents[1]
         try:
             for folder in folders:
                 evidence.write_json(str(folder / REPORT_NAME), report, indent=1)
+            for name in (RECORDS_NAME,):
+                if report.get("finding") and not (self.path / name).exists():
+                    _drop_stale(folders[1] / name)
             if draw_page is None:
-                _drop_stale_page(folders[1] / PAGE_NAME)
+                _drop_stale(folders[1] / PAGE_NAME)
                 return self.out / REPORT_NAME
             page = draw_page(evidence.masked(report))
             for folder in folders:
+                (folder / PAGE_NAME).unlink(missing_ok=True)
+                (folder / PAGE_NAME).touch(evidence.mode_for(report))
                 (folder / PAGE_NAME).write_text(page, encoding="utf-8")
         except OSError as error:
             return error
@@ -90,7 +107,11 @@ def _is_foreign(path: Path) -> bool:
     return b'"format"' not in start and b"<title>whynan" not in start
 
 
-def _drop_stale_page(page: Path) -> None:
-    """An earlier run's page must not stand beside this run's report. That run's own folder keeps a copy."""
-    if page.is_file() and any(filecmp.cmp(page, kept, False) for kept in page.parent.glob(f"runs/*/{PAGE_NAME}")):
-        page.unlink(missing_ok=True)
+def _has_copy(path: Path) -> bool:
+    return path.is_file() and any(filecmp.cmp(path, kept, False) for kept in path.parent.glob(f"runs/*/{path.name}"))
+
+
+def _drop_stale(path: Path) -> None:
+    """An earlier run's file must not stand beside this run's report. That run's own folder keeps a copy."""
+    if _has_copy(path):
+        path.unlink(missing_ok=True)

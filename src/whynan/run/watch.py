@@ -13,6 +13,7 @@ from whynan.render.formats import draw_page
 from whynan.render.live import LiveView
 from whynan.report.build import build_report, needs_log, with_log, with_stack_problems
 from whynan.report.run_folder import RunFolder
+from whynan.report.to_apply import with_files
 from whynan.run import tap
 from whynan.run.spool import Spool
 
@@ -51,8 +52,7 @@ def run_watched(command: list[str], out: Path, **choices: Any) -> int:
         report = build_report(folder.processes(), folder.marks(), command, child.returncode)
         report["stopped"] = report["stopped"] or stopped_by_log
         report["remedies"] = settings.remedies
-        if report["heal"] and report["heal"]["remedies"]:
-            report["heal"]["remedies_file"] = folder.save_remedies([*settings.remedies, *report["heal"]["remedies"]])
+        report = with_files(report, folder)
         report = with_log(report, log) if log and is_read else with_stack_problems(report)
         folder.publish(report)
         view.finish(report, lambda: folder.publish(report, draw_page if report["finding"] else None))
@@ -71,7 +71,7 @@ def _follow_evidence(folder: RunFolder, command: list[str], view: LiveView, sett
     view.update(report)
     stands = any(process["finding"] for process in folder.processes()) and not report["activity"]
     if stands and not view.has_shown(report):
-        report = with_stack_problems(report)
+        report = with_files(with_stack_problems({**report, "remedies": settings.remedies}), folder)
         folder.publish(report)
         # A run that is ending gets its verdict last, below what a launcher prints on its way out.
         if settings.stop != stop_policy.AT_FINDING:

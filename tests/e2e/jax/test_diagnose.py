@@ -1,4 +1,5 @@
 import json
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -180,3 +181,9 @@ def test_the_loss_is_told_from_an_accuracy_in_an_nnx_step(job):
     source = SCRIPTS / "loss_told_from_accuracy.py"
     ran = job.run(source)
     assert (ran.report["status"], ran.report["history"]["loss"]) == ("healthy", last_numbers(ran)), ran.stderr
+
+
+def test_the_records_of_a_pytorch_loader_are_named_and_left_out(job):
+    ran = job.run(SCRIPTS / "torch_loader.py", "--heal", environment={"TORCH_PACKAGES": sysconfig.get_path("purelib")})
+    assert assert_healed(ran, "without_samples")["steps_redone"] == 1 and "nan" not in ran.stdout
+    assert [record["name"] for record in ran.finding["scan"]["records"]] == ["row-43", "row-100"]

@@ -237,3 +237,10 @@ def test_bad_gradients_at_the_end_of_a_run_are_mentioned(job):
     ran = job.run(source)
     assert (ran.status, ran.report["status"]) == (0, "healthy")
     assert "Gradients were not finite from step 2 on, and no update took them." in " ".join(ran.stderr.split())
+
+
+def test_a_loaders_bad_records_are_found_and_left_out(job):
+    ran = job.run(SCRIPTS / "loader.py", "--heal")
+    assert assert_healed(ran, "without_samples")["steps_redone"] == 1 and "nan" not in ran.stdout
+    assert [record["index"] for record in ran.finding["scan"]["records"]] == [43, 200]
+    assert job.watched("--remedies", "whynan-out/remedies.json").report["status"] == "healthy"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
+from dataclasses import replace
 from typing import Any, Callable, Protocol
 
 from .base.errors import NotRun
@@ -11,15 +13,17 @@ from .base.formats import Finding
 from .base.settings import Settings
 from .diagnose import finding, plan
 from .diagnose.faulty_rank import OWN
+from .diagnose.rules.table import decide
 from .diagnose.runner import ExperimentRunner
 from .distributed.channel import RankChannel
 from .distributed.consensus import Consensus
-from .heal.policy import HealedStep, Healer, LiveStep, Refusal, RemedyPlan
-from .heal.remedy import Remedy
-from .replay.protocols import CapsuleWriter, lacking
+from .heal.policy import HealedStep, Healer, LiveStep, Refusal, RemedyPlan, as_skip
+from .heal.remedy import WITHOUT_SAMPLES
+from .replay.protocols import CapsuleWriter, TakesBatches, lacking
 
 Experiments = Callable[[ExperimentRunner], None]
 HEALING = "healing the step"
+_MOST_SAMPLES_SAVED = 16
 
 
 class Session(Protocol):
@@ -53,6 +57,7 @@ class Incident:
         self._consensus: Consensus | None = None
         self._remedy_plan: RemedyPlan | None = None
         self._capsule: dict[str, Any] | None = None
+        self._sample_file: str | None = None
         self._is_explained = False
 
     def hold(self) -> bool:
@@ -74,7 +79,12 @@ class Incident:
     def _explain(self) -> None:
         runner, consensus, healer = self._runner, self._consensus, self._session.healer
         may_heal = healer is not None and healer.refusal is None
-        known = healer.recognise(runner) if healer and may_heal and self._may_heal() else None
+        known = None
+        if healer is not None and may_heal and self._live is not None and self._may_heal():
+            try:
+                known = healer.recognise(runner, self._live)
+            except Refusal as refusal:
+                healer.refusal = str(refusal)
         if known is None or not self._rate_limit(known):
             self._investigate()
             if healer is not None and may_heal and healer.refusal is None:
@@ -84,7 +94,7 @@ class Incident:
 
     def _investigate(self) -> None:
         runner, consensus = self._runner, self._consensus
-        runner.announce = self._publish
+        runner.announce, runner.may_scan = self._publish, True
         self._publish("starting the experiments")
         if consensus is not None:
             consensus.experiment_together(self._give_up)
@@ -94,6 +104,7 @@ class Incident:
             if self._experiments is not None:
                 self._experiments(runner)
             self._save_capsule()
+            self._save_samples()
         plan.try_fixes(runner)
         self._is_explained = True
 
@@ -128,11 +139,11 @@ class Incident:
 
     def _publish(self, activity: str | None) -> None:
         found = finding.to_json(self._runner.facts)
-        found["capsule"] = self._capsule
+        found["capsule"], found["sample_file"] = self._capsule, self._sample_file
         self._place(found)
         if self._amend is not None:
             self._amend(found)
-        remedy = self._remedy_plan.remedy.to_json() if self._remedy_plan and activity is None else None
+        remedy = self._remedy_plan.to_word() if self._remedy_plan and activity is None else None
         if self._is_explained or remedy is None:
             self._session.publish(found, HEALING if remedy else activity)
         if self._consensus is not None:
@@ -152,9 +163,9 @@ class Incident:
     def _listen(self, consensus: Consensus) -> None:
         session, healer = self._session, self._session.healer
 
-        def adopt(found: Finding, activity: str | None, remedy: dict[str, str] | None) -> None:
+        def adopt(found: Finding, activity: str | None, remedy: dict[str, Any] | None) -> None:
             if healer is not None and remedy is not None:
-                self._remedy_plan = healer.adopt(Remedy.from_json(remedy), found)
+                self._remedy_plan = healer.adopt(remedy, found)
             else:
                 session.publish(found, activity, is_second_hand=True)
 
@@ -175,8 +186,8 @@ class Incident:
         try:
             if live is None:
                 raise NotRun("it showed only after the step could be redone")
-            live.prepare(remedy_plan.remedy, self._runner.recorded)
-        except NotRun as reason:
+            remedy_plan = self._prepare(remedy_plan, live, healer)
+        except (NotRun, Refusal) as reason:
             trouble = f"the remedy failed: {reason}"
         if self._consensus is not None and not self._consensus.all_agree(trouble is None):
             trouble = trouble or "the remedy failed on another rank"
@@ -192,6 +203,27 @@ class Incident:
         session.save()
         return True
 
+    def _prepare(self, remedy_plan: RemedyPlan, live: LiveStep, healer: Healer) -> RemedyPlan:
+        """Returns what was prepared. A step that cannot be redone without its samples is skipped."""
+        runner, consensus = self._runner, self._consensus
+        if remedy_plan.remedy.action != WITHOUT_SAMPLES:
+            live.prepare(remedy_plan.remedy, runner.recorded, None)
+            return remedy_plan
+        if consensus is not None and not consensus.leads and consensus.rank_report.is_bad:
+            runner.may_scan = False
+            runner.trace()
+            if runner.facts.origin is not None:
+                plan.find_samples(runner, runner.facts.origin)
+        with contextlib.suppress(NotRun):
+            live.prepare(remedy_plan.remedy, runner.recorded, runner.facts.sound_batch)
+            return remedy_plan
+        skip = live.tailor(as_skip(remedy_plan.remedy), runner.recorded)
+        if skip is None:
+            raise NotRun("this step cannot be taken back")
+        skipping = replace(remedy_plan, remedy=skip, count=0, steps=[], samples={})
+        live.prepare(healer.rate_limit(skipping, runner.facts.symptom.step).remedy, runner.recorded, None)
+        return skipping
+
     def _stand_as_finding(self) -> None:
         is_listener = self._consensus is not None and not self._consensus.leads
         if is_listener:
@@ -206,6 +238,13 @@ class Incident:
     def _give_up(self) -> None:
         self._session.note("partial", "A test that needs every rank did not return, so this report is partial.")
         self._session.save()
+
+    def _save_samples(self) -> None:
+        facts, recorded = self._runner.facts, self._runner.recorded
+        if facts.samples and not facts.records and isinstance(recorded, TakesBatches) and decide(facts).cause == "data":
+            stem = os.path.join(self._session.settings.run_folder, f"samples-{os.getpid()}-{facts.symptom.step}")
+            with contextlib.suppress(NotRun, OSError):
+                self._sample_file = recorded.save_samples(stem, facts.samples[:_MOST_SAMPLES_SAVED])
 
     def _save_capsule(self) -> None:
         session, runner = self._session, self._runner

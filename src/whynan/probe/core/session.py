@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import platform
 import time
@@ -14,13 +15,14 @@ from .base.formats import Evidence, Finding, fields_of
 from .base.patcher import Patcher, TaskStoppedByWhynan
 from .base.settings import Settings
 from .base.stop_policy import AT_FINDING
+from .data import left_out
 from .detect.symptom import Symptom
 from .diagnose import finding, plan, recurrence
 from .diagnose.facts import Facts
 from .diagnose.runner import ExperimentRunner
 from .distributed.channel import Peers, RankChannel, RankTimeout
 from .heal.policy import HealedStep, Healer, LiveStep
-from .heal.remedy import Remedy
+from .heal.remedy import LEAVE_OUT, Remedy
 from .incident import Incident
 from .record.history import History, Reading
 from .replay.protocols import RecordedStep
@@ -39,6 +41,9 @@ class Session:
         self.environment: dict[str, Any] = {"framework": framework, "version": version}
         self.active = True
         self.restart()
+        for remedy in map(Remedy.from_json, settings.remedies):
+            if remedy.action == LEAVE_OUT:
+                left_out.add(str(remedy.dataset), remedy.size, remedy.records or (), is_given=True)
         evidence.leave_mark(settings.run_folder, evidence.FRAMEWORK_MARK + framework)
 
     def restart(self) -> None:
@@ -99,6 +104,9 @@ class Session:
             self.channel.record(reading.step, reading.loss, own_gradient_norm)
         self.history.add(reading)
         self.steps += 1
+        if self.steps == 1:
+            for refusal in left_out.refusals(only_if_met=True):
+                process.say(refusal)
         if (began := time.monotonic()) >= self._next_save:
             self.save()
             ended = time.monotonic()
@@ -160,8 +168,13 @@ class Session:
     def _runner(self, recorded: RecordedStep, symptom: Symptom) -> ExperimentRunner:
         facts = Facts(symptom, self.history.growth(symptom.step + (symptom.phase == "update")))
         facts.unexplained_spike = self.unexplained_spike
-        seconds = self.settings.budget_seconds
-        return ExperimentRunner(recorded, facts, self.channel.within_timeout(seconds, 0.4) if self.channel else seconds)
+        facts.framework = self.environment["framework"]
+        runner = ExperimentRunner(recorded, facts, self._within_timeout(self.settings.budget_seconds, 0.4))
+        runner.scan_seconds = self._within_timeout(math.inf if self.settings.scan_all else 0.0, 0.15)
+        return runner
+
+    def _within_timeout(self, seconds: float, share: float) -> float:
+        return self.channel.within_timeout(seconds, share) if self.channel else seconds
 
     def diagnose(self, recorded: RecordedStep, symptom: Symptom, amend: finding.Amendment | None = None) -> None:
         """Explain the first bad step, compare a few later ones with it, and count them all."""
@@ -177,7 +190,7 @@ class Session:
         # Other ranks would wait for each examination, and most bad steps here are theirs.
         if self.wants_diagnosis and symptom.step > self._examined[-1]["step"]:
             runner, began = self._runner(recorded, symptom), time.monotonic()
-            recorded.deadline = min(recorded.deadline, began + self._comparing_seconds)
+            recorded.deadline, runner.may_scan = min(recorded.deadline, began + self._comparing_seconds), False
             with signals.deferred():
                 plan.investigate(runner)
             self._comparing_seconds -= time.monotonic() - began
@@ -278,6 +291,8 @@ class Session:
         if self.channel is not None:
             self.channel.close()
         if self.active and (self.steps or self.finding):
+            for refusal in left_out.refusals(only_if_met=False):
+                self.note(refusal, refusal)
             self.save(finished=True)
         self.active = False
         self.stopping.old_checkpoints.switch(False)

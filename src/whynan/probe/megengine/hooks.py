@@ -9,6 +9,8 @@ from typing import Any, Callable
 
 import megengine
 from megengine.autodiff import GradManager
+from megengine.data import DataLoader
+from megengine.data.sampler import MapSampler
 from megengine.module import Module
 from megengine.optimizer import Optimizer
 
@@ -17,6 +19,7 @@ from ..core.base.patcher import Patcher
 from ..core.session import Session
 from .base import internals
 from .monitor import Watch
+from .record.deliveries import LoaderPass
 from .record.tape import Tape
 
 Function = Callable[..., Any]
@@ -35,6 +38,7 @@ def install(session: Session) -> None:
     if hasattr(megengine.Tensor, "_set_name"):
         patch(megengine.Tensor, "_set_name", probe.naming)
     patch(megengine.jit.trace, "__call__", probe.traced_call)
+    patch(DataLoader, "__iter__", probe.loader_pass)
     patch(megengine, "save", probe.saving)
     patch(megengine, "load", probe.loading)
     patch(Module, "load_state_dict", probe.restoring)
@@ -106,6 +110,22 @@ class _Probe:
             return original(*args, **kwargs)
         finally:
             self.listen(was_on)
+
+    def loader_pass(self, original: Function) -> Function:
+        def begin(loader: Any) -> Any:
+            sampler = loader.sampler
+            if self.session.active and isinstance(sampler, MapSampler):
+                loader.sampler = LoaderPass(loader, self._stop_watching, self._fail)
+            try:
+                return original(loader)
+            finally:
+                loader.sampler = sampler
+
+        return begin
+
+    def _stop_watching(self) -> None:
+        self.session.active = False
+        self.listen(False)
 
     def recording(self, original: Function) -> Function:
         def record(manager: Any) -> Any:

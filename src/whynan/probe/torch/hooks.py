@@ -14,10 +14,11 @@ from torch import nn
 
 from ..core.base import process
 from ..core.base.errors import NotRun
+from ..core.data import left_out
 from ..core.session import Session
 from ..import_hooks import when_imported
 from . import cpu_only
-from .base import active_remedies, compat, devices, distributed_internals, internals, legacy
+from .base import active_remedies, compat, devices, distributed_internals, internals, legacy, loader_internals
 from .base.active_remedies import COMPILED
 from .base.compat import is_compiling
 from .diagnose.tracing import custom_kernels
@@ -26,6 +27,7 @@ from .monitor import crash
 from .monitor.backward import Watch
 from .monitor.updates import SOUND_STATE
 from .record.calls import FUNCTIONAL_CALL
+from .record.deliveries import Deliveries
 from .record.tape import Tape
 from .replay import execution
 
@@ -57,6 +59,9 @@ def install(session: Session) -> None:
     for name, (savers, loaders) in _CHECKPOINT_FUNCTIONS.items():
         when_imported(name, functools.partial(probe.follow_checkpoints, savers, loaders), patcher)
     probe.patch(torch.utils.data._utils.worker, "_worker_loop", probe.loader_worker)
+    probe.patch(loader_internals.Pass, "_next_index", probe.drawing)
+    probe.patch(loader_internals.Pass, "__next__", probe.delivering)
+    probe.patch(loader_internals.StreamFetcher, "fetch", probe.streaming)
     if not session.settings.heal:
         probe.patch(internals.BatchFetcher, "fetch", probe.fetching)
     patcher.replace(
@@ -127,6 +132,7 @@ class _Probe:
         self.session = session
         self.tape = Tape(self._fail)
         self.watch = Watch(session, self.tape, self.guarded)
+        self._deliveries = Deliveries(self.tape.batch_marks, self._stop_watching)
         self._adopted: weakref.WeakSet[Any] = weakref.WeakSet()
         session.patcher.on_leaving(self.release_optimizers)  # the last thing undone
 
@@ -449,11 +455,37 @@ class _Probe:
 
     def loader_worker(self, original: Function) -> Function:
         def work(*args: Any, **kwargs: Any) -> Any:
-            self.session.active = False
-            self.tape.stop()
+            self._stop_watching()
             return original(*args, **kwargs)
 
         return work
+
+    def _stop_watching(self) -> None:
+        self.session.active = False
+        self.tape.stop()
+
+    def drawing(self, original: Function) -> Function:
+        def next_index(loading: Any) -> Any:
+            indices = original(loading)
+            return (self.guarded(self._deliveries.drawn, loading, indices) or (indices,))[0]
+
+        return next_index
+
+    def delivering(self, original: Function) -> Function:
+        def deliver(loading: Any) -> Any:
+            batch = original(loading)
+            self.guarded(self._deliveries.delivered, loading, batch)
+            return batch
+
+        return deliver
+
+    def streaming(self, original: Function) -> Function:
+        def fetch(fetcher: Any, indices: Any) -> Any:
+            if left_out.names_in_streams():  # also in a worker, which is not watched
+                loader_internals.wrap_stream(fetcher, left_out.FilteredStream)
+            return original(fetcher, indices)
+
+        return fetch
 
     def forked(self) -> None:
         self.session.restart()

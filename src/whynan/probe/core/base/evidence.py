@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from . import secrets
@@ -39,7 +40,7 @@ def write_json(path: str, content: Mapping[str, Any], indent: int | None = None)
     """Replace `path` in one move, so that a reader or a kill never finds half a file. Secrets are masked."""
     draft = f"{path}.{os.getpid()}.tmp"
     try:
-        with open(draft, "w", encoding="utf-8") as file:
+        with open(draft, "w", encoding="utf-8", opener=partial(os.open, mode=mode_for(content))) as file:
             file.write(json.dumps(masked(content), indent=indent, allow_nan=False))
     except OSError:
         with contextlib.suppress(OSError):
@@ -53,6 +54,12 @@ def write_json(path: str, content: Mapping[str, Any], indent: int | None = None)
             if not attempts_left:
                 raise
             time.sleep(0.01)
+
+
+def mode_for(content: Mapping[str, Any]) -> int:
+    """Evidence or a report that shows the values of a record is its owner's alone."""
+    findings = content.get("finding"), (content.get("heal") or {}).get("first_finding")
+    return 0o600 if any(finding and finding.get("comparison") for finding in findings) else 0o666
 
 
 def seconds_to_next_write(seconds_taken: float, wall_clock: float) -> float:

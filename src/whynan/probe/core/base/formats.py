@@ -45,6 +45,10 @@ class Finding(Place):
     capsule: Json | None
     recurrence: Json | None
     samples: list[int] | None
+    records: list[Json] | None
+    scan: Json | None
+    comparison: Json | None
+    sample_file: str | None
     batch_size: int | None
     weights_hit: bool
     approximate_replay: bool

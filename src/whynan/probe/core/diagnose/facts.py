@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..base.locations import Site
+from ..data.left_out import summary_for
+from ..data.sources import Record
 from ..detect.symptom import Symptom
 from ..record.history import Growth
-from ..replay.changes import OtherKernel
+from ..replay.changes import OtherBatch, OtherKernel, WithoutSamples
 from ..replay.results import Batch, OpCheck
 from ..trace.failure_kinds import SPREADS, Failure, Kind
 from ..trace.graph import LARGEST, Op
@@ -17,6 +19,7 @@ from ..trace.random_draws import Draw
 from .faulty_rank import FaultyRank
 
 FINITE, NONFINITE, NOT_RUN = "finite", "nonfinite", "not_run"
+RECORDS, SCANNING = "records", "scanning the data set"
 TRACE, REPLAY, WITHOUT_SAMPLES, RESET_STATE = "trace", "replay", "without_samples", "reset_state"
 CPU, OP_ON_DEVICE, OP_ON_CPU, AUDIT, REPEAT, UNCOMPILED = (
     "cpu",
@@ -28,6 +31,8 @@ CPU, OP_ON_DEVICE, OP_ON_CPU, AUDIT, REPEAT, UNCOMPILED = (
 )
 COLLECTIVE, COMM_HOOK, OWN_GRADIENTS, ONE_DEVICE = "collective", "comm_hook", "own_gradients", "one_device"
 MACHINE_CAUSES = ("backend", "hardware", "distributed")
+# A larger share of bad records is a fault of their preparation, and leaving them out would change the task.
+MOST_OF_RECORDS = 0.25
 PROVEN, LIKELY, POSSIBLE = "proven", "likely", "possible"
 
 
@@ -55,12 +60,47 @@ class Fix:
     verified: bool = False
     # What the trial showed, or why there was none.
     detail: str = ""
+    # What makes it in the unchanged script, as the remedies file holds it.
+    remedy: dict[str, Any] | None = None
+
+
+@dataclass
+class Scan:
+    # The class of the data set, and its length. That of a stream is known once it has ended.
+    dataset: str
+    total: int | None
+    checked: int
+    records: list[Record]
+    # Records or batches that failed at some draws only, or in another way.
+    unsteady: int = 0
+    is_complete: bool = False
+    stopped_because: str | None = None
+
+    @property
+    def are_few(self) -> bool:
+        return (
+            len(self.records) <= max(3, MOST_OF_RECORDS * self.checked)
+            or self.checked == len(self.records) != self.total
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        counts = {"checked": self.checked, "total": self.total, "unsteady": self.unsteady, "complete": self.is_complete}
+        records = [record.to_json() for record in self.records]
+        return {"dataset": self.dataset, **counts, "stopped_because": self.stopped_because, "records": records}
+
+    def to_remedy(self, framework: str) -> dict[str, Any] | None:
+        if not self.records or not self.are_few:
+            return None
+        what = {"dataset": self.dataset, "size": self.total, "records": [record.to_json() for record in self.records]}
+        summary = summary_for(self.dataset, len(self.records))
+        return {"action": "leave_out", "framework": framework, "summary": summary, **what}
 
 
 @dataclass
 class Facts:
     symptom: Symptom
     growth: Growth
+    framework: str = ""
     origin: Origin | None = None
     failure: Failure | None = None
     is_in_loss: bool = False
@@ -68,6 +108,14 @@ class Facts:
     draw: Draw | None = None
     batch: Batch = field(default_factory=Batch)
     samples: list[int] | None = None
+    # The step is sound with this change to its batch.
+    sound_batch: WithoutSamples | OtherBatch | None = None
+    records: list[Record] = field(default_factory=list)
+    # The records are sound each by itself, and not in one batch.
+    fails_only_together: bool = False
+    scan: Scan | None = None
+    # A bad record beside a normal one.
+    comparison: dict[str, Any] | None = None
     experiments: list[Experiment] = field(default_factory=list)
     fixes: list[Fix] = field(default_factory=list)
     # The loss in the wider dtype, where that replay came out finite.

@@ -52,6 +52,10 @@ def to_json(facts: Facts) -> Finding:
         "recurrence": None,
         **_whose(facts, faulty or (origin.op if origin else None), verdict.cause),
         "samples": facts.samples,
+        "records": [record.to_json() for record in facts.records] or None,
+        "scan": facts.scan and facts.scan.to_json(),
+        "comparison": facts.comparison,
+        "sample_file": None,
         "batch_size": facts.batch.size or None,
         "weights_hit": symptom.weights_hit or _is_bad_weight(origin),
         "approximate_replay": symptom.approximate,
@@ -130,6 +134,8 @@ def _remarks(facts: Facts, cause: str) -> list[str]:
         remarks.append(
             f"Apart from this, {aside.op.name} was broken on {facts.device} in {aside.broken} of {aside.runs} runs."
         )
+    if facts.records and facts.scan and not facts.scan.records:
+        remarks.append("Loaded again, those records were sound: the fault came of one draw of an augmentation.")
     if facts.symptom.can_recover:
         remarks.append("The gradients were finite, so the loss can be normal again on the next step.")
     return remarks

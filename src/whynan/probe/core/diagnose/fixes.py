@@ -58,7 +58,7 @@ def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
     elif cause == "divergence" and facts.growth.weights_grew:
         yield [LowerRate(10), LowerRate(100), LowerRate(1000)]
     elif cause == "data":
-        if facts.samples and len(facts.samples) < facts.batch.size:
+        if facts.samples and len(facts.samples) < facts.batch.size and not leaving_out(facts):
             yield [WithoutSamples(tuple(facts.samples))]
         yield from _guards(facts, op)
         if facts.batch.nonfinite and facts.failure is None:
@@ -81,6 +81,18 @@ def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
             yield [SwapDtype("float16", "bfloat16")]
         if dtype in SIXTEEN_BIT and facts.failure and facts.failure.kind is not Kind.OVERFLOW:
             yield from _guards(facts, op)
+
+
+def leaving_out(facts: Facts) -> list[Fix]:
+    scan = facts.scan
+    remedy = scan.to_remedy(facts.framework) if scan else None
+    if scan is None or remedy is None:
+        return []
+    is_tried = facts.outcome(WITHOUT_SAMPLES) == FINITE
+    doubt = "" if scan.is_complete else f" Only {scan.checked:,} were checked; --scan-all checks them all."
+    doubt = doubt or " Others fail at some draws only." * bool(scan.unsteady)
+    summary = remedy["summary"].replace("Leave out", "Repair or leave out") + doubt
+    return [Fix(summary, tried=is_tried and not doubt, verified=is_tried and not doubt, remedy=remedy)]
 
 
 def _guards(facts: Facts, op: Op | None) -> Iterator[list[Change]]:
@@ -138,7 +150,7 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
         )
     elif facts.is_spread_of_a_lone_sample and cause in ("data", "math"):
         advice.append("If this is the last, short batch of an epoch, drop it.")
-    elif cause == "data" and facts.outcome(WITHOUT_SAMPLES) != FINITE:
+    elif cause == "data" and facts.outcome(WITHOUT_SAMPLES) != FINITE and not leaving_out(facts):
         if facts.batch.size > 1 and len(facts.samples or ()) == facts.batch.size:
             advice.append("Every sample is affected, so look for a bad feature or a fault in the preparation.")
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from dataclasses import replace
 
 from ..base.errors import NotRun
@@ -11,7 +12,7 @@ from ..replay.results import Batch
 from ..trace.failure_kinds import Kind
 from ..trace.graph import LARGEST_IN_8_BITS, SIXTEEN_BIT, Op, Role
 from ..trace.origin import Origin, corrupted_a_kept_result, garbage_behind
-from . import device_plan, fixes, replica_plan
+from . import device_plan, fixes, records, replica_plan, scan
 from .facts import MACHINE_CAUSES, NOT_RUN, REPLAY, RESET_STATE, WITHOUT_SAMPLES, Fix
 from .rules.table import decide
 from .runner import ExperimentRunner
@@ -27,7 +28,7 @@ def investigate(runner: ExperimentRunner) -> None:
             return
         _test_state(runner, origin)
         _upcast(runner, origin)
-        _find_samples(runner, origin)
+        find_samples(runner, origin)
 
 
 def examine_device(runner: ExperimentRunner) -> None:
@@ -89,7 +90,7 @@ def _upcast(runner: ExperimentRunner, origin: Origin) -> None:
             runner.record(dtype, NOT_RUN, "the step's float8 values cannot be widened, and with them it stays broken")
 
 
-def _find_samples(runner: ExperimentRunner, origin: Origin) -> None:
+def find_samples(runner: ExperimentRunner, origin: Origin) -> None:
     if origin.given is not None and origin.given.role is not Role.BATCH:
         return
     try:
@@ -99,6 +100,22 @@ def _find_samples(runner: ExperimentRunner, origin: Origin) -> None:
             _test_samples(runner, origin, batch)
     except NotRun as reason:
         runner.record(WITHOUT_SAMPLES, NOT_RUN, str(reason))
+    if records.may_be_to_blame(runner.facts) and decide(runner.facts).cause not in ("divergence", "state"):
+        _find_records(runner)
+
+
+def _find_records(runner: ExperimentRunner) -> None:
+    with records.searched(runner) as search:
+        if search is None or decide(runner.facts).cause != "data":
+            return
+        if not runner.may_scan:
+            scan.note_known(search)
+            return
+        left, extra = runner.seconds_left, runner.scan_seconds
+        with runner.until(time.monotonic() + max(left / 2, extra)):
+            scan.Scanner(search, is_whole=extra > 0).run()
+        if extra:
+            runner.recorded.deadline = time.monotonic() + left
 
 
 def _test_samples(runner: ExperimentRunner, origin: Origin, batch: Batch) -> None:
@@ -123,17 +140,19 @@ def _test_samples(runner: ExperimentRunner, origin: Origin, batch: Batch) -> Non
     tested = faulty or next(iter(guesses), None)
     if tested:
         facts.samples = faulty or facts.samples
+        facts.sound_batch = WithoutSamples(tuple(faulty)) if faulty else None
         runner.experiment(WITHOUT_SAMPLES, "", WithoutSamples(tuple(tested)), f"{len(tested)} of {batch.size} replaced")
 
 
 def try_fixes(runner: ExperimentRunner) -> None:
     cause, found = decide(runner.facts).cause, runner.facts.fixes
+    found += fixes.leaving_out(runner.facts) if cause == "data" else []
     for ladder in fixes.ladders(cause, runner.facts):
         fix = _climb(runner, ladder)
         if fix is not None:
             found.append(fix)
     found += fixes.untried(cause, runner.facts)
-    found.sort(key=lambda fix: (not fix.verified, fix.tried))
+    found.sort(key=lambda fix: (not (fix.verified or fix.remedy), fix.tried and not fix.verified))
 
 
 def _climb(runner: ExperimentRunner, ladder: list[Change]) -> Fix | None:
@@ -152,16 +171,6 @@ def _climb(runner: ExperimentRunner, ladder: list[Change]) -> Fix | None:
             return fix
         first = first or fix
     return first
-
-
-def likely_samples(runner: ExperimentRunner) -> list[int] | None:
-    """By their place in the traced step alone, with no experiment."""
-    try:
-        batch = runner.recorded.batch()
-    except NotRun:
-        return None
-    origin = runner.facts.origin
-    return next(filter(None, _sample_guesses(origin, batch)), None) if origin and batch.size else None
 
 
 def _sample_guesses(origin: Origin, batch: Batch) -> list[list[int]]:

@@ -32,6 +32,9 @@ class ExperimentRunner:
         facts.can_check_ops = isinstance(recorded, DeviceChecks)
         self.announce: Callable[[str], None] = lambda activity: None
         self.ops: list[Op] = []
+        self.may_scan = True
+        # For a scan of the whole data set, on top of the budget. 0 unless the user has asked for one.
+        self.scan_seconds = 0.0
         self._outcomes: dict[Change, Outcome] = {}
         recorded.deadline = time.monotonic() + budget_seconds
 
@@ -45,22 +48,25 @@ class ExperimentRunner:
     def seconds_left(self) -> float:
         return self.recorded.deadline - time.monotonic()
 
-    @contextlib.contextmanager
-    def within(self, share: float) -> Iterator[None]:
+    def within(self, share: float) -> contextlib.AbstractContextManager[None]:
         """Give what follows only a share of the time that is left."""
-        deadline = self.recorded.deadline
-        self.recorded.deadline = min(deadline, time.monotonic() + share * self.seconds_left)
+        return self.until(min(self.recorded.deadline, time.monotonic() + share * self.seconds_left))
+
+    @contextlib.contextmanager
+    def until(self, deadline: float) -> Iterator[None]:
+        before, self.recorded.deadline = self.recorded.deadline, deadline
         try:
             yield
         finally:
-            self.recorded.deadline = deadline
+            self.recorded.deadline = before
 
-    def do(self, activity: str, action: Callable[[], T]) -> T:
+    def do(self, activity: str, action: Callable[[], T], quiet: bool = False) -> T:
         if signals.is_urgent():
             raise NotRun("the job got a signal")
         if self.seconds_left <= 0:
             raise NotRun("the time budget ran out")
-        self.announce(activity)
+        if not quiet:
+            self.announce(activity)
         return action()
 
     def attempt(self, activity: str, change: Change) -> Outcome:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from dataclasses import replace
-from typing import Callable
+from typing import Any, Callable
 
 from ..base.errors import NotRun
 from ..base.formats import Finding
@@ -90,9 +90,9 @@ class Consensus:
         return None if self.faulty_rank.together else "not every rank stopped at this step"
 
     def _longest_wait(self) -> float:
-        return self._channel.within_timeout(self._seconds + _OVERRUN_SECONDS, 0.6)
+        return self._channel.within_timeout(self._seconds + self._runner.scan_seconds + _OVERRUN_SECONDS, 0.6)
 
-    def announce(self, finding: Finding, activity: str | None, remedy: dict[str, str] | None) -> None:
+    def announce(self, finding: Finding, activity: str | None, remedy: dict[str, Any] | None) -> None:
         with contextlib.suppress(RankTimeout):
             self._channel.put("finding", {"finding": finding, "activity": activity, "remedy": remedy})
 
@@ -106,7 +106,7 @@ class Consensus:
     def close(self) -> None:
         self._channel.begin_next_round()
 
-    def listen(self, adopt: Callable[[Finding, str | None, dict[str, str] | None], None]) -> str | None:
+    def listen(self, adopt: Callable[[Finding, str | None, dict[str, Any] | None], None]) -> str | None:
         """Returns what went wrong, if the lead rank did not finish."""
         try:
             for word in self._channel.listen(self._longest_wait()):

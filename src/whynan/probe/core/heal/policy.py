@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, Protocol
 
 from ..base.errors import NotRun
 from ..base.formats import Finding
+from ..data import left_out
 from ..diagnose import fixes, plan
-from ..diagnose.facts import Facts
+from ..diagnose.facts import MOST_OF_RECORDS, Facts
 from ..diagnose.rules.table import decide
 from ..diagnose.runner import ExperimentRunner
 from ..replay.changes import AsItWas, Change, OnCpu
 from ..replay.protocols import RecordedStep
-from .remedy import LASTING, RETRY, SKIP, WIDEN, Remedy, remedy_for
+from .remedy import LASTING, RETRY, SKIP, WIDEN, WITHOUT_SAMPLES, Remedy, remedy_for
 
 MOST_RETRIES = 6
 _FREE_SKIPS, _SHARE_SKIPPED = 3, 0.1
@@ -42,8 +43,8 @@ class LiveStep(Protocol):
     def tailor(self, remedy: Remedy, recorded: RecordedStep) -> Remedy | None:
         """The remedy as this framework would apply it, or None if it cannot."""
 
-    def prepare(self, remedy: Remedy, recorded: RecordedStep) -> None:
-        """Put a standing remedy in force, and compute the step again unless it is to be skipped."""
+    def prepare(self, remedy: Remedy, recorded: RecordedStep, batch: Change | None) -> None:
+        """Put a lasting remedy in force, and compute the step again unless it is skipped. `batch` changes its batch."""
 
     def commit(self) -> HealedStep | None:
         """Hand the script the new results, or take the step back. None for a skipped step."""
@@ -94,9 +95,15 @@ class RemedyPlan:
     # What a later step must show to count as the same fault.
     origin: object = None
     next_resort: Remedy | None = None
+    # Of this step: the share of its samples that are bad, and the remedy that keeps their records out.
+    share: float = 0.0
+    leave_out: dict[str, Any] | None = None
     count: int = 0
     steps: list[int] = field(default_factory=list)
     samples: dict[int, list[int]] = field(default_factory=dict)
+
+    def to_word(self) -> dict[str, Any]:
+        return {"remedy": self.remedy.to_json(), "share": self.share, "leave_out": self.leave_out}
 
     def to_json(self) -> dict[str, Any]:
         told = {"action": self.remedy.action, "summary": self.remedy.summary, "edit": self.remedy.edit}
@@ -117,9 +124,11 @@ class Healer:
         self._framework = framework
         self._remedy_plans: list[RemedyPlan] = []
         self._redone = self._skipped = 0
+        self._batches_replaced = 0.0
+        self._left_out: dict[tuple[str | None, int | None], Remedy] = {}
         self._fault_steps: deque[int] = deque(maxlen=_MOST_FAULTS)
 
-    def recognise(self, runner: ExperimentRunner) -> RemedyPlan | None:
+    def recognise(self, runner: ExperimentRunner, live: LiveStep) -> RemedyPlan | None:
         """One replay, in place of a diagnosis, shows whether this is a fault that was met before."""
         if runner.facts.growth.is_divergence(at_singularity=False):
             return None
@@ -129,14 +138,31 @@ class Healer:
                     return known
             except NotRun:
                 continue
-        skipping = [known for known in self._remedy_plans if known.remedy.action == SKIP and known.origin]
-        if not skipping:
+        if not any(known.origin for known in self._remedy_plans):
             return None
         runner.trace()
-        same = next((each for each in skipping if each.origin == _origin_of(runner.facts)), None)
-        if same is not None:
-            runner.facts.samples = plan.likely_samples(runner)
-        return same
+        facts = runner.facts
+        same = next((each for each in self._remedy_plans if each.origin and each.origin == _origin_of(facts)), None)
+        if same is None or facts.origin is None:
+            return None
+        runner.may_scan = False
+        plan.find_samples(runner, facts.origin)
+        return self._by_sample(runner, live, replace(same, step=facts.symptom.step, count=0, steps=[], samples={}))
+
+    def _by_sample(self, runner: ExperimentRunner, live: LiveStep, like: RemedyPlan) -> RemedyPlan:
+        facts = runner.facts
+        if facts.scan is not None and not facts.scan.are_few:
+            raise Refusal(
+                f"{len(facts.scan.records):,} of {facts.scan.checked:,} records are bad, so the fault is not rare"
+            )
+        redo = Remedy(WITHOUT_SAMPLES, self._framework, "Redo the step without its bad samples.", like.remedy.edit)
+        remedy = facts.sound_batch and live.tailor(redo, runner.recorded)
+        remedy = remedy or live.tailor(as_skip(redo), runner.recorded)
+        if remedy is None:
+            raise Refusal("this step cannot be taken back")
+        share = len(facts.samples or facts.records) / max(1, facts.batch.size)
+        leave_out = facts.scan.to_remedy(self._framework) if facts.scan else None
+        return replace(like, remedy=remedy, origin=_origin_of(facts), share=share, leave_out=leave_out)
 
     def choose_remedy(self, runner: ExperimentRunner, live: LiveStep) -> RemedyPlan:
         facts, verdict = runner.facts, decide(runner.facts)
@@ -144,10 +170,7 @@ class Healer:
         remedy_plan = RemedyPlan(Remedy(SKIP, self._framework), cause, verdict.summary, facts.symptom.step)
         if cause in ("data", "math"):
             edit = next((fix.code or fix.summary for fix in facts.fixes if fix.verified), None)
-            skip = live.tailor(Remedy(SKIP, self._framework, "Skip the update.", edit), runner.recorded)
-            if skip is None:
-                raise Refusal("this step cannot be taken back")
-            return replace(remedy_plan, remedy=skip, origin=_origin_of(facts))
+            return self._by_sample(runner, live, replace(remedy_plan, remedy=replace(remedy_plan.remedy, edit=edit)))
         if cause not in ("backend", "precision", "hardware"):
             raise Refusal(f"a fault of the cause {cause} has no safe repair")
         for change in (change for ladder in fixes.ladders(cause, facts) for change in ladder):
@@ -169,6 +192,13 @@ class Healer:
         """The remedy to give now, which may be a stronger one."""
         if remedy_plan.remedy.action == SKIP and self._skipped >= _FREE_SKIPS + _SHARE_SKIPPED * step:
             raise Refusal(f"{self._skipped} of {step} steps were skipped already, so the fault is not rare")
+        if (
+            remedy_plan.remedy.action == WITHOUT_SAMPLES
+            and self._batches_replaced >= _FREE_SKIPS + MOST_OF_RECORDS * step
+        ):
+            raise Refusal(
+                f"{self._batches_replaced / step:.0%} of the samples so far were bad, so the fault is not rare"
+            )
         if remedy_plan.cause != "hardware":
             return remedy_plan
         if len(self._fault_steps) == _MOST_FAULTS and step - self._fault_steps[0] <= _FAULT_WINDOW:
@@ -180,10 +210,19 @@ class Healer:
         remedy_plan.change = None  # a fault after the move is another op's, and needs a diagnosis of its own
         return RemedyPlan(remedy_plan.next_resort, remedy_plan.cause, remedy_plan.diagnosis, step)
 
-    def adopt(self, remedy: Remedy, finding: Finding) -> RemedyPlan:
-        """Another rank chose it."""
+    def adopt(self, word: dict[str, Any], finding: Finding) -> RemedyPlan:
+        """Another rank chose it, and sent `RemedyPlan.to_word`."""
+        remedy = Remedy.from_json(word["remedy"])
         known = next((each for each in self._remedy_plans if each.remedy == remedy), None)
-        return known or RemedyPlan(remedy, finding["cause"], finding["summary"], finding["step"])
+        known = known or RemedyPlan(remedy, finding["cause"], finding["summary"], finding["step"])
+        return replace(known, share=word["share"], leave_out=word["leave_out"])
+
+    def _leave_out(self, remedy: Remedy) -> None:
+        left_out.add(str(remedy.dataset), remedy.size, remedy.records or ())
+        earlier = self._left_out.get((remedy.dataset, remedy.size), remedy)
+        records = tuple(dict.fromkeys((*(earlier.records or ()), *(remedy.records or ()))))
+        summary = left_out.summary_for(str(remedy.dataset), len(records))
+        self._left_out[remedy.dataset, remedy.size] = replace(remedy, records=records, summary=summary)
 
     def record(self, remedy_plan: RemedyPlan, step: int, samples: list[int] | None) -> None:
         known = next((each for each in self._remedy_plans if each.remedy == remedy_plan.remedy), None)
@@ -192,21 +231,29 @@ class Healer:
         known.change, known.origin = remedy_plan.change, remedy_plan.origin or known.origin
         known.next_resort = remedy_plan.next_resort or known.next_resort
         known.count += 1
+        self._batches_replaced += remedy_plan.share
+        if remedy_plan.leave_out:
+            self._leave_out(Remedy.from_json(remedy_plan.leave_out))
         is_skip = known.remedy.action == SKIP
         self._skipped, self._redone, self.last_step = self._skipped + is_skip, self._redone + (not is_skip), step
         if len(known.steps) < _MOST_STEPS_LISTED:
             known.steps.append(step)
-            known.samples.update({step: samples} if samples and is_skip else {})
+            known.samples.update({step: samples} if samples and known.origin else {})
 
     def to_json(self) -> dict[str, Any]:
+        lasting = [each.remedy for each in self._remedy_plans if each.remedy.action in LASTING]
         return {
             "steps_redone": self._redone,
             "steps_skipped": self._skipped,
             "actions": [remedy_plan.to_json() for remedy_plan in self._remedy_plans],
-            "remedies": [each.remedy.to_json() for each in self._remedy_plans if each.remedy.action in LASTING],
+            "remedies": [each.to_json() for each in (*lasting, *self._left_out.values())],
             "refusal": self.refusal,
             "first_finding": self.first_finding,
         }
+
+
+def as_skip(remedy: Remedy) -> Remedy:
+    return replace(remedy, action=SKIP, summary="Skip the update.")
 
 
 def _cures(change: Change, runner: ExperimentRunner) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ..base import source
 from ..base.locations import Site
+from ..data.sources import Record
 from ..replay.changes import AsItWas, Change, OnCpu, OtherKernel, Uncompiled, Upcast
 from ..replay.results import Advice
 from ..trace.graph import Op
@@ -14,9 +15,11 @@ from ..trace.graph import Op
 FORMAT = 1
 FILE_NAME = "remedies.json"
 KERNEL, CPU, UNCOMPILED, WIDEN, RETRY, SKIP = "kernel", "cpu", "uncompiled", "widen", "retry", "skip"
+LEAVE_OUT, WITHOUT_SAMPLES = "leave_out", "without_samples"
 # These stay in force for the rest of the run.
-LASTING = (KERNEL, CPU, UNCOMPILED, WIDEN)
-_NEEDS = {KERNEL: ("name", "op"), CPU: ("kernel", "device"), WIDEN: ("dtype",)}
+LASTING = (KERNEL, CPU, UNCOMPILED, WIDEN, LEAVE_OUT)
+_TYPES = {"size": int, "index": int, "records": list}
+_NEEDS = {KERNEL: ("name", "op"), CPU: ("kernel", "device"), WIDEN: ("dtype",), LEAVE_OUT: ("dataset", "records")}
 
 
 @dataclass(frozen=True)
@@ -39,31 +42,50 @@ class Remedy:
     file: str | None = None
     function: str | None = None
     source: str | None = None
+    # The class of a data set, its length, and the records to leave out of it.
+    dataset: str | None = None
+    size: int | None = None
+    records: tuple[Record, ...] | None = None
 
-    def to_json(self) -> dict[str, str]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+    def to_json(self) -> dict[str, Any]:
+        content = {**vars(self), "records": self.records and [record.to_json() for record in self.records]}
+        return {name: value for name, value in content.items() if value is not None}
 
     @classmethod
     def from_json(cls, content: Any) -> Remedy:
         """Raises ValueError with a message for the user."""
-        if not isinstance(content, dict) or not all(isinstance(value, (str, type(None))) for value in content.values()):
+        if not isinstance(content, dict) or not _has_types(content):
             raise ValueError("each remedy must be an object of strings")
         unknown = content.keys() - {field.name for field in fields(cls)}
         if unknown:
             raise ValueError(f"a remedy has the unknown field {min(unknown)!r}")
-        if content.get("action") not in (*LASTING, RETRY, SKIP):
+        if content.get("action") not in (*LASTING, RETRY, SKIP, WITHOUT_SAMPLES):
             raise ValueError(f"a remedy's action must be one of {', '.join(LASTING)}")
         missing = [name for name in ("framework", *_NEEDS.get(content["action"], ())) if not content.get(name)]
         if missing:
             raise ValueError(f"a remedy of the action {content['action']} lacks {missing[0]!r}")
         if content["action"] == WIDEN and content["dtype"] not in ("float32", "float64"):
             raise ValueError("a remedy can widen only to float32 or float64")
-        return cls(**content)
+        records = content.get("records")
+        return cls(**{**content, "records": records and tuple(map(_record_from, records))})
 
     def covers(self, site: Site | None) -> bool:
         if site is None or site.function != self.function or _file_name(site) != self.file:
             return False
         return self.source is None or source.is_quoted_by(site, self.source)
+
+
+def _has_types(content: dict[str, Any]) -> bool:
+    return all(value is None or type(value) is _TYPES.get(name, str) for name, value in content.items())
+
+
+def _record_from(content: Any) -> Record:
+    if not isinstance(content, dict) or not _has_types(content) or not content.keys() <= set(Record._fields):
+        raise ValueError('each record must be an object with a whole number as "index", or a string as "name"')
+    record = Record(**{"index": None, **content})
+    if (record.index is None and not record.name) or (record.index or 0) < 0:
+        raise ValueError("a record has neither an index from 0 nor a name")
+    return record
 
 
 def shapes_of(shapes: Any) -> str:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Union
+from typing import Any, Union
 
 from ..base.errors import NotRun
 from ..base.locations import Site
+from ..data.sources import Delivery
 from ..trace.graph import Op
 
 
@@ -87,6 +88,14 @@ class WithoutSamples:
     samples: tuple[int, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class OtherBatch:
+    """Other arrays in the place of those that a loader delivered."""
+
+    delivery: Delivery
+    arrays: list[Any]
+
+
 @dataclass(frozen=True)
 class FillInputs:
     """Replace NaN and Inf in the batch by 0."""
@@ -120,6 +129,7 @@ Change = Union[
     GuardOp,
     FiniteMasks,
     WithoutSamples,
+    OtherBatch,
     FillInputs,
     ResetState,
     OptimizerEpsilon,

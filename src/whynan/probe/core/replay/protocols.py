@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Callable, Protocol, runtime_checkable
 
 from ..base.errors import NotRun
 from ..base.locations import Site
+from ..data.sources import Delivery
 from ..trace.graph import Op, Trace, Value
-from .changes import Change, OnCpu, OtherKernel
+from .changes import Change, OnCpu, OtherBatch, OtherKernel
 from .results import Advice, Audit, Batch, OpCheck, Outcome
 
 
@@ -58,6 +59,19 @@ class CompilerChecks(Protocol):
 
     def optimisations(self) -> list[str]:
         """Those that can be switched off one by one."""
+
+
+@runtime_checkable
+class TakesBatches(Protocol):
+    """Its `attempt` also takes an `OtherBatch`."""
+
+    def deliveries(self, load: Callable[[Delivery], list[Any]]) -> list[Delivery]:
+        """Those that fed the step, likeliest first. `load` gives one's arrays again."""
+
+    def trace_of(self, batch: OtherBatch) -> Trace: ...
+
+    def save_samples(self, stem: str, samples: list[int]) -> str:
+        """For where no loader can name them. Returns the file's path."""
 
 
 @runtime_checkable

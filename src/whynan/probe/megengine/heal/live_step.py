@@ -10,6 +10,7 @@ from megengine import functional as F
 from ...core.heal import remedy as actions
 from ...core.heal.policy import HealedStep, SkippedUpdates
 from ...core.heal.remedy import Remedy
+from ...core.replay.changes import Change
 from ...core.replay.protocols import RecordedStep
 from ...oplist.base.nodes import Ending
 from ...oplist.diagnose.recorded_step import OpListRecordedStep
@@ -32,11 +33,11 @@ class MegEngineLiveStep:
         self._redone: tuple[Ending, HealedStep] | None = None
 
     def tailor(self, remedy: Remedy, recorded: RecordedStep) -> Remedy | None:
-        return remedy if remedy.action in (actions.RETRY, actions.SKIP) else None
+        return remedy if remedy.action in (actions.RETRY, actions.SKIP, actions.WITHOUT_SAMPLES) else None
 
-    def prepare(self, remedy: Remedy, recorded: RecordedStep) -> None:
+    def prepare(self, remedy: Remedy, recorded: RecordedStep, batch: Change | None) -> None:
         assert isinstance(recorded, OpListRecordedStep)
-        self._redone = recorded.redo() if remedy.action == actions.RETRY else None
+        self._redone = None if remedy.action == actions.SKIP else recorded.redo(batch)
 
     def commit(self) -> HealedStep | None:
         assert self.step is not None

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
 from ...core.base.errors import NotRun
+from ...core.base.files import private_file
 from ...core.base.locations import Site
+from ...core.data.sources import Delivery
 from ...core.diagnose.fix_text import advise
 from ...core.heal.policy import MOST_RETRIES, HealedStep
 from ...core.replay.changes import (
@@ -23,6 +25,7 @@ from ...core.replay.changes import (
     OnCpu,
     OneDevice,
     OptimizerEpsilon,
+    OtherBatch,
     OtherKernel,
     ResetState,
     SwapDtype,
@@ -43,6 +46,7 @@ from ..replay.isolated_op import IsolatedOp
 from ..replay.walk import Baseline, Intervention, Replay, Step
 from .audit import Auditor, run_again
 from .interventions import Filled, FinitelyMasked, Guarded, PinnedToCpu
+from .other_batch import BatchReplaced, find_delivery
 from .precision import Precision
 from .samples import Inputs, SamplesReplaced
 from .tracer import Check, Tracer, value_of
@@ -68,6 +72,7 @@ class OpListRecordedStep(CheckedReplays[IsolatedOp, _Result]):
         self._retraining = Retraining(step.train_afresh, updates)
         self._baseline = Baseline()
         self._inputs = Inputs()
+        self._slots: dict[str, int] = {}
         self._devices: dict[str, None] = {}
         self._keys: dict[Op, Hashable] = {}
         self._origin: Origin | None = None
@@ -95,11 +100,11 @@ class OpListRecordedStep(CheckedReplays[IsolatedOp, _Result]):
                 return _Result(loss, None, f"gradient norm {norm:.3g}")
         return _Result(loss, None, "")
 
-    def redo(self) -> tuple[Ending, HealedStep]:
-        """For a retry. A faulty device can return finite garbage, so two runs must agree."""
+    def redo(self, batch: Change | None) -> tuple[Ending, HealedStep]:
+        """A faulty device can return finite garbage, so two runs must agree."""
         accepted: list[HealedStep] = []
         for _ in range(MOST_RETRIES):
-            result = self._judge(ending := self._walk())
+            result = self._judge(ending := self._walk(self._intervention(batch or AsItWas())))
             numbers = HealedStep(result.loss, arrays.norm(cell.data for cell in ending.gradients))
             if not result.what and any(map(numbers.agrees_with, accepted)):
                 return ending, numbers
@@ -114,6 +119,25 @@ class OpListRecordedStep(CheckedReplays[IsolatedOp, _Result]):
         faulty = self._origin.op if self._origin else None
         self._isolated_ops.update((op, kept) for op, kept in tracer.isolated_ops.items() if op is faulty)
         return Trace(tracer.ops, symptom)
+
+    def deliveries(self, load: Callable[[Delivery], list[Any]]) -> list[Delivery]:
+        with _experimenting():
+            delivery, self._slots = find_delivery(self._inputs.arrays, load) or (None, {})
+        return [delivery] if delivery else []
+
+    def trace_of(self, batch: OtherBatch) -> Trace:
+        tracer = Tracer()
+        result = self._run(tracer, self._intervention(batch))
+        return Trace(tracer.ops, value_of(result.symptom) if result.symptom else None)
+
+    def save_samples(self, stem: str, samples: list[int]) -> str:
+        size = self.batch().size
+        with private_file(stem + ".npz") as file:
+            np.savez(
+                file,
+                **{f"input {name}": data[samples] for name, data in self._inputs.arrays.items() if len(data) == size},
+            )
+        return stem + ".npz"
 
     def _replay_with(self, check: Check | None, change: Intervention | None) -> _Result:
         return self._run(*([] if check is None else [Tracer(check)]), change or Intervention())
@@ -198,6 +222,8 @@ class OpListRecordedStep(CheckedReplays[IsolatedOp, _Result]):
             return Guarded(change)
         if isinstance(change, WithoutSamples):
             return SamplesReplaced(self.batch().size, change.samples)
+        if isinstance(change, OtherBatch):
+            return BatchReplaced(change, self._inputs.arrays, self._slots)
         if isinstance(change, FiniteMasks):
             return FinitelyMasked()
         if isinstance(change, FillInputs):

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ...core.base.errors import NotRun
+from ...core.replay.changes import Change, WithoutSamples
+from ...core.replay.protocols import RecordedStep
 from ...core.replay.results import OUTLIER_FACTOR, Batch
 from ...core.trace.graph import Role, Value
 from ...core.trace.origin import Origin
@@ -60,13 +63,24 @@ def _is_batch(cell: Cell) -> bool:
     return is_array and cell.given is not None and cell.given.role is Role.BATCH
 
 
+def order_without(size: int, samples: tuple[int, ...]) -> Any:
+    others, order = sorted(set(range(size)) - set(samples)), np.arange(size)
+    order[list(samples)] = [others[i % len(others)] for i in range(len(samples))]
+    return order
+
+
+def order_for(batch: Change | None, recorded: RecordedStep) -> Any:
+    """For a step that is redone as a compiled whole."""
+    if not isinstance(batch, WithoutSamples):
+        raise NotRun("no sound sample is left to take the others' places")
+    return order_without(recorded.batch().size, batch.samples)
+
+
 class SamplesReplaced(Intervention):
     """Other samples take the suspects' places, so that every shape stays the same."""
 
     def __init__(self, size: int, samples: tuple[int, ...]) -> None:
-        others = sorted(set(range(size)) - set(samples))
-        self._order = np.arange(size)
-        self._order[list(samples)] = [others[i % len(others)] for i in range(len(samples))]
+        self._order = order_without(size, samples)
 
     def given(self, cell: Cell, device: str) -> Cell:
         fits = _is_batch(cell) and len(cell.data) == len(self._order)

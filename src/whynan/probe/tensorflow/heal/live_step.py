@@ -12,8 +12,10 @@ from ...core.base.errors import NotRun
 from ...core.heal import remedy as actions
 from ...core.heal.policy import MOST_RETRIES, HealedStep
 from ...core.heal.remedy import Remedy
+from ...core.replay.changes import Change
 from ...core.replay.protocols import RecordedStep
 from ...oplist.diagnose.recorded_step import OpListRecordedStep
+from ...oplist.diagnose.samples import order_for
 from ...oplist.monitor import StepReading
 from ..base import devices, kernels
 from ..record.functions import Function
@@ -66,7 +68,7 @@ class GraphLiveStep:
         is_eager = remedy.action == actions.UNCOMPILED and remedy.name is None
         return None if remedy.action == actions.WIDEN or is_eager else remedy
 
-    def prepare(self, remedy: Remedy, recorded: RecordedStep) -> None:
+    def prepare(self, remedy: Remedy, recorded: RecordedStep, batch: Change | None) -> None:
         call = self._call
         self._remedies.add(remedy)
         self.changes_function = remedy.action in actions.LASTING
@@ -75,6 +77,9 @@ class GraphLiveStep:
             return
         again = call.training.watched(self._remedies.edit, call.feed_taps, lambda graph_copy, *_: silence(graph_copy))
         inputs = [*call.inputs, *(call.taps[label] for label, _ in again.taken)]
+        if remedy.action == actions.WITHOUT_SAMPLES:
+            order, captures = order_for(batch, recorded), range(call.training.first_capture, len(call.inputs))
+            inputs = [each if at in captures else _reordered(each, order) for at, each in enumerate(inputs)]
         for _ in range(MOST_RETRIES):
             call.undo()
             results = kernels.run_or_not(again.name, again.outputs, inputs, self._remedies.attrs(call.attrs))
@@ -91,6 +96,11 @@ class GraphLiveStep:
         return self._healed_step
 
 
+def _reordered(tensor: Any, order: Any) -> Any:
+    is_batch = tensor.dtype not in (tf.resource, tf.variant) and tuple(tensor.shape[:1]) == order.shape
+    return tf.gather(tensor, order) if is_batch else tensor
+
+
 class EagerLiveStep:
     """An eager tensor cannot be overwritten, so the script keeps its loss and gets new gradients."""
 
@@ -102,14 +112,14 @@ class EagerLiveStep:
         self._healed_step: HealedStep | None = None
 
     def tailor(self, remedy: Remedy, recorded: RecordedStep) -> Remedy | None:
-        return remedy if remedy.action in (actions.RETRY, actions.SKIP) else None
+        return remedy if remedy.action in (actions.RETRY, actions.SKIP, actions.WITHOUT_SAMPLES) else None
 
-    def prepare(self, remedy: Remedy, recorded: RecordedStep) -> None:
+    def prepare(self, remedy: Remedy, recorded: RecordedStep, batch: Change | None) -> None:
         assert isinstance(recorded, OpListRecordedStep)
         if remedy.action == actions.SKIP:
             self.gradients, self.is_skipped = [tf.zeros_like(each) for each in self.gradients], True
             return
-        ending, self._healed_step = recorded.redo()
+        ending, self._healed_step = recorded.redo(batch)
         if len(ending.gradients) != len(self.gradients):
             raise NotRun("not every gradient was recorded")
         self.gradients = [tf.constant(cell.data) for cell in ending.gradients]

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
 
 from ...core.base.errors import NotRun
+from ...core.base.files import private_file
 from ...core.base.locations import Site, Where
+from ...core.data.sources import Delivery
 from ...core.diagnose.fix_text import advise, at_guarded_op
 from ...core.heal.remedy import Remedy
 from ...core.replay.changes import (
@@ -23,6 +25,7 @@ from ...core.replay.changes import (
     OnCpu,
     OneDevice,
     OptimizerEpsilon,
+    OtherBatch,
     OtherKernel,
     ResetState,
     SwapDtype,
@@ -48,7 +51,7 @@ from ..replay.isolated_op import IsolatedOp
 from ..replay.random_draws import Draws
 from ..replay.replay import Replay
 from . import fix_text
-from .experiments import guards, kernels, replicas
+from .experiments import guards, kernels, other_batch, replicas
 from .experiments.audit import Auditor, run_again
 from .experiments.miscompile import CandidateOps
 from .experiments.precision import Precision
@@ -120,10 +123,28 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
         intervention.keeps_gradients = False
         return self.run(intervention)
 
-    def redo(self, widening: Remedy | None, seed_factor: float) -> Result:
-        intervention = Precision(widening, self._draws) if widening else self._intervention(AsItWas())
-        intervention.keeps_effects, intervention.seed_factor = True, seed_factor
-        return self.run(intervention)
+    def redo(self, widening: Remedy | None, batch: Change | None, seed_factor: float) -> Result:
+        def run(intervention: Intervention) -> Result:
+            intervention.keeps_effects, intervention.seed_factor = True, seed_factor
+            return self.run(intervention)
+
+        if isinstance(batch, (WithoutSamples, OtherBatch)):
+            return self._on_batch(batch, run)
+        return run(Precision(widening, self._draws) if widening else self._intervention(AsItWas()))
+
+    def deliveries(self, load: Callable[[Delivery], list[Any]]) -> list[Delivery]:
+        return other_batch.deliveries_of(self.program)
+
+    def trace_of(self, batch: OtherBatch) -> Trace:
+        tracer = Tracer(self._describe_state)
+        self._on_batch(batch, lambda _: self.run(tracer))
+        return tracer.trace
+
+    def save_samples(self, stem: str, samples: list[int]) -> str:
+        rows = {name: self._layout.by_sample(tensor) for name, tensor in self._layout.inputs}
+        with private_file(stem + ".pt") as file:
+            internals.save({name: each[samples].cpu() for name, each in rows.items() if each is not None}, file)
+        return stem + ".pt"
 
     def modules(self) -> list[nn.Module]:
         """Those of the step, in an order that all ranks share."""
@@ -287,8 +308,8 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
         remark = ""
         if isinstance(change, OptimizerEpsilon):
             result = self._with_epsilon(change.value)
-        elif isinstance(change, WithoutSamples):
-            result = self._without_samples(change.samples)
+        elif isinstance(change, (WithoutSamples, OtherBatch)):
+            result = self._on_batch(change, self._check)
         elif isinstance(change, (OnCpu, OtherKernel)):
             result, remark = self._on_other_kernel(change)
         elif isinstance(change, Upcast) and not (change.modules or change.site or self.program.is_update):
@@ -317,11 +338,16 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
         finally:
             update.overrides = {}
 
-    def _without_samples(self, samples: tuple[int, ...]) -> Result:
+    def _on_batch(self, change: WithoutSamples | OtherBatch, run: Callable[[Intervention], Result]) -> Result:
+        if isinstance(change, OtherBatch):
+            with_data_code = Intervention()
+            with_data_code.prepares_batch = True
+            with self._replay.of(other_batch.program_on(change, self.program)):
+                return run(with_data_code)
         try:
-            return self._check(SamplesReplaced(self._layout, samples))
+            return run(SamplesReplaced(self._layout, change.samples))
         except NotRun:
-            return self._check(SamplesReplaced(self._layout, samples, in_data_code=True))
+            return run(SamplesReplaced(self._layout, change.samples, in_data_code=True))
 
     def _on_other_kernel(self, change: OnCpu | OtherKernel) -> tuple[Result, str]:
         pinned = kernels.PinnedToCpu(change, self.deadline) if isinstance(change, OnCpu) else None

@@ -15,6 +15,7 @@ from ...core.base.errors import NotRun
 from ...core.heal import remedy as actions
 from ...core.heal.policy import MOST_RETRIES, HealedStep, SkippedUpdates
 from ...core.heal.remedy import Remedy
+from ...core.replay.changes import Change
 from ...core.replay.protocols import RecordedStep
 from ..base import compat, measure
 from ..base.active_remedies import COMPILED
@@ -56,21 +57,21 @@ class TorchLiveStep:
         names = dict.fromkeys(call.name.replace(COMPILED, "", 1) for call in recorded.program.compiled_calls())
         return replace(remedy, name=", ".join(names)) if remedy.action == actions.UNCOMPILED else remedy
 
-    def prepare(self, remedy: Remedy, recorded: RecordedStep) -> None:
+    def prepare(self, remedy: Remedy, recorded: RecordedStep, batch: Change | None) -> None:
         assert isinstance(recorded, TorchRecordedStep)
         self._result = None
         if remedy.action == actions.SKIP:
             return
         if remedy.action != actions.WIDEN:
             remedies.install(remedy)
-        self._result = self._redo(remedy, recorded)
+        self._result = self._redo(remedy, recorded, batch)
         remedies.install(remedy)
 
-    def _redo(self, remedy: Remedy, recorded: TorchRecordedStep) -> Result:
+    def _redo(self, remedy: Remedy, recorded: TorchRecordedStep, batch: Change | None) -> Result:
         """A faulty device can return finite garbage, so there two runs must agree."""
         accepted: list[HealedStep] = []
         for _ in range(MOST_RETRIES if recorded.accelerator() or remedy.action == actions.RETRY else 1):
-            result = recorded.redo(remedy if remedy.action == actions.WIDEN else None, self.loss_scale or 1.0)
+            result = recorded.redo(remedy if remedy.action == actions.WIDEN else None, batch, self.loss_scale or 1.0)
             # Gradients that overflow under a loss scale are the scaler's to skip.
             if not (result.finite or (self.loss_scale and result.gradients and math.isfinite(result.loss or 0))):
                 continue

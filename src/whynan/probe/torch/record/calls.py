@@ -18,6 +18,7 @@ from ...core.record import copy_budget
 from ..base import compat, global_state, internals
 from ..base.arguments import Placeholder, rebuild
 from ..base.global_state import Autocast, RandomState
+from .batch_marks import Source
 
 # Slots that are no index into a call's results: the tensor that it wrote in place, and what that is a view of.
 WRITTEN, BASE_OF_WRITTEN = -1, -2
@@ -63,7 +64,18 @@ class Link(Placeholder):
 class Held(Placeholder):
     """A tensor from outside the autograd graph, or one of its leaves."""
 
-    __slots__ = ("_memory", "_reserved", "identity", "is_copy", "is_gone", "received", "tensor", "untraced", "version")
+    __slots__ = (
+        "_memory",
+        "_reserved",
+        "identity",
+        "is_copy",
+        "is_gone",
+        "received",
+        "source",
+        "tensor",
+        "untraced",
+        "version",
+    )
 
     def __init__(self, tensor: Tensor, untraced: bool = False) -> None:
         self.tensor = tensor
@@ -76,6 +88,7 @@ class Held(Placeholder):
         self.untraced = untraced
         # A collective wrote it, so it holds other ranks' values.
         self.received = False
+        self.source: Source | None = None
 
     def copy_if_within(self, byte_limit: int) -> int:
         """Returns the bytes spent."""

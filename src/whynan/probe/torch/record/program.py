@@ -49,6 +49,10 @@ class Program:
     gradients_were_fresh: bool = False
     # Which call outside the graph made a held tensor, and in which slot.
     made_by: dict[Held, tuple[Call, int]] = field(default_factory=dict)
+    # The same for what was computed from a loader's batch, whether or not it is worth making again.
+    from_batch: dict[Held, tuple[Call, int]] = field(default_factory=dict)
+    # Tensors that take the place of recorded ones.
+    substitutes: dict[Held, Tensor] = field(default_factory=dict)
     from_model: set[Held] = field(default_factory=set)
     # Those that a replay of their maker did not give again.
     untraced: set[Held] = field(default_factory=set)
@@ -72,6 +76,7 @@ class Program:
         self.lineage, self.is_first_step = recent_calls.lineage, recent_calls.is_in_setup
         recorded = recent_calls.calls()
         self.follow(self.calls, recorded, recent_calls.gradients_read())
+        self._follow_batch(recorded)
         calls = self.with_makers(self.calls)
         self.without_data = recent_calls.chance.among_inputs(calls, recorded)
         for call in calls:
@@ -82,10 +87,7 @@ class Program:
 
     def follow(self, users: list[Call], recorded: list[Call], gradients: Container[tuple[int, int]] = ()) -> Program:
         """Find among the `recorded` calls, which are in order, those that made the inputs of the `users`."""
-        makers: dict[int, list[tuple[Call, int, Held]]] = {}
-        for call in recorded:
-            for slot, result in call.results.items():
-                makers.setdefault(result.identity, []).append((call, slot, result))
+        makers = _Makers(recorded)
         computed_since = _memories_from_models(recorded)
         detours = Detours(recorded, computed_since)
         self.number_taken = self.number_taken or (detours.number_taken(users[-1].order) if users else None)
@@ -98,8 +100,7 @@ class Program:
                 if computed_since.get(held.memory, user.order) < user.order and not measure.is_finite(held.tensor):
                     self.from_model.add(held)
                 self._note_lineage(held)
-                earlier = [made for made in makers.get(held.identity, ()) if made[0].order < user.order]
-                made = earlier[-1] if earlier and earlier[-1][2].is_read_as(held) else None
+                made = makers.of(held, user)
                 if made is None and (held.identity, held.tensor.numel()) in gradients:
                     self.from_model.add(held)
                 elif made is None or not (made[0].held or made[0].links or made[0].opaque):
@@ -125,6 +126,16 @@ class Program:
                 seen.update(call.order for call in fresh)
                 unvisited += fresh
         return self
+
+    def _follow_batch(self, recorded: list[Call]) -> None:
+        makers, unvisited, seen = _Makers(recorded), list(self.calls), set()
+        for user in unvisited:
+            for held in (held for held in user.held if held.source is not None and held.source.slot is None):
+                made = makers.of(held, user)
+                if made is not None and made[2].version == held.version and not made[0].links:
+                    self.from_batch[held] = made[:2]
+                    unvisited += [] if made[0].order in seen else [made[0]]
+                    seen.add(made[0].order)
 
     def _note_lineage(self, held: Held) -> None:
         where = self.lineage.model_behind(held)
@@ -175,6 +186,18 @@ class Program:
     def descends_from_model(self, held: Held) -> bool:
         ancestors = self.with_makers([self.made_by[held][0]]) if held in self.made_by else []
         return any(other in self.from_model for other in (held, *(h for call in ancestors for h in call.held)))
+
+
+class _Makers:
+    def __init__(self, recorded: list[Call]) -> None:
+        self._by_identity: dict[int, list[tuple[Call, int, Held]]] = {}
+        for call in recorded:
+            for slot, result in call.results.items():
+                self._by_identity.setdefault(result.identity, []).append((call, slot, result))
+
+    def of(self, held: Held, user: Call) -> tuple[Call, int, Held] | None:
+        earlier = [made for made in self._by_identity.get(held.identity, ()) if made[0].order < user.order]
+        return earlier[-1] if earlier and earlier[-1][2].is_read_as(held) else None
 
 
 def _memories_from_models(recorded: list[Call]) -> dict[int, int]:

@@ -23,6 +23,7 @@ from ...core.base.locations import Where
 from ..base import active_remedies, compat, global_state, internals
 from ..base.arguments import ATOMS, Placeholder, capture, tensors_in
 from ..base.op_traits import VIEW_ATTRIBUTES, Traits, traits_of
+from .batch_marks import MOVES, BatchMarks
 from .calls import BASE_OF_WRITTEN, NUMBER_TAKEN, WRITTEN, Call, Escaped, Held, Link, ModuleState
 from .recent_calls import RecentCalls
 
@@ -52,6 +53,7 @@ class Tape(TorchFunctionMode):
         self.on = False
         self.thread = _ThreadState()
         self.recent_calls = RecentCalls()
+        self.batch_marks = BatchMarks()
         # The watch listens for a scalar of the graph being looked at, and for a module run without gradients.
         self.on_inspection: Callable[[Tensor], None] | None = None
         self.on_inference: Callable[[Call, Any], None] | None = None
@@ -292,6 +294,8 @@ class Tape(TorchFunctionMode):
             held = Held(tensor.detach().requires_grad_(), untraced=True)
         else:
             held = Held(tensor)
+            if id(tensor) in self.batch_marks.marks:
+                held.source = self.batch_marks.source_of(tensor)
             if self._received:
                 held.received = self.was_received(tensor)
         if not tensor.is_cpu:
@@ -367,6 +371,10 @@ class Tape(TorchFunctionMode):
         if self._received and any(held.received for held in call.held):
             for tensor in results.values():
                 self._remember_received(tensor)
+        for held in call.held:
+            if held.source is not None:
+                self.batch_marks.derive(results.values(), held.source, call.name in MOVES and held is call.held[0])
+                break
         for link in call.links:
             link.weaken()
         call.weaken_model()

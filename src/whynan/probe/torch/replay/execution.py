@@ -233,6 +233,8 @@ class Run:
         return tensor
 
     def _recorded(self, held: Held) -> Tensor:
+        if held in self.program.substitutes:
+            return self._own(self.program.substitutes[held].clone())
         if held.is_gone:
             raise NotRun("an input was too large to keep")
         tensor = held.tensor

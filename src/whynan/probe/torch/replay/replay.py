@@ -46,6 +46,15 @@ class Replay:
         # Whether a program with no backward pass runs without saving activations for one. None until tried.
         self._saves_nothing: bool | None = None
 
+    @contextlib.contextmanager
+    def of(self, program: Program) -> Iterator[None]:
+        """For a while, a variant of the program whose data code is to run as it stands."""
+        before, self.program, self._preparation_checked = (self.program, self._preparation_checked), program, True
+        try:
+            yield
+        finally:
+            self.program, self._preparation_checked = before
+
     def run(self, intervention: Intervention | None = None) -> Result:
         intervention = intervention or Intervention()
         self.world.check_replayable()

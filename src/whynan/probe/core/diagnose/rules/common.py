@@ -29,6 +29,8 @@ def unknown(summary: str) -> Verdict:
 
 def in_samples(facts: Facts) -> str:
     samples = facts.samples or []
+    if facts.records and not samples:
+        return f" in {len(facts.records)} of its {facts.batch.size} records"
     if len(samples) > 8:
         return f" in {len(samples)} of its {facts.batch.size} samples"
     return f" in sample{'s' * (len(samples) > 1)} {', '.join(map(str, samples))}" if samples else ""

@@ -101,7 +101,7 @@ def _is_of_the_batch(facts: Facts, event: _Event) -> bool:
     if corrupted_a_kept_result(origin, facts.batch.size):
         return False
     if facts.outcome(WITHOUT_SAMPLES) == FINITE:
-        return len(facts.samples or ()) <= max(1, facts.batch.size // 2)
+        return len(facts.samples or facts.records) <= max(1, facts.batch.size // 2)
     # No test could single out samples. Ordinary inputs would break most rows; a count that is 0 has just one.
     rows = origin.value.shape[0] if origin.value.shape else 1
     is_rare = len(op.broken_rows) <= max(1, rows // 2) or all(value.size == 1 for value in failure.operands)

@@ -1,0 +1,1 @@
+"""The records behind a batch: which they are, what they are called, and leaving them out."""

@@ -1,0 +1,31 @@
+"""Write the files that the first fix consists of, and say how to apply them."""
+
+import contextlib
+import csv
+import io
+import shlex
+
+from whynan.base.schema import Json, Report
+from whynan.report.run_folder import RECORDS_NAME, RunFolder
+
+
+def with_files(report: Report, folder: RunFolder) -> Report:
+    finding, heal, given = report["finding"], report["heal"], report["remedies"]
+    first: Json = finding["fixes"][0] if finding and finding["fixes"] else {}
+    remedies = heal["remedies"] if heal and heal["remedies"] else [first["remedy"]] if first.get("remedy") else []
+    path = folder.save_remedies([*given, *(each for each in remedies if each not in given)]) if remedies else None
+    if heal and heal["remedies"]:
+        heal["remedies_file"] = path
+    elif path:
+        report["apply"] = shlex.join(["whynan", "run", "--remedies", path, "--", *(report["command"] or ["COMMAND"])])
+    scan = finding.get("scan") if finding else None
+    if scan and scan["records"]:
+        with contextlib.suppress(OSError):
+            scan["file"] = folder.save_text(RECORDS_NAME, _table_of(scan["records"]))
+    return report
+
+
+def _table_of(records: list[Json]) -> str:
+    text = io.StringIO()
+    csv.writer(text, delimiter="\t", lineterminator="\n").writerows((each["index"], each["name"]) for each in records)
+    return text.getvalue()
