@@ -97,8 +97,9 @@ def test_a_child_moves_no_offset_and_writes_no_file(tmp_path):
         with closing(Remote(source_of(Rows(load=lambda _: np.array(list(file.read(3))))))) as reader:
             assert reader.ask(math.inf, "batch", [0])[0].tolist() == [[2, 3, 4]]
         assert file.tell() == 2
-    with closing(Remote(source_of(Rows(load=lambda _: (tmp_path / "cache").write_text("x"))))) as reader:
-        pytest.raises(NotRun, reader.ask, math.inf, "batch", [0]).match("writes files")
+    caching = Rows(load=lambda _: (tmp_path / "cache").write_text("x"))
+    with closing(Remote(source_of(caching))) as reader, pytest.raises(NotRun, match="writes files"):
+        reader.ask(math.inf, "batch", [0])
     assert not (tmp_path / "cache").exists()
 
 
