@@ -22,22 +22,10 @@ HOST = [
     "run",
     "commands cli notebook __main__ __init__",
 ]
-CORE = [
-    "base",
-    "trace",
-    "data",
-    "record",
-    "detect",
-    "replay",
-    "capsule",
-    "diagnose",
-    "distributed",
-    "heal",
-    "stop",
-    "burn",
-]
-CORE += ["incident", "session", "spot_checks", "triage", "adapter"]
-ADAPTER = [*CORE[:12], "monitor", "hooks cpu_only", "adapter"]
+STAGES = ["base", "trace", "data", "patches", "record", "detect", "replay", "capsule", "diagnose", "distributed"]
+STAGES += ["heal", "stop", "burn"]
+CORE = [*STAGES, "rewind", "incident", "session", "triage", "spot_checks", "adapter"]
+ADAPTER = [*STAGES, "monitor", "hooks cpu_only", "adapter"]
 PROBE = ["paths import_hooks", "core", "oplist", "torch torch1 tensorflow jax megengine", "adapters", "startup jobs"]
 PROBE += ["boot __init__"]
 

@@ -23,6 +23,7 @@ def run(
     audit: Annotated[bool, typer.Option("--audit", help="Check the first step's ops against the CPU.")] = False,
     heal: Annotated[bool, typer.Option("--heal", help="Repair what can be repaired safely, and go on.")] = False,
     scan_all: Annotated[bool, typer.Option("--scan-all", help="After a bad record, check the whole data set.")] = False,
+    recheck: Annotated[int, typer.Option(metavar="N", min=0, help="Compute one step in N again, and compare.")] = 0,
     remedies: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Apply the remedies that an earlier run saved, from step 0.")
     ] = None,
@@ -47,4 +48,4 @@ def run(
     stop = AT_FINDING if fail_fast else NEVER if no_stop else WHEN_DEAD
     given = read_remedies(remedies) if remedies else []
     choices = {"stop": stop, "budget_seconds": budget, "audit": audit, "heal": heal, "remedies": given}
-    exit_as(run_watched(resolve(command), out, scan_all=scan_all, **choices))
+    exit_as(run_watched(resolve(command), out, scan_all=scan_all, recheck=recheck, **choices))

@@ -16,6 +16,10 @@ def outcome(report: Report) -> list[str]:
     step, steps = finding_of(report)["step"], count(report["steps_watched"], "step")
     if report.get("stopped_because"):
         sentences = [f"stopped the run after {steps}: {report['stopped_because']}."]
+    elif report["status"] == "unstable":
+        sentences = [f"the run blew up at step {step} of {steps}, and did not come back. Its weights are finite."]
+    elif not report["bad_step_count"] and not report["activity"]:
+        sentences = [f"no training step was bad in {steps}, but {finding_of(report)['symptom']}."]
     elif report["stopped"] or report["activity"]:
         sentences = [f"the run ended at step {step}."]
     else:
@@ -43,6 +47,10 @@ def _rescued(report: Report) -> list[str]:
     rescue = report.get("rescue")
     if not rescue:
         return []
+    if report["finding"] and report["finding"].get("onset"):
+        return [
+            f"The weights from before the onset, after {count(rescue['updates'], 'update')}, are in the rescue file."
+        ]
     return [f"The last finite weights, from after {count(rescue['updates'], 'update')}, are in the rescue file."]
 
 

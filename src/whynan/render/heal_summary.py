@@ -18,6 +18,8 @@ def closing(report: Report) -> list[str]:
     check = heal["check"]
     steps = count(report["steps_watched"], "step")
     done = f"{steps} done, {heal['steps_redone']:,} redone, {heal['steps_skipped']:,} skipped."
+    if heal.get("rollbacks"):
+        done += f" {count(heal['updates_lost'], 'update')} were taken back, in {count(heal['rollbacks'], 'rollback')}."
     if report["status"] != "healed":
         broken = [name for name in ("loss", "weights") if not check[f"{name}_finite"]]
         return [f"not healed: {done} At the end, the {' and the '.join(broken)} held NaN or Inf."]

@@ -46,7 +46,8 @@ class LiveView:
             self._leave_progress_bar()
             finding = finding_of(report)
             where = f"at step {finding['step']}" + f" on rank {finding['rank']}" * (finding["rank"] is not None)
-            say(f"{where}, {finding['symptom']}. Experimenting for up to {self._budget_seconds:g} s.")
+            symptom = "the loss has stayed high: " * finding["unstable"] + finding["symptom"]
+            say(f"{where}, {symptom}. Experimenting for up to {self._budget_seconds:g} s.")
         self._activity = activity
         if console().is_terminal:
             self._spinner.update(plain(activity))

@@ -35,6 +35,8 @@ class Page:
     magnitudes: list[Json] = field(default_factory=list)
     bad_values: Json | None = None
     comparison: Json | None = None
+    layers: Json | None = None
+    onset: int | None = None
     path: list[str] = field(default_factory=list)
     sections: dict[str, Rows] = field(default_factory=dict)
     # These show training data or this machine's files, so a bug report goes without them.
@@ -52,7 +54,7 @@ def page_of(saved: Saved) -> Page:
 def is_fault(saved: Saved) -> bool:
     if saved.get("kind") == COMPARE:
         return saved["parted_at"] is not None or not all(run["finite"] for run in saved["runs"])
-    return saved["status"] in ("nonfinite", "warning", "failed")
+    return saved["status"] in ("nonfinite", "unstable", "warning", "failed")
 
 
 def _of_run(report: Report) -> Page:
@@ -93,7 +95,8 @@ def _add_finding(page: Page, report: Report, finding: Finding) -> None:
     capsule = "Capsule (it holds weights and training data)"
     page.private_sections = _filled({"Operands": operands, capsule: rows.capsule(finding["capsule"])})
     page.leading_sections = _filled({rows.APPLYING: rows.applying(report), records.TITLE: records.rows(finding)})
-    page.comparison = finding.get("comparison")
+    page.comparison, page.layers = finding.get("comparison"), finding.get("layers")
+    page.onset = onset["step"] if (onset := finding.get("onset")) else None
     page.facts += [(Text("shapes", "dim"), plain(", ".join(shapes))) for shapes in [_shapes(finding)] if shapes]
     page.hosts = set(filter(None, (finding["host"], *(row["host"] for row in report["ranks"]))))
 

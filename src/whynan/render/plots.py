@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from whynan.base.schema import Json
 from whynan.probe.core.trace.graph import LARGEST
-from whynan.render import record_plots
+from whynan.render import layer_plots, record_plots
 from whynan.render.console import plain
 from whynan.render.pages import Page
 
@@ -49,7 +49,10 @@ def plots_of(page: Page) -> list[Plot]:
     logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
     with rc_context(_STYLE), warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        figures = record_plots.figures_of(page.comparison, _FIRST, _BAD)
+        figures = [
+            *record_plots.figures_of(page.comparison, _FIRST, _BAD),
+            *layer_plots.figures_of(page.layers, page.onset, _BAD),
+        ]
         records = [Plot(title, caption, _svg(figure.axes[0], title)) for title, caption, figure in figures]
         return [*records, *_over_steps(page), *_by_layer(page.magnitudes), *_in_tensor(page.bad_values)]
 
@@ -79,6 +82,8 @@ def _over_steps(page: Page) -> Iterator[Plot]:
         axes.vlines(
             marks, 0, 1, _BAD, transform=axes.get_xaxis_transform(), linewidth=1, alpha=0.8 if len(marks) < 5 else 0.3
         )
+        if page.onset is not None:
+            axes.axvline(page.onset, color=_BAD, linewidth=1, linestyle=":")
         if is_logarithmic:
             _label_powers(axes)
         if len(curves) > 1:

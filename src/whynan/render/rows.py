@@ -38,9 +38,11 @@ def facts(finding: Finding) -> Iterator[tuple[Text, ...]]:
         step += f" (after {count(finding['updates'], 'update')})"
     op = finding["op"] and finding["op"] + (f" on {finding['device']}" if finding["device"] else "")
     lines_by_label: dict[str, list[Any]] = {
-        "step": [f"{step}: {finding['symptom']}"],
+        "step": [f"{step}: {'the loss was ' * bool(finding.get('unstable'))}{finding['symptom']}"],
         "replica" if finding["replica"] is not None and not finding["host"] else "rank": [whose(finding)],
-        "update": _place(finding if finding["surfaced"] else {}),
+        "update" if finding.get("rule") != "state.eval-mode" else "eval": _place(
+            finding if finding["surfaced"] else {}
+        ),
         "op": [op],
         "module": [finding["module"]],
         "line": _place(finding["surfaced"] or finding),
@@ -56,7 +58,7 @@ def facts(finding: Finding) -> Iterator[tuple[Text, ...]]:
     }
     for label, lines in lines_by_label.items():
         for number, line in enumerate(filter(None, lines)):
-            is_code = number and label in ("line", "update", "inside")
+            is_code = number and label in ("line", "update", "eval", "inside")
             yield Text("" if number else label, "dim"), plain(line, "cyan" if is_code else "")
 
 
@@ -125,8 +127,10 @@ def fixes(finding: Finding) -> Iterator[tuple[Text, ...]]:
         else:
             mark = Text("tried, not enough", "red") if fix["tried"] else Text("not tried", "yellow")
         yield mark, plain(fix["summary"])
-        if fix["code"]:
-            yield Text(), plain(fix["code"], "cyan")
+        for line in fix["code"].split("\n") if fix["code"] else ():
+            yield Text(), plain(line, "cyan")
+        if fix["tried"] and not fix["verified"] and fix["detail"]:
+            yield Text(), plain(fix["detail"], "dim")
 
 
 def applying(report: Report) -> Iterator[tuple[Text, ...]]:

@@ -16,7 +16,7 @@ _FRAMEWORKS = {"torch": "PyTorch", "tensorflow": "TensorFlow", "megengine": "Meg
 
 def build_report(processes: list[Evidence], marks: set[str], command: list[str], exit_status: int | None) -> Report:
     """`exit_status` is None while the command runs."""
-    guilty = min((p for p in processes if p["finding"]), key=lambda p: (p["hearsay"], p["found_at"]), default=None)
+    guilty = min((p for p in processes if p["finding"]), key=_precedence, default=None)
     main: Saved = guilty or max(processes, key=lambda p: p["steps"], default=_NOTHING)
     failure = _failure_in(processes)
     steps = _count(processes, "steps")
@@ -24,7 +24,8 @@ def build_report(processes: list[Evidence], marks: set[str], command: list[str],
     is_complete = all(p["finished"] or (p["finding"] and p.get("stopped", True)) for p in processes)
     # The probe ends a process with this status, even when it cannot write down why.
     is_lost = exit_status == FOUND_EXIT_STATUS and not guilty and not (processes and is_complete)
-    status = "nonfinite" if guilty else "healthy" if steps and not failure and not is_lost else "unwatched"
+    found = "unstable" if guilty and guilty["finding"] and guilty["finding"].get("unstable") else "nonfinite"
+    status = found if guilty else "healthy" if steps and not failure and not is_lost else "unwatched"
     reason = next(filter(None, (p.get("stopped") for p in processes)), None)
     heal = healing.merge(processes, main)
     if status == "healthy" and heal and heal["actions"]:
@@ -66,6 +67,10 @@ def build_report(processes: list[Evidence], marks: set[str], command: list[str],
         "problems": [],
         "history": main.get("history"),
     }
+
+
+def _precedence(process: Evidence) -> tuple[bool, bool, float]:
+    return bool(process["finding"] and process["finding"].get("unstable")), process["hearsay"], process["found_at"] or 0
 
 
 def _rescue(processes: list[Evidence], main: Saved) -> Json | None:

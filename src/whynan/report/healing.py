@@ -24,15 +24,18 @@ def merge(processes: list[Evidence], main: Saved) -> Json | None:
         known = actions.get(key, {"samples": []})
         actions[key] = {**action, "samples": known["samples"] + action["samples"]}
     remedies = [each for account in accounts for each in account["remedies"]]
+    rollbacks = [action for action in actions.values() if action["action"] == remedy.ROLLBACK]
     skips = [action for action in actions.values() if action["action"] == remedy.SKIP]
     return {
         "steps_skipped": sum(action["count"] for action in skips),
-        "steps_redone": sum(action["count"] for action in actions.values() if action not in skips),
+        "steps_redone": sum(action["count"] for action in actions.values() if action not in skips + rollbacks),
+        "rollbacks": sum(action["count"] for action in rollbacks),
+        "updates_lost": sum(action["updates_lost"] for action in rollbacks),
         "actions": list(actions.values()),
         "remedies": [each for at, each in enumerate(remedies) if each not in remedies[:at]],
         "remedies_file": None,
         "refusal": next(filter(None, (account["refusal"] for account in accounts)), None),
-        "check": _check(main, skips),
+        "check": _check(main, skips + rollbacks),
     }
 
 

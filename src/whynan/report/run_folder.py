@@ -17,7 +17,7 @@ from whynan.probe.core.heal import remedy
 
 REPORT_NAME = "report.json"
 PAGE_NAME = "report.html"
-RECORDS_NAME = "bad-records.txt"
+RECORDS_NAME, PATCH_NAME = "bad-records.txt", "fix.patch"
 
 
 class RunFolder:
@@ -67,14 +67,15 @@ class RunFolder:
             return None
         return str(self.out / remedy.FILE_NAME)
 
-    def save_text(self, name: str, text: str) -> str:
+    def save_file(self, name: str, content: bytes) -> str:
         """Returns the path to show. A file of that name which no run has written is left alone."""
         latest = self.path.parents[1] / name
         is_foreign = latest.exists() and not _has_copy(latest)
-        (self.path / name).write_bytes(text.encode(errors="surrogateescape"))
+        (self.path / name).touch(0o600)  # a patch must quote its lines unmasked
+        (self.path / name).write_bytes(content)
         if is_foreign:
             return str(self.path / name)
-        shutil.copyfile(self.path / name, latest)
+        shutil.copy(self.path / name, latest)
         return str(self.out / name)
 
     def publish(self, report: Saved, draw_page: Callable[[Saved], str] | None = None) -> Path | OSError:
@@ -83,7 +84,7 @@ class RunFolder:
         try:
             for folder in folders:
                 evidence.write_json(str(folder / REPORT_NAME), report, indent=1)
-            for name in (RECORDS_NAME,):
+            for name in (RECORDS_NAME, PATCH_NAME):
                 if report.get("finding") and not (self.path / name).exists():
                     _drop_stale(folders[1] / name)
             if draw_page is None:

@@ -6,12 +6,19 @@ import io
 import shlex
 
 from whynan.base.schema import Json, Report
-from whynan.report.run_folder import RECORDS_NAME, RunFolder
+from whynan.report.patch import patch_of
+from whynan.report.run_folder import PATCH_NAME, RECORDS_NAME, RunFolder
 
 
 def with_files(report: Report, folder: RunFolder) -> Report:
     finding, heal, given = report["finding"], report["heal"], report["remedies"]
     first: Json = finding["fixes"][0] if finding and finding["fixes"] else {}
+    for fix in finding["fixes"] if finding else ():
+        patch = patch_of(fix["edits"]) if fix.get("edits") and not report["hearsay"] else None
+        fix["patch"] = patch and patch.decode(errors="replace")
+        if patch and fix is first:
+            with contextlib.suppress(OSError):
+                report["apply"] = shlex.join(["git", "apply", folder.save_file(PATCH_NAME, patch)])
     remedies = heal["remedies"] if heal and heal["remedies"] else [first["remedy"]] if first.get("remedy") else []
     path = folder.save_remedies([*given, *(each for each in remedies if each not in given)]) if remedies else None
     if heal and heal["remedies"]:
@@ -21,7 +28,7 @@ def with_files(report: Report, folder: RunFolder) -> Report:
     scan = finding.get("scan") if finding else None
     if scan and scan["records"]:
         with contextlib.suppress(OSError):
-            scan["file"] = folder.save_text(RECORDS_NAME, _table_of(scan["records"]))
+            scan["file"] = folder.save_file(RECORDS_NAME, _table_of(scan["records"]).encode(errors="surrogateescape"))
     return report
 
 

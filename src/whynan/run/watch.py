@@ -62,7 +62,7 @@ def run_watched(command: list[str], out: Path, **choices: Any) -> int:
 
 def _exit_status(report: Report, own_status: int, mode: str, log_ends_in_nan: bool) -> int:
     ended_dead = not report["weights_finite"] or log_ends_in_nan
-    has_finding = report["status"] == "nonfinite"
+    has_finding = report["status"] in ("nonfinite", "unstable")
     return stop_policy.exit_status(mode, own_status, has_finding, report["stopped"], ended_dead)
 
 

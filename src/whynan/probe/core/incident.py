@@ -13,13 +13,16 @@ from .base.formats import Finding
 from .base.settings import Settings
 from .diagnose import finding, plan
 from .diagnose.faulty_rank import OWN
+from .diagnose.fix_trials import try_fixes
 from .diagnose.rules.table import decide
 from .diagnose.runner import ExperimentRunner
 from .distributed.channel import RankChannel
 from .distributed.consensus import Consensus
 from .heal.policy import HealedStep, Healer, LiveStep, Refusal, RemedyPlan, as_skip
-from .heal.remedy import WITHOUT_SAMPLES
+from .heal.remedy import ROLLBACK, WITHOUT_SAMPLES, Remedy
+from .record.snapshots import Snapshot
 from .replay.protocols import CapsuleWriter, TakesBatches, lacking
+from .rewind import Rewind
 
 Experiments = Callable[[ExperimentRunner], None]
 HEALING = "healing the step"
@@ -34,6 +37,7 @@ class Session(Protocol):
     rank: dict[str, Any] | None
     channel: RankChannel | None
     healer: Healer | None
+    rewind: Rewind
     live: LiveStep | None
     finding: Finding | None
 
@@ -105,7 +109,7 @@ class Incident:
                 self._experiments(runner)
             self._save_capsule()
             self._save_samples()
-        plan.try_fixes(runner)
+        try_fixes(runner)
         self._is_explained = True
 
     def _may_heal(self) -> bool:
@@ -116,6 +120,7 @@ class Incident:
         healer = self._session.healer
         assert healer is not None
         self._publish(HEALING)
+        healer.can_roll_back = self._session.rewind.after_rollback is not None
         try:
             if self._live is None:
                 raise Refusal("it showed only after the step could be redone")
@@ -197,6 +202,9 @@ class Incident:
             return False
         facts = self._runner.facts
         session.healed(live.commit())
+        if (snapshot := self._snapshot_for(remedy_plan)) is not None:
+            session.rewind.roll_back(snapshot, facts.symptom.step + 1, facts.symptom.updates)
+            healer.rolled_back(facts.symptom.updates)
         healer.record(remedy_plan, facts.symptom.step, facts.samples)
         if self._consensus is not None:
             self._consensus.close()
@@ -206,6 +214,13 @@ class Incident:
     def _prepare(self, remedy_plan: RemedyPlan, live: LiveStep, healer: Healer) -> RemedyPlan:
         """Returns what was prepared. A step that cannot be redone without its samples is skipped."""
         runner, consensus = self._runner, self._consensus
+        if remedy_plan.remedy.action == ROLLBACK:
+            if self._snapshot_for(remedy_plan) is None:
+                raise NotRun("this rank has no snapshot of that step")
+            live.prepare(as_skip(remedy_plan.remedy), runner.recorded, None)
+            if remedy_plan.rate is not None:
+                live.prepare(Remedy.from_json(remedy_plan.rate), runner.recorded, None)
+            return remedy_plan
         if remedy_plan.remedy.action != WITHOUT_SAMPLES:
             live.prepare(remedy_plan.remedy, runner.recorded, None)
             return remedy_plan
@@ -223,6 +238,11 @@ class Incident:
         skipping = replace(remedy_plan, remedy=skip, count=0, steps=[], samples={})
         live.prepare(healer.rate_limit(skipping, runner.facts.symptom.step).remedy, runner.recorded, None)
         return skipping
+
+    def _snapshot_for(self, remedy_plan: RemedyPlan) -> Snapshot | None:
+        return next(
+            (each for each in self._session.rewind.snapshots.kept if each.step == remedy_plan.remedy.step), None
+        )
 
     def _stand_as_finding(self) -> None:
         is_listener = self._consensus is not None and not self._consensus.leads
@@ -248,7 +268,7 @@ class Incident:
 
     def _save_capsule(self) -> None:
         session, runner = self._session, self._runner
-        if not session.settings.budget_seconds:
+        if not session.settings.budget_seconds or runner.facts.symptom.kind:
             return
         runner.announce("saving the capsule")
         manifest = finding.capsule_manifest(runner.facts)

@@ -8,6 +8,7 @@ import os
 import platform
 import time
 import traceback
+from functools import partial
 from typing import Any, Callable
 
 from .base import evidence, process, signals
@@ -16,16 +17,18 @@ from .base.patcher import Patcher, TaskStoppedByWhynan
 from .base.settings import Settings
 from .base.stop_policy import AT_FINDING
 from .data import left_out
-from .detect.symptom import Symptom
-from .diagnose import finding, plan, recurrence
+from .detect.instability import Rise
+from .detect.symptom import SAVED_COPY, UNSTABLE, Symptom
+from .diagnose import finding, plan, recurrence, triggers
 from .diagnose.facts import Facts
 from .diagnose.runner import ExperimentRunner
 from .distributed.channel import Peers, RankChannel, RankTimeout
 from .heal.policy import HealedStep, Healer, LiveStep
-from .heal.remedy import LEAVE_OUT, Remedy
-from .incident import Incident
+from .heal.remedy import LEAVE_OUT, Remedy, lasting_remedy
+from .incident import HEALING, Experiments, Incident
 from .record.history import History, Reading
-from .replay.protocols import RecordedStep
+from .replay.protocols import DeviceChecks, RecordedStep
+from .rewind import Rewind
 from .stop.stopping import Stopping
 
 _MOST_BAD_STEPS_LISTED = 1000
@@ -43,7 +46,9 @@ class Session:
         self.restart()
         for remedy in map(Remedy.from_json, settings.remedies):
             if remedy.action == LEAVE_OUT:
-                left_out.add(str(remedy.dataset), remedy.size, remedy.records or (), is_given=True)
+                left_out.add(
+                    str(remedy.dataset), remedy.size, remedy.records or (), is_given=True, is_late=bool(remedy.name)
+                )
         evidence.leave_mark(settings.run_folder, evidence.FRAMEWORK_MARK + framework)
 
     def restart(self) -> None:
@@ -60,6 +65,10 @@ class Session:
         # One that the script survived: before a graver one, or under healing.
         self.earlier_finding: Finding | None = None
         self.stopping = Stopping(self.settings, self.patcher, self.note, self.save)
+        self.rewind = Rewind(self.stopping.rescue, self.note)
+        # A blow-up through finite values. It does not keep a later NaN from being explained.
+        self._instability: Finding | None = None
+        self.is_device_suspect = False
         self.steps = 0
         self.updates = 0
         self.skipped_steps = 0
@@ -93,6 +102,7 @@ class Session:
     def join(self, peers: Peers, attempt: str) -> None:
         """This process is one rank of a job. A launcher that restarts the job gives it another `attempt`."""
         self.rank = {"rank": peers.rank, "size": peers.size, "job": None, "own": None}
+        self.rewind.snapshots.are_in_step = True
         with contextlib.suppress(RankTimeout):
             self.channel = RankChannel(peers, attempt, self._hear_while_stuck, self.stopping.prepare_to_stop)
             self.stopping.channel = self.channel
@@ -168,8 +178,11 @@ class Session:
     def _runner(self, recorded: RecordedStep, symptom: Symptom) -> ExperimentRunner:
         facts = Facts(symptom, self.history.growth(symptom.step + (symptom.phase == "update")))
         facts.unexplained_spike = self.unexplained_spike
-        facts.framework = self.environment["framework"]
+        facts.framework, facts.is_device_suspect = self.environment["framework"], self.is_device_suspect
         runner = ExperimentRunner(recorded, facts, self._within_timeout(self.settings.budget_seconds, 0.4))
+        runner.timeline, runner.snapshots = self.rewind.timeline, self.rewind.snapshots
+        if isinstance(recorded, DeviceChecks):
+            runner.remedy_of = partial(lasting_remedy, framework=facts.framework)
         runner.scan_seconds = self._within_timeout(math.inf if self.settings.scan_all else 0.0, 0.15)
         return runner
 
@@ -214,6 +227,38 @@ class Session:
         self.earlier_finding, self.finding, self._comparing = first, None, False
         self.conclude(runner, None, amend)
 
+    def report_aside(self, recorded: RecordedStep, symptom: Symptom, amend: finding.Amendment | None) -> None:
+        """A finding outside the training steps. Other ranks are not asked, and training is watched as before."""
+        self._conclude_alone(self._runner(recorded, symptom), None if symptom.kind else plan.investigate, amend)
+        self.earlier_finding, self.finding = self.earlier_finding or self.finding, None
+        self.save()
+
+    def report_instability(self, runner: ExperimentRunner, rise: Rise) -> None:
+        self._conclude_alone(runner, triggers.find_onset, None)
+        if self.finding is not None:
+            self._instability, self.finding, self.rewind.standing = self.finding, None, rise
+            self.save()
+
+    def withdraw_instability(self) -> None:
+        step = self._instability["step"] if self._instability else 0
+        self.note(
+            "recovered", f"The loss that blew up at step {step} was back at its earlier level by step {self.steps}."
+        )
+        self._instability = self.rewind.standing = None
+        self.rewind.detector.begin_again(is_normal=False)
+        self.save()
+
+    def _conclude_alone(
+        self, runner: ExperimentRunner, experiments: Experiments | None, amend: finding.Amendment | None
+    ) -> None:
+        healer, channel, live = self.healer, self.channel, self.live
+        is_healable = channel is None and runner.facts.symptom.kind == UNSTABLE
+        self.healer, self.channel = healer if is_healable else None, None
+        try:
+            self.conclude(runner, experiments, amend)
+        finally:
+            self.healer, self.channel, self.live = healer, channel, live and self.live
+
     def set_finding_aside(self) -> None:
         """Under healing, the script has skipped a bad batch by itself. Later faults are still to be healed."""
         if self.finding is not None and self.healer is not None and self.channel is None:
@@ -228,7 +273,8 @@ class Session:
         amend: finding.Amendment | None = None,
     ) -> None:
         """Heal the step, or make it the run's finding. May raise the stop."""
-        self.count_bad_step(runner.facts.symptom.step)
+        if runner.facts.symptom.kind not in (UNSTABLE, SAVED_COPY) and runner.facts.symptom.phase != "evaluation":
+            self.count_bad_step(runner.facts.symptom.step)
         self._found_at, self._bad_count_at_finding = time.time(), self._bad_step_count
         with signals.deferred():
             try:
@@ -240,6 +286,9 @@ class Session:
                 self.fail(error)
         if self.channel is not None:
             self.channel.end_rounds()
+        if runner.facts.snapshot is not None:
+            self.rewind.rescue_from(runner.facts.snapshot)
+            self.save()
         self.stopping.found(is_before_backward=runner.facts.symptom.step >= self.steps)
 
     def publish(self, found: Finding, activity: str | None, is_second_hand: bool = False) -> None:
@@ -247,6 +296,9 @@ class Session:
         self.finding, self._activity, self._is_second_hand = found, activity, is_second_hand
         self._examined = [fields_of(found, recurrence.FIELDS)]
         self._found_at = self._found_at or time.time()
+        self.is_device_suspect = self.is_device_suspect or (
+            found["cause"] == "hardware" and activity == HEALING and not is_second_hand
+        )
         self.save()
 
     def healed(self, healed_step: HealedStep | None) -> None:
@@ -291,6 +343,11 @@ class Session:
         if self.channel is not None:
             self.channel.close()
         if self.active and (self.steps or self.finding):
+            rise = None if self.finding or self._instability else self.rewind.detector.at_the_end()
+            if rise is not None and rise.now > 10 * abs(rise.before):
+                self.note(
+                    "rise", f"The loss ended at {rise.now:.3g}, up from {rise.before:.3g}, too late to be judged."
+                )
             for refusal in left_out.refusals(only_if_met=False):
                 self.note(refusal, refusal)
             self.save(finished=True)
@@ -321,7 +378,9 @@ class Session:
             "bad_step_count": self._bad_step_count,
             "found_at": self._found_at,
             "activity": self._activity,
-            "finding": self.finding or (None if self.healer and self.healer.last_step is not None else earlier),
+            "finding": self.finding
+            or self._instability
+            or (None if self.healer and self.healer.last_step is not None else earlier),
             **self.stopping.to_json(),
             "heal": self.healer and self.healer.to_json(),
             "failure": self._failure,

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import Callable
+
 from .base.errors import NotRun
 from .detect.spikes import Spikes
-from .detect.symptom import Symptom
+from .detect.symptom import MISMATCH, UNSTABLE, Symptom
 from .diagnose import plan
-from .diagnose.facts import AUDIT, FINITE, MACHINE_CAUSES, REPLAY
+from .diagnose.facts import AUDIT, FINITE, MACHINE_CAUSES, NOT_RUN, OLD_WEIGHTS, REPLAY
 from .diagnose.rules.table import decide
 from .diagnose.runner import ExperimentRunner
+from .heal.policy import HealedStep
 from .replay.protocols import RecordedStep
 from .session import Session
+from .triage import BadStep
 
 # A replay has repeated a spike if its gradient comes within this factor.
 REPEATED_WITHIN = 100
+_STEPS_BETWEEN_LOOKS = 8
+# Kernels that add in no fixed order differ by less.
+_SAME_WITHIN = 0.05
 DISAGREEMENT = "an op disagreed with the CPU"
 
 
@@ -21,7 +29,7 @@ class SpotChecks:
     def __init__(self, session: Session) -> None:
         self.spikes = Spikes()
         self._session = session
-        self._audited = False
+        self._audited = self._rechecks_agree = False
 
     @property
     def audit_is_due(self) -> bool:
@@ -46,6 +54,58 @@ class SpotChecks:
     def examine_weight_spike(self, recorded: RecordedStep, symptom: Symptom) -> None:
         if not self._blames_device(self._session.examine(recorded, symptom, plan.audit)):
             self._remember(symptom, "which its gradient and learning rate do not explain")
+
+    def examine_rise(self, record: Callable[[str], BadStep]) -> None:
+        """After a sound step."""
+        session, rewind = self._session, self._session.rewind
+        rise, standing = rewind.rise, rewind.standing
+        if standing is not None:
+            if not session.steps % _STEPS_BETWEEN_LOOKS and rewind.detector.is_back_at(standing):
+                session.withdraw_instability()
+            return
+        if rise is None:
+            return
+        step = record(f"{rise.before:.3g} before, and {rise.now:.3g} now")
+        symptom = replace(step.symptom, kind=UNSTABLE, loss=rewind.timeline.moments[-1].loss)
+
+        def examine(runner: ExperimentRunner) -> None:
+            runner.facts.rise = rise.now - rise.before
+            plan.examine_rise(runner)
+
+        runner = session.examine(step.recorded, symptom, examine)
+        outcome = runner.facts.outcome(OLD_WEIGHTS)
+        if outcome == FINITE or (outcome == NOT_RUN and rise.is_beyond_doubt):
+            session.report_instability(runner, rise)
+            return
+        if outcome == NOT_RUN:
+            session.note(
+                "rise",
+                f"From step {rise.step} the loss rose from {rise.before:.3g} to {rise.now:.3g}.",
+            )
+        rewind.detector.begin_again(is_normal=True)
+
+    def recheck_is_due(self, step: int) -> bool:
+        """A device that has had one fault is not trusted again."""
+        every = 1 if self._session.is_device_suspect else self._session.settings.recheck
+        return bool(every) and not step % every
+
+    def recheck(self, step: BadStep, seen: HealedStep, again: Callable[[], HealedStep]) -> None:
+        """Few faults of a device give NaN. State that no replay restores would differ at every step, and not at one."""
+        try:
+            first = again()
+            second = first if first.agrees_with(seen, _SAME_WITHIN) else again()
+        except NotRun:
+            return
+        if second.agrees_with(seen, _SAME_WITHIN):
+            self._rechecks_agree = True
+        elif (self._rechecks_agree or self._session.is_device_suspect) and first.agrees_with(second):
+            numbers = (
+                f"loss {each.loss or 0:.4g} and gradient norm {each.gradient_norm or 0:.4g}" for each in (seen, first)
+            )
+            symptom = replace(step.symptom, kind=MISMATCH, what="it gave {}, and two replays gave {}".format(*numbers))
+            runner = self._session.examine(step.recorded, symptom, lambda runner: None)
+            runner.facts.device = step.recorded.accelerator()
+            self._session.conclude(runner)
 
     def _blames_device(self, runner: ExperimentRunner) -> bool:
         faulty = decide(runner.facts).cause in MACHINE_CAUSES

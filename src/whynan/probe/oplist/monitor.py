@@ -19,8 +19,9 @@ from ..core.detect.harm import Observation
 from ..core.detect.symptom import Symptom
 from ..core.heal.policy import LiveStep
 from ..core.record.history import Reading
+from ..core.record.snapshots import TrainingState
+from ..core.record.timeline import Moment
 from ..core.session import STEPS_MARKED, Session
-from ..core.stop.rescue import TrainingState
 from ..core.triage import BadStep, Triage
 from .base.nodes import Framework
 from .diagnose.recorded_step import OpListRecordedStep
@@ -70,6 +71,7 @@ class Monitor:
         self.triage = Triage(self.session)
         self._spot_checks = spot_checks.SpotChecks(self.session)
         self._model: Hashable = None
+        self._recent_models: deque[Hashable] = deque(maxlen=8)
         # The last step was bad, and no update has followed it yet.
         self._awaits_update = False
         # Of a loss scaler that the script wrote itself: its scale at this step, and the models that have one.
@@ -84,6 +86,12 @@ class Monitor:
         if number < STEPS_MARKED:
             session.random_marks.append(_random_mark(session.environment))
         session.add_step(Reading(number, seen.loss, seen.gradient_norm, seen.weight_norm, seen.learning_rate))
+        if seen.model not in self._recent_models:
+            self._recent_models.append(seen.model)
+            session.rewind.snapshots.forget()
+        session.rewind.add(
+            Moment(number, session.updates, seen.loss, seen.gradient_norm, seen.learning_rate, seen.model)
+        )
         gradients_are_sound = math.isfinite(seen.gradient_norm or 0)
         weights_hit = seen.weights_are_sound is False
         is_bad = not (gradients_are_sound and math.isfinite(seen.loss or 0))
@@ -132,8 +140,8 @@ class Monitor:
             return
         if is_at_risk and (seen.loss_scale is None or seen.weights_are_sound is False):
             stopping.rescue.keep(seen.state_before, self.session.updates, seen.weights_are_sound is False)
-        elif stopping.rescue.is_snapshot_due:
-            stopping.rescue.snapshot(seen.state_before, self.session.updates)
+        elif self.session.rewind.snapshots.is_due(self.session.updates):
+            self.session.rewind.snapshot(seen.state_before, self.session.steps - 1, self.session.updates)
 
     def _skipped(self) -> None:
         self._awaits_update = False
@@ -171,7 +179,9 @@ class Monitor:
         step.gradient_ceiling = gradient_ceiling
         details = seen.loss, step.is_approximate, seen.update_site()
         symptom = Symptom(session.steps - 1, session.updates, phase, what, site, False, *details)
-        return BadStep(OpListRecordedStep(self._framework, step, session.updates, site), symptom)
+        recorded = OpListRecordedStep(self._framework, step, session.updates, site)
+        recorded.loss_scale = seen.loss_scale or self._own_scale or 1.0
+        return BadStep(recorded, symptom)
 
     def _sound_step(self, seen: StepReading) -> None:
         session, norm = self.session, seen.gradient_norm
@@ -182,6 +192,7 @@ class Monitor:
             ceiling = norm * (seen.loss_scale or self._own_scale or 1) / spot_checks.REPEATED_WITHIN
             step = self._bad_step(seen, "backward", f"the gradient norm leapt to {norm:.3g}", ceiling)
             self._spot_checks.examine_gradient_spike(step.recorded, step.symptom)
+        self._spot_checks.examine_rise(lambda what: self._bad_step(seen, "update", what))
         if self._spot_checks.audit_is_due:
             step = self._bad_step(seen, "forward", spot_checks.DISAGREEMENT)
             self._spot_checks.audit(step.recorded, step.symptom)

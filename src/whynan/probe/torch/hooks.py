@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import operator
@@ -23,15 +24,17 @@ from .base.active_remedies import COMPILED
 from .base.compat import is_compiling
 from .diagnose.tracing import custom_kernels
 from .heal import remedies
-from .monitor import crash
+from .monitor import crash, saved_copies
 from .monitor.backward import Watch
 from .monitor.updates import SOUND_STATE
 from .record.calls import FUNCTIONAL_CALL
 from .record.deliveries import Deliveries
 from .record.tape import Tape
 from .replay import execution
+from .stop import training_state
 
 Function = Callable[..., Any]
+_NOTHING = contextlib.nullcontext()
 # By module: the functions that save what they are given first, and those that read a checkpoint.
 _CHECKPOINT_FUNCTIONS = {
     "torch": (["save"], ["load"]),
@@ -55,6 +58,10 @@ def install(session: Session) -> None:
     probe.patch(torch.cuda.CUDAGraph, "capture_end", probe.capture_ending)
     probe.patch(torch.cuda.CUDAGraph, "replay", probe.graph_replay)
     probe.patch(torch, "compile", probe.compiler)
+    probe.patch(nn.Module, "eval", probe.evaluating)
+    probe.patch(nn.Module, "__setstate__", probe.module_copying)
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        probe.patch(nn.utils, name, probe.clipping)
     probe.patch(nn.Module, "load_state_dict", probe.module_loading)
     for name, (savers, loaders) in _CHECKPOINT_FUNCTIONS.items():
         when_imported(name, functools.partial(probe.follow_checkpoints, savers, loaders), patcher)
@@ -304,6 +311,7 @@ class _Probe:
             self._adopt(optimizer)
             self.guarded(self.tape.weaken_models)  # a new fold or trial may be starting
             self.guarded(self.watch.updates.optimizer_made)
+            self.guarded(self.watch.past.optimizer_made, optimizer)
 
         return patch_step
 
@@ -335,7 +343,8 @@ class _Probe:
                     state = guarded(watch.updates.begin_update, optimizer, record, callable(closure))
                 else:
                     state = SOUND_STATE
-                result = original(optimizer, *args, **kwargs)
+                with active_remedies.with_limited_rates(optimizer) if active_remedies.rate_limits else _NOTHING:
+                    result = original(optimizer, *args, **kwargs)
                 if state is not None:
                     guarded(watch.updates.after_update, optimizer, *state)
                 return result
@@ -371,6 +380,32 @@ class _Probe:
                 self.tape.resume(paused)
 
         return call
+
+    def evaluating(self, original: Function) -> Function:
+        def evaluate(module: Any) -> Any:
+            if not is_compiling():
+                self.watch.past.eval_called_at = internals.LOCATOR.here()
+            return original(module)
+
+        return evaluate
+
+    def module_copying(self, original: Function) -> Function:
+        def set_state(module: Any, state: Any) -> Any:
+            if not is_compiling():
+                training_state.copied[id(module)] = module
+            return original(module, state)
+
+        return set_state
+
+    def clipping(self, original: Function) -> Function:
+        def clip(*args: Any, **kwargs: Any) -> Any:
+            if not is_compiling() and not self.tape.thread.busy:
+                rest = args[1:]
+                options = {name: value for name, value in kwargs.items() if name != "parameters"}
+                self.watch.bad_steps.log.clipped(lambda weights: original(weights, *rest, **options))
+            return original(*args, **kwargs)
+
+        return clip
 
     def loss_scaling(self, original: Function) -> Function:
         def scale(scaler: Any, outputs: Any) -> Any:
@@ -422,7 +457,9 @@ class _Probe:
         target = _argument(args, kwargs, 1, _TARGET_NAMES) or getattr(kwargs.get("storage_writer"), "path", None)
         updates.measure_again()
         updates.check_weights_updated_by_hand()
-        self.watch.checkpoints.before_save(content, target, updates.updated_by_hand)
+        saved, trained = self.watch.checkpoints.before_save(content, target, updates.updated_by_hand)
+        if saved and self.session.stopping.weights_finite:
+            saved_copies.examine(self.watch.bad_steps, saved, trained)
 
     def loading(self, original: Function) -> Function:
         def load(*args: Any, **kwargs: Any) -> Any:

@@ -126,8 +126,12 @@ class Watch:
         self._awaits_update = not math.isfinite(gradient_norm)
         if self._awaits_update and self._updated_by_hand and not scaler:
             self._keep(is_last_chance=False)
-        elif not self._awaits_update and session.stopping.weights_finite and session.stopping.rescue.is_snapshot_due:
-            session.stopping.rescue.snapshot(self._read_state, session.updates)
+        elif (
+            not self._awaits_update
+            and session.stopping.weights_finite
+            and session.rewind.snapshots.is_due(session.steps)
+        ):
+            session.rewind.snapshot(self._read_state, session.steps, session.updates)
 
         is_scaled, triage = bool(scaler) and not raised, self._triage
         seen = Observation(loss, gradient_norm, scale if is_scaled else None, can_wait=not raised, can_retest=is_scaled)

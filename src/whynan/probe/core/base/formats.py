@@ -49,6 +49,10 @@ class Finding(Place):
     scan: Json | None
     comparison: Json | None
     sample_file: str | None
+    onset: Json | None
+    layers: Json | None
+    # The run blew up through finite values.
+    unstable: bool
     batch_size: int | None
     weights_hit: bool
     approximate_replay: bool

@@ -73,6 +73,10 @@ class Locator:
             frame = frame.f_back
         return Where(None, inner)
 
+    def of_position(self, position: tuple[CodeType, int]) -> Where:
+        kind = self._classify(position[0].co_filename)
+        return Where(position if kind == _USER else None, None if kind == _MACHINERY else position)
+
     def locate_inner(self, frame: FrameType | None) -> Position:
         """Quicker than `locate` deep inside a library."""
         while frame is not None:

@@ -21,6 +21,8 @@ class Settings:
     audit: bool = False
     heal: bool = False
     scan_all: bool = False
+    # Compute one step in so many again, and compare.
+    recheck: int = 0
     # As `Remedy.to_json` gives them, to apply from the first step.
     remedies: list[dict[str, Any]] = field(default_factory=list)
     # For comparing two runs: end after so many steps, start from this seed, and keep off the accelerators.

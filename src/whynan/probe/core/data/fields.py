@@ -93,6 +93,14 @@ def nonfinite_in(record: Any) -> frozenset[str]:
     return frozenset(label_of(path) for path, field in fields_of(record).items() if not is_finite(field))
 
 
+def magnitudes_in(record: Any) -> dict[str, float]:
+    return {
+        label_of(path): float(abs(field).max()) if is_array(field) else abs(field)
+        for path, field in fields_of(record).items()
+        if type(field) is float or (is_array(field) and _is_float(field.dtype) and all(field.shape))
+    }
+
+
 def numbers_of(field: Any) -> list[float] | None:
     """Flattened. None for what is not numbers."""
     values = field.reshape(-1).tolist() if is_array(field) else field if isinstance(field, (list, tuple)) else [field]

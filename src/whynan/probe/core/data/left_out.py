@@ -29,6 +29,8 @@ class _Request:
     # By the data set's id: the indices that it means there.
     found: dict[int, tuple[Callable[[], Any], frozenset[int]]] = field(default_factory=dict)
     was_applied: bool = False
+    # It is for a data set that training does not read, and whose loader may come later.
+    is_late: bool = False
     trouble: str = "the script made no loader of such a data set"
 
 
@@ -36,9 +38,9 @@ _requests: list[_Request] = []
 _stream_names: set[str] = set()
 
 
-def add(kind: str, size: int | None, records: Sequence[Record], is_given: bool = False) -> None:
+def add(kind: str, size: int | None, records: Sequence[Record], is_given: bool = False, is_late: bool = False) -> None:
     if all(each.records != records or each.kind != kind for each in _requests):
-        _requests.append(_Request(kind, size, records, was_applied=not is_given))
+        _requests.append(_Request(kind, size, records, was_applied=not is_given, is_late=is_late))
         _stream_names.update(record.name for record in records if record.index is None and record.name)
 
 
@@ -56,7 +58,7 @@ def refusals(only_if_met: bool) -> list[str]:
         f"The records of {each.kind} in the remedies file were NOT left out: {each.trouble}. "
         "Run without --remedies to find them again."
         for each in _requests
-        if not each.was_applied and (each.found or not only_if_met)
+        if not each.was_applied and ((each.found and not each.is_late) or not only_if_met)
     ]
 
 

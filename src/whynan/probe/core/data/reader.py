@@ -138,6 +138,10 @@ class Reader:
         except (AttributeError, LookupError, TypeError, ValueError):  # an attribute was not what its name suggests
             return [None] * len(indices)
 
+    def magnitudes(self, keys: Sequence[Any]) -> list[dict[str, float]]:
+        """Of each field of floats, its largest value."""
+        return [fields.magnitudes_in(self._source.load(key)) for key in keys]
+
     def labels(self, key: Any) -> list[str]:
         return [
             fields.label_of(path)

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Callable, NamedTuple
 
 from ..base.errors import NotRun
+from ..base.locations import Site
 
 
 class Record(NamedTuple):
@@ -48,6 +49,9 @@ class DataSource:
 
     def load(self, index: Any) -> Any:
         return self.dataset[index]
+
+    def collate_site(self) -> Site | None:
+        return None
 
     def can_fork(self) -> bool:
         return True

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from ..base.locations import Site
 
+# Symptoms that are no NaN or Inf of a training step.
+UNSTABLE, SAVED_COPY, DOMAIN_ERROR, MISMATCH = "unstable", "saved copy", "domain error", "mismatch"
+
 
 @dataclass(frozen=True)
 class Symptom:
@@ -27,3 +30,4 @@ class Symptom:
     # Each bad gradient is a float16 sum over several passes, and holds Inf but no NaN.
     is_half_sum: bool = False
     loss_scale: float | None = None
+    kind: str | None = None

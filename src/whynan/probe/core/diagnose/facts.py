@@ -10,15 +10,18 @@ from ..data.left_out import summary_for
 from ..data.sources import Record
 from ..detect.symptom import Symptom
 from ..record.history import Growth
-from ..replay.changes import OtherBatch, OtherKernel, WithoutSamples
-from ..replay.results import Batch, OpCheck
+from ..record.snapshots import Snapshot
+from ..replay.changes import OtherBatch, OtherKernel, Rerun, WithoutSamples
+from ..replay.results import Advice, Batch, OpCheck, SetUp
 from ..trace.failure_kinds import SPREADS, Failure, Kind
 from ..trace.graph import LARGEST, Op
 from ..trace.origin import Origin
 from ..trace.random_draws import Draw
 from .faulty_rank import FaultyRank
+from .onset import Onset
 
 FINITE, NONFINITE, NOT_RUN = "finite", "nonfinite", "not_run"
+RERUN, STANDARDISED, OLD_WEIGHTS = "rerun", "standardised", "old_weights"
 RECORDS, SCANNING = "records", "scanning the data set"
 TRACE, REPLAY, WITHOUT_SAMPLES, RESET_STATE = "trace", "replay", "without_samples", "reset_state"
 CPU, OP_ON_DEVICE, OP_ON_CPU, AUDIT, REPEAT, UNCOMPILED = (
@@ -62,6 +65,9 @@ class Fix:
     detail: str = ""
     # What makes it in the unchanged script, as the remedies file holds it.
     remedy: dict[str, Any] | None = None
+    # Or as edits of the source, of which the host makes the patch.
+    edits: list[dict[str, Any]] | None = None
+    patch: str | None = None
 
 
 @dataclass
@@ -114,6 +120,21 @@ class Facts:
     # The records are sound each by itself, and not in one batch.
     fails_only_together: bool = False
     scan: Scan | None = None
+    collate_site: Site | None = None
+    bad_state: list[str] = field(default_factory=list)
+    set_up: SetUp = field(default_factory=SetUp)
+    # Fixes that need no replay to be found.
+    suggestions: list[Advice] = field(default_factory=list)
+    # For a blow-up: where it began, the snapshot before that, and the reruns from there that were sound.
+    onset: Onset | None = None
+    snapshot: Snapshot | None = None
+    cures: list[Rerun] = field(default_factory=list)
+    extreme_samples: list[int] = field(default_factory=list)
+    poisoned: str | None = None
+    layers: dict[str, Any] | None = None
+    # How far a loss that is still finite stands above its past.
+    rise: float = 0.0
+    is_device_suspect: bool = False
     # A bad record beside a normal one.
     comparison: dict[str, Any] | None = None
     experiments: list[Experiment] = field(default_factory=list)

@@ -9,12 +9,14 @@ from ..base import source
 from ..base.evidence import masked, number
 from ..base.formats import Finding, Json, fields_of
 from ..base.locations import Site
+from ..detect.symptom import UNSTABLE
 from ..trace import plot_data
 from ..trace.graph import Op, Role
 from ..trace.origin import Origin
 from .facts import CPU, MACHINE_CAUSES, REPLAY, Facts
 from .faulty_rank import OWN, REDUCTION, listed
-from .rules.table import decide
+from .rules.onset import trigger_of
+from .rules.table import decide, is_of_onset
 
 _LONGEST_PATH = 40
 _PLACE_FIELDS = ("op", "kernel", "module", "file", "line", "source", "context", "library", "operands")
@@ -56,6 +58,9 @@ def to_json(facts: Facts) -> Finding:
         "scan": facts.scan and facts.scan.to_json(),
         "comparison": facts.comparison,
         "sample_file": None,
+        "onset": _onset(facts),
+        "layers": facts.layers,
+        "unstable": symptom.kind == UNSTABLE,
         "batch_size": facts.batch.size or None,
         "weights_hit": symptom.weights_hit or _is_bad_weight(origin),
         "approximate_replay": symptom.approximate,
@@ -63,11 +68,28 @@ def to_json(facts: Facts) -> Finding:
         "experiments": [asdict(experiment) for experiment in facts.experiments],
         "fixes": [asdict(fix) for fix in facts.fixes],
     }
-    if finding["cause"] == "divergence" and symptom.update_site is not None and facts.growth.weights_grew:
+    site = (facts.onset and facts.onset.site) or symptom.update_site
+    if symptom.phase == "evaluation":
+        finding["phase"] = symptom.phase
+    if facts.onset is not None and symptom.kind == UNSTABLE:
+        finding["step"], finding["updates"] = facts.onset.step, facts.onset.updates
+    if site and (is_of_onset(verdict) or (finding["cause"] == "divergence" and facts.growth.weights_grew)):
         # Where the overflow happened to surface is an accident. The update is what has to change.
         finding["surfaced"] = {field: finding[field] for field in _place(None)}
-        finding.update(_place(symptom.update_site))
+        finding.update(_place(site))
     return cast(Finding, finding)
+
+
+def _onset(facts: Facts) -> dict[str, Any] | None:
+    found = facts.onset
+    if found is None:
+        return None
+    return {
+        "step": found.step,
+        "updates": found.updates,
+        "trigger": trigger_of(facts, found),
+        "module": found.module,
+    }
 
 
 def _is_bad_weight(origin: Origin | None) -> bool:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from ..base import source
 from ..replay.changes import (
     AsItWas,
     Change,
@@ -16,46 +13,22 @@ from ..replay.changes import (
     OneDevice,
     OptimizerEpsilon,
     ResetState,
+    StableForm,
     SwapDtype,
     Upcast,
     WithoutSamples,
 )
-from ..replay.guards import Bound, bound_for
+from ..replay.guards import bound_for
 from ..replay.results import Advice
+from ..replay.templates import CodeTemplates
 from ..trace.origin import ALLOCATIONS, Origin, garbage_behind
-
-
-@dataclass(frozen=True)
-class CodeTemplates:
-    """Templates for `str.format`. In those for an operand, `{x}` stands for it."""
-
-    at_least: str  # {x}, {low}
-    at_most: str  # {x}, {high}
-    between: str  # {x}, {low}, {high}
-    ridge: str  # {x}
-    finite_mask: str
-    fill_missing: str
-    on_cpu: str  # {op}
-    # By dtype: how to compute part of a step in it, and how all of it. A dtype that is absent cannot be advised.
-    part_in: dict[str, str]
-    all_in: dict[str, str]
-    # Whether ops that meet a wide result and a narrow one compute wide.
-    promotes: bool = False
-
-    def of_bound(self, bound: Bound) -> str:
-        """With `{0}` for the operand."""
-        if bound.is_number:
-            return f"max({{0}}, {bound.low})"
-        if bound.shift:
-            return f"({{0}} + {bound.shift})"
-        one_sided = self.at_least if bound.low else self.at_most
-        template = self.ridge if bound.ridge else self.between if bound.low and bound.high else one_sided
-        return template.format(x="{0}", low=bound.low, high=bound.high)
 
 
 def advise(change: Change, origin: Origin | None, templates: CodeTemplates, is_update: bool = False) -> Advice | None:
     if isinstance(change, GuardOp):
         return _guard(change, templates)
+    if isinstance(change, StableForm):
+        return Advice("Use the stable form.")
     if isinstance(change, Upcast):
         return _upcast(change, templates, is_update)
     if isinstance(change, OnCpu):
@@ -91,14 +64,10 @@ def at_guarded_op(change: GuardOp, advice: str, code: str) -> Advice:
 
 
 def _guard(change: GuardOp, templates: CodeTemplates) -> Advice | None:
-    bound, site = bound_for(change.op), change.op.inner_site
-    if bound is None:
+    bound = bound_for(change.op, change.variant)
+    if bound is None or not templates.can_spell(bound):
         return None
-    expression = templates.of_bound(bound)
-    edited = None
-    if site is not None and not change.everywhere:
-        edited = source.with_operand_wrapped(site, bound.calls, bound.operand, expression)
-    return at_guarded_op(change, bound.advice, edited or expression.format("x"))
+    return at_guarded_op(change, bound.advice, templates.of_bound(bound).format("x"))
 
 
 def _reset(origin: Origin | None) -> Advice:

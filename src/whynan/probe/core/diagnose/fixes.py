@@ -6,6 +6,8 @@ import math
 import re
 from collections.abc import Iterator
 
+from ..detect.symptom import SAVED_COPY
+from ..patches.stable_forms import LOGS
 from ..replay.changes import (
     AsItWas,
     Change,
@@ -17,17 +19,34 @@ from ..replay.changes import (
     OneDevice,
     OptimizerEpsilon,
     ResetState,
+    StableForm,
+    Standardised,
     SwapDtype,
     Uncompiled,
     Upcast,
     WithoutSamples,
 )
+from ..replay.guards import bounds_for
 from ..trace.failure_kinds import Kind
 from ..trace.graph import FUNCTION, LARGEST_IN_8_BITS, SIXTEEN_BIT, Op
-from .facts import COLLECTIVE, COMM_HOOK, CPU, FINITE, NONFINITE, OWN_GRADIENTS, REPLAY, WITHOUT_SAMPLES, Facts, Fix
+from .facts import (
+    COLLECTIVE,
+    COMM_HOOK,
+    CPU,
+    FINITE,
+    NONFINITE,
+    OWN_GRADIENTS,
+    REPLAY,
+    STANDARDISED,
+    WITHOUT_SAMPLES,
+    Facts,
+    Fix,
+)
 from .faulty_rank import REDUCTION
+from .onset import BATCH, BUFFER
 
 _ILL_CONDITIONED = 1e7
+_MOST_FEEDERS = 12
 _LINK_CURES = (
     "Turn IOMMU and PCIe ACS off in the BIOS, and update the driver. Each is known to spoil copies between cards.",
     "Test the links with `whynan burn`; under torchrun it tests the all-reduce too.",
@@ -57,13 +76,16 @@ def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
         yield [ResetState()]
     elif cause == "divergence" and facts.growth.weights_grew:
         yield [LowerRate(10), LowerRate(100), LowerRate(1000)]
+    elif cause == "data" and facts.outcome(STANDARDISED) == FINITE:
+        yield [Standardised()]
     elif cause == "data":
         if facts.samples and len(facts.samples) < facts.batch.size and not leaving_out(facts):
-            yield [WithoutSamples(tuple(facts.samples))]
+            yield [WithoutSamples(tuple(facts.samples))] * (not facts.fails_only_together)
         yield from _guards(facts, op)
         if facts.batch.nonfinite and facts.failure is None:
             yield [FillInputs()]
     elif cause == "math":
+        yield from _stable_forms(facts, op)
         yield from _guards(facts, op)
     elif cause == "precision" and op is not None and facts.origin is not None:
         dtype = facts.origin.value.dtype
@@ -73,6 +95,13 @@ def ladders(cause: str, facts: Facts) -> Iterator[list[Change]]:
             yield from _guards(facts, op)
             yield [Upcast(facts.curing_dtype or "float64")]
             return
+        yield from _stable_forms(facts, op)
+        yield [
+            GuardOp(each, variant=at)
+            for each in _feeders(op.subject)
+            for at, bound in enumerate(bounds_for(each))
+            if bound.dtype
+        ]
         # float64 is a last resort for training, so at float32 a guard comes first.
         if dtype not in SIXTEEN_BIT:
             yield from _guards(facts, op)
@@ -88,6 +117,8 @@ def leaving_out(facts: Facts) -> list[Fix]:
     remedy = scan.to_remedy(facts.framework) if scan else None
     if scan is None or remedy is None:
         return []
+    if facts.symptom.phase == "evaluation":
+        remedy["name"] = "evaluation"
     is_tried = facts.outcome(WITHOUT_SAMPLES) == FINITE
     doubt = "" if scan.is_complete else f" Only {scan.checked:,} were checked; --scan-all checks them all."
     doubt = doubt or " Others fail at some draws only." * bool(scan.unsteady)
@@ -110,9 +141,39 @@ def _guards(facts: Facts, op: Op | None) -> Iterator[list[Change]]:
     if op.phase == "update" and facts.failure.kind is Kind.SINGULAR:
         yield [OptimizerEpsilon(1e-8), OptimizerEpsilon(1e-4), OptimizerEpsilon(1e-3)]
     if facts.failure.kind is Kind.MASKED:
+        yield [GuardOp(op.subject)] * ("softmax" in op.subject.kind)
         yield [FiniteMasks()]
-    else:
-        yield [GuardOp(op.subject), GuardOp(op.subject, everywhere=True)]
+        return
+    guarded = op.subject
+    if facts.failure.kind is not Kind.SINGULAR:  # what overflows may be a power or a product of an exponential
+        guarded = next((each for each in _feeders(op) if each.kind == "exp"), guarded)
+    variants = [at for at, bound in enumerate(bounds_for(guarded)) if not bound.dtype] or [0] * (
+        not bounds_for(guarded)
+    )
+    yield [GuardOp(guarded, everywhere, at) for at in variants for everywhere in (False, True)]
+
+
+def _feeders(op: Op) -> list[Op]:
+    """It, and the nearest ops behind it in the same function."""
+    found = [op]
+    for each in found:
+        makers = (value.producer for value in each.inputs if value.producer and value.producer not in found)
+        found += [maker for maker in makers if _function_of(maker) == _function_of(op) and len(found) < _MOST_FEEDERS]
+    return found
+
+
+def _function_of(op: Op) -> object:
+    return op.inner_site and (op.inner_site.file, op.inner_site.function)
+
+
+def _stable_forms(facts: Facts, op: Op | None) -> Iterator[list[Change]]:
+    if op is not None and facts.origin is not None:
+        logs = [each for each in (op.subject, *facts.origin.path[:4]) if each.kind in LOGS]
+        yield [StableForm(site, op.subject) for each in (*logs[:1], op.subject)[:1] if (site := each.inner_site)]
+
+
+def leaves_out(fix: Fix) -> bool:
+    return fix.remedy is not None and fix.remedy["action"] == "leave_out"
 
 
 def _widenings(op: Op, dtype: str) -> list[Change]:
@@ -128,7 +189,7 @@ def _widenings(op: Op, dtype: str) -> list[Change]:
     return [*ladder, Upcast(dtype)]
 
 
-def untried(cause: str, facts: Facts) -> list[Fix]:
+def untried(cause: str, facts: Facts, is_clipped: bool) -> list[Fix]:
     """Sound advice that one step's replay cannot test."""
     op = facts.origin.op if facts.origin else None
     if cause == "distributed":
@@ -143,7 +204,14 @@ def untried(cause: str, facts: Facts) -> list[Fix]:
             advice.append("The weights barely grew. Bound what does: a state carried between steps, or the inputs.")
         if not facts.fixes:
             advice.append("Lower the learning rate, or warm it up, and resume from before the loss began to grow.")
-        advice.append("Clip the gradient norm, and standardise inputs and targets.")
+        advice += ["Clip the gradient norm."] * (not is_clipped and not facts.cures)
+        advice += ["Standardise inputs and targets, if they are not."] * (facts.onset is None)
+    elif facts.symptom.kind == SAVED_COPY:
+        advice.append("Check the sign and the factor of the update that writes that copy, and keep it in float32.")
+    elif facts.onset is not None and cause in ("data", "state"):
+        advice += ["Find the extreme value in the data of that step, and repair it."] * (
+            not facts.records and facts.onset.trigger in (BATCH, BUFFER)
+        )
     elif cause in ("data", "unknown") and facts.origin and facts.origin.given and facts.origin.given.computed_at:
         advice.append(
             f"Check what is computed at and from {facts.origin.given.computed_at} for NaN and Inf, as it is made."

@@ -2,33 +2,72 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from dataclasses import replace
 
 from ..base.errors import NotRun
-from ..replay.changes import AsItWas, Change, ResetState, Upcast, WithoutSamples
+from ..replay.changes import AsItWas, ResetState, Standardised, Upcast, WithoutSamples
+from ..replay.protocols import Reruns
 from ..replay.results import Batch
 from ..trace.failure_kinds import Kind
 from ..trace.graph import LARGEST_IN_8_BITS, SIXTEEN_BIT, Op, Role
 from ..trace.origin import Origin, corrupted_a_kept_result, garbage_behind
-from . import device_plan, fixes, records, replica_plan, scan
-from .facts import MACHINE_CAUSES, NOT_RUN, REPLAY, RESET_STATE, WITHOUT_SAMPLES, Fix
+from . import device_plan, onset, records, replica_plan, scan, triggers
+from .facts import (
+    FINITE,
+    MACHINE_CAUSES,
+    NONFINITE,
+    NOT_RUN,
+    OLD_WEIGHTS,
+    REPLAY,
+    RESET_STATE,
+    STANDARDISED,
+    WITHOUT_SAMPLES,
+)
 from .rules.table import decide
 from .runner import ExperimentRunner
 
 _MOST_SAMPLES_TESTED_ALONE = 64
+# A step that a wider dtype saves may be a hard one, so it gets more room than a fix does.
+_SLACK_OF_A_VERDICT = 1e6
 
 
 def investigate(runner: ExperimentRunner) -> None:
     examine_device(runner)
     origin = runner.facts.origin
+    if isinstance(runner.recorded, Reruns):
+        with contextlib.suppress(NotRun):
+            runner.facts.set_up = runner.recorded.set_up()
     if origin is not None and decide(runner.facts).cause not in MACHINE_CAUSES:
         if _blames_garbage(runner, origin):
             return
         _test_state(runner, origin)
         _upcast(runner, origin)
         find_samples(runner, origin)
+        _test_scale(runner)
+    if runner.may_scan and triggers.is_worth_it(runner.facts, decide(runner.facts).cause):
+        triggers.find_onset(runner)
+
+
+def examine_rise(runner: ExperimentRunner) -> None:
+    """For a loss that is finite. If the weights from before do no better on this batch, the task has changed."""
+    facts, recorded = runner.facts, runner.recorded
+    found = onset.find(runner.timeline)
+    snapshot = runner.snapshots.before(found.step) if found else None
+    if snapshot is None or not isinstance(recorded, Reruns):
+        runner.record(OLD_WEIGHTS, NOT_RUN, "no snapshot from before the rise can be run")
+        return
+    try:
+        facts.set_up, facts.device = recorded.set_up(), recorded.accelerator()
+        loss, now = recorded.loss_with(snapshot), facts.symptom.loss
+    except NotRun as reason:
+        runner.record(OLD_WEIGHTS, NOT_RUN, str(reason))
+        return
+    is_better = loss is not None and now is not None and loss < now - facts.rise / 2
+    detail = f"loss {loss or 0:.4g} with the weights of update {snapshot.updates}, against {now or 0:.4g} now"
+    runner.record(OLD_WEIGHTS, FINITE if is_better else NONFINITE, detail)
 
 
 def examine_device(runner: ExperimentRunner) -> None:
@@ -58,6 +97,16 @@ def _replay(runner: ExperimentRunner) -> None:
         runner.facts.symptom = replace(runner.facts.symptom, approximate=True)
 
 
+def _test_scale(runner: ExperimentRunner) -> None:
+    facts, failure = runner.facts, runner.facts.failure
+    if failure is None or failure.kind is not Kind.OVERFLOW or decide(facts).cause not in ("math", "unknown"):
+        return
+    with contextlib.suppress(NotRun):
+        outcome = runner.attempt("replaying with standardised inputs", Standardised())
+        is_cured = outcome.finite and not facts.growth.usual.objection(outcome.loss)
+        runner.record(STANDARDISED, FINITE if is_cured else NONFINITE, outcome.detail)
+
+
 def _blames_garbage(runner: ExperimentRunner, origin: Origin) -> bool:
     """A wider dtype survives an uninitialised weight too, and an update spreads it like a divergence."""
     garbage, facts = garbage_behind(origin), runner.facts
@@ -84,6 +133,9 @@ def _upcast(runner: ExperimentRunner, origin: Origin) -> None:
         outcome = runner.experiment(dtype, f"replaying in {dtype}", Upcast(dtype))
         if outcome and outcome.finite:
             runner.facts.wide_loss = outcome.loss
+            if absurd := runner.facts.growth.usual.objection(outcome.loss, slack=_SLACK_OF_A_VERDICT):
+                runner.forget(dtype)
+                runner.record(dtype, NONFINITE, f"finite, but with {absurd}")
             return
         if outcome and any(value.dtype in LARGEST_IN_8_BITS for op in runner.ops for value in op.outputs):
             runner.forget(dtype)
@@ -142,35 +194,6 @@ def _test_samples(runner: ExperimentRunner, origin: Origin, batch: Batch) -> Non
         facts.samples = faulty or facts.samples
         facts.sound_batch = WithoutSamples(tuple(faulty)) if faulty else None
         runner.experiment(WITHOUT_SAMPLES, "", WithoutSamples(tuple(tested)), f"{len(tested)} of {batch.size} replaced")
-
-
-def try_fixes(runner: ExperimentRunner) -> None:
-    cause, found = decide(runner.facts).cause, runner.facts.fixes
-    found += fixes.leaving_out(runner.facts) if cause == "data" else []
-    for ladder in fixes.ladders(cause, runner.facts):
-        fix = _climb(runner, ladder)
-        if fix is not None:
-            found.append(fix)
-    found += fixes.untried(cause, runner.facts)
-    found.sort(key=lambda fix: (not (fix.verified or fix.remedy), fix.tried and not fix.verified))
-
-
-def _climb(runner: ExperimentRunner, ladder: list[Change]) -> Fix | None:
-    first = None
-    for change in ladder:
-        advice = runner.recorded.advise(change)
-        if advice is None:
-            continue
-        try:
-            outcome = runner.attempt("trying a fix", change)
-        except NotRun as reason:
-            first = first or Fix(advice.summary, advice.code, detail=str(reason))
-            continue
-        fix = Fix(advice.summary, advice.code, tried=True, verified=outcome.finite, detail=outcome.detail)
-        if fix.verified:
-            return fix
-        first = first or fix
-    return first
 
 
 def _sample_guesses(origin: Origin, batch: Batch) -> list[list[int]]:

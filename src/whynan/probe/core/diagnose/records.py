@@ -14,6 +14,7 @@ from ..data.reader import Remote
 from ..data.sources import DataSource, Delivery, Record, as_index
 from ..replay.changes import OtherBatch
 from ..replay.protocols import TakesBatches
+from ..trace.failure_kinds import Kind
 from ..trace.graph import Role
 from .facts import FINITE, NOT_RUN, RECORDS, WITHOUT_SAMPLES, Facts
 from .runner import ExperimentRunner
@@ -28,7 +29,8 @@ def may_be_to_blame(facts: Facts) -> bool:
     given, failure = facts.origin.given if facts.origin else None, facts.failure
     if failure is None:
         return given is not None and given.role is Role.BATCH
-    return failure.uses_batch and (not failure.uses_weights or facts.outcome(WITHOUT_SAMPLES) == FINITE)
+    is_weighty = failure.uses_weights and failure.kind is not Kind.MASKED
+    return failure.uses_batch and (not is_weighty or facts.outcome(WITHOUT_SAMPLES) == FINITE)
 
 
 @contextlib.contextmanager
@@ -166,6 +168,7 @@ class RecordSearch:
         found = [key for result in results for key in result or ()]
         if not found:
             facts.fails_only_together = bool(None in results and self._can_repeat_one)
+            facts.collate_site = self.delivery.source.collate_site()
             return []
         spare = cycle([key for key in self.filler if key not in found] or self.filler)
         without = self.batch_of([next(spare) if key in found else key for key in keys])

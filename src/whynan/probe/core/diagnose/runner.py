@@ -6,13 +6,15 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Callable, TypeVar
+from typing import Any, Callable, TypeVar
 
 from ..base import signals
 from ..base.errors import NotRun, SoundInPart
+from ..record.snapshots import Snapshots
+from ..record.timeline import Timeline
 from ..replay.changes import Change, OnCpu
 from ..replay.protocols import DeviceChecks, RecordedStep, lacking
-from ..replay.results import Outcome
+from ..replay.results import Advice, Outcome
 from ..trace import plot_data
 from ..trace.failure_kinds import explain
 from ..trace.graph import Op
@@ -32,6 +34,9 @@ class ExperimentRunner:
         facts.can_check_ops = isinstance(recorded, DeviceChecks)
         self.announce: Callable[[str], None] = lambda activity: None
         self.ops: list[Op] = []
+        self.timeline, self.snapshots = Timeline(), Snapshots(lambda topic, text: None)
+        # The remedy that makes a change in the unchanged script, if there is one.
+        self.remedy_of: Callable[[Change, Advice], dict[str, Any] | None] = lambda change, advice: None
         self.may_scan = True
         # For a scan of the whole data set, on top of the budget. 0 unless the user has asked for one.
         self.scan_seconds = 0.0
@@ -97,7 +102,7 @@ class ExperimentRunner:
         except NotRun as reason:
             self.record(TRACE, NOT_RUN, str(reason))
             return
-        self.ops = trace.ops
+        self.ops, self.facts.bad_state = trace.ops, trace.bad_state
         if trace.is_approximate:
             self.facts.symptom = replace(self.facts.symptom, approximate=True)
         self.facts.origin = origin = find_origin(trace.symptom) if trace.symptom else None

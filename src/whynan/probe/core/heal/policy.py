@@ -11,15 +11,20 @@ from typing import Any, NamedTuple, Protocol
 from ..base.errors import NotRun
 from ..base.formats import Finding
 from ..data import left_out
+from ..detect.symptom import UNSTABLE
 from ..diagnose import fixes, plan
 from ..diagnose.facts import MOST_OF_RECORDS, Facts
-from ..diagnose.rules.table import decide
+from ..diagnose.rules.table import decide, is_of_onset
 from ..diagnose.runner import ExperimentRunner
 from ..replay.changes import AsItWas, Change, OnCpu
 from ..replay.protocols import RecordedStep
-from .remedy import LASTING, RETRY, SKIP, WIDEN, WITHOUT_SAMPLES, Remedy, remedy_for
+from ..replay.results import Outcome
+from . import rollback
+from .remedy import LASTING, RETRY, ROLLBACK, SKIP, WIDEN, WITHOUT_SAMPLES, Remedy, remedy_for
 
 MOST_RETRIES = 6
+# A step that needs a remedy may be a hard one.
+_SLACK = 100
 _FREE_SKIPS, _SHARE_SKIPPED = 3, 0.1
 _FAULTS_BEFORE_MOVING = 3
 _MOST_FAULTS, _FAULT_WINDOW = 10, 1000
@@ -30,8 +35,8 @@ class HealedStep(NamedTuple):
     loss: float | None
     gradient_norm: float | None
 
-    def agrees_with(self, other: HealedStep) -> bool:
-        return all(math.isclose(a or 0, b or 0, rel_tol=1e-3) for a, b in zip(self, other))
+    def agrees_with(self, other: HealedStep, within: float = 1e-3) -> bool:
+        return all(math.isclose(a or 0, b or 0, rel_tol=within) for a, b in zip(self, other))
 
 
 class LiveStep(Protocol):
@@ -98,15 +103,18 @@ class RemedyPlan:
     # Of this step: the share of its samples that are bad, and the remedy that keeps their records out.
     share: float = 0.0
     leave_out: dict[str, Any] | None = None
+    # Of a rollback: the remedy that limits the learning rate after it.
+    rate: dict[str, Any] | None = None
     count: int = 0
     steps: list[int] = field(default_factory=list)
     samples: dict[int, list[int]] = field(default_factory=dict)
 
     def to_word(self) -> dict[str, Any]:
-        return {"remedy": self.remedy.to_json(), "share": self.share, "leave_out": self.leave_out}
+        return {"remedy": self.remedy.to_json(), "share": self.share, "leave_out": self.leave_out, "rate": self.rate}
 
     def to_json(self) -> dict[str, Any]:
-        told = {"action": self.remedy.action, "summary": self.remedy.summary, "edit": self.remedy.edit}
+        lost = {"updates_lost": self.remedy.size} if self.remedy.action == ROLLBACK else {}
+        told = {**lost, "action": self.remedy.action, "summary": self.remedy.summary, "edit": self.remedy.edit}
         samples = [{"step": step, "samples": each} for step, each in self.samples.items()]
         found = {"cause": self.cause, "diagnosis": self.diagnosis, "step": self.step}
         return {**told, **found, "count": self.count, "steps": self.steps, "samples": samples}
@@ -125,16 +133,19 @@ class Healer:
         self._remedy_plans: list[RemedyPlan] = []
         self._redone = self._skipped = 0
         self._batches_replaced = 0.0
+        self.can_roll_back = False
+        self._rolled_back_at: list[int] = []
+        self._rates: dict[tuple[str | None, int | None], Remedy] = {}
         self._left_out: dict[tuple[str | None, int | None], Remedy] = {}
         self._fault_steps: deque[int] = deque(maxlen=_MOST_FAULTS)
 
     def recognise(self, runner: ExperimentRunner, live: LiveStep) -> RemedyPlan | None:
         """One replay, in place of a diagnosis, shows whether this is a fault that was met before."""
-        if runner.facts.growth.is_divergence(at_singularity=False):
+        if runner.facts.growth.is_divergence(at_singularity=False) or runner.facts.symptom.kind == UNSTABLE:
             return None
         for known in (each for each in self._remedy_plans if each.change is not None):
             try:
-                if known.change is not None and runner.attempt("", known.change).finite:
+                if known.change is not None and _is_sound(runner.attempt("", known.change), runner):
                     return known
             except NotRun:
                 continue
@@ -168,6 +179,8 @@ class Healer:
         facts, verdict = runner.facts, decide(runner.facts)
         cause = verdict.cause
         remedy_plan = RemedyPlan(Remedy(SKIP, self._framework), cause, verdict.summary, facts.symptom.step)
+        if facts.onset is not None and (is_of_onset(verdict) or cause == "divergence"):
+            return self._roll_back(runner, live, remedy_plan)
         if cause in ("data", "math"):
             edit = next((fix.code or fix.summary for fix in facts.fixes if fix.verified), None)
             return self._by_sample(runner, live, replace(remedy_plan, remedy=replace(remedy_plan.remedy, edit=edit)))
@@ -182,6 +195,23 @@ class Healer:
                 again = change if remedy.action in (RETRY, WIDEN) else None
                 return replace(remedy_plan, remedy=remedy, change=again, next_resort=moved)
         raise Refusal("no remedy that can be applied in flight cured the step")
+
+    def _roll_back(self, runner: ExperimentRunner, live: LiveStep, like: RemedyPlan) -> RemedyPlan:
+        facts = runner.facts
+        if not self.can_roll_back or live.tailor(like.remedy, runner.recorded) is None:
+            raise Refusal("this framework's state cannot be put back while the script runs")
+        chosen = rollback.choose(facts, runner.snapshots, self._rolled_back_at)
+        if isinstance(chosen, str):
+            raise Refusal(chosen)
+        lost = facts.symptom.updates - chosen.snapshot.updates
+        leave_out = facts.scan.to_remedy(self._framework) if facts.scan else None
+        changed = [each["summary"] for each in (chosen.rate, leave_out) if each]
+        summary = " ".join([f"Go back to update {chosen.snapshot.updates:,}, which loses {lost:,} updates.", *changed])
+        remedy = Remedy(ROLLBACK, self._framework, summary, step=chosen.snapshot.step, size=lost)
+        return replace(like, remedy=remedy, rate=chosen.rate, leave_out=leave_out)
+
+    def rolled_back(self, updates: int) -> None:
+        self._rolled_back_at.append(updates)
 
     def _remedy(self, change: Change, runner: ExperimentRunner, live: LiveStep) -> Remedy | None:
         advice = runner.recorded.advise(change)
@@ -215,7 +245,7 @@ class Healer:
         remedy = Remedy.from_json(word["remedy"])
         known = next((each for each in self._remedy_plans if each.remedy == remedy), None)
         known = known or RemedyPlan(remedy, finding["cause"], finding["summary"], finding["step"])
-        return replace(known, share=word["share"], leave_out=word["leave_out"])
+        return replace(known, share=word["share"], leave_out=word["leave_out"], rate=word["rate"])
 
     def _leave_out(self, remedy: Remedy) -> None:
         left_out.add(str(remedy.dataset), remedy.size, remedy.records or ())
@@ -232,6 +262,9 @@ class Healer:
         known.next_resort = remedy_plan.next_resort or known.next_resort
         known.count += 1
         self._batches_replaced += remedy_plan.share
+        if remedy_plan.rate:
+            limit = Remedy.from_json(remedy_plan.rate)
+            self._rates[limit.name, limit.group] = limit
         if remedy_plan.leave_out:
             self._leave_out(Remedy.from_json(remedy_plan.leave_out))
         is_skip = known.remedy.action == SKIP
@@ -246,7 +279,7 @@ class Healer:
             "steps_redone": self._redone,
             "steps_skipped": self._skipped,
             "actions": [remedy_plan.to_json() for remedy_plan in self._remedy_plans],
-            "remedies": [each.to_json() for each in (*lasting, *self._left_out.values())],
+            "remedies": [each.to_json() for each in (*lasting, *self._left_out.values(), *self._rates.values())],
             "refusal": self.refusal,
             "first_finding": self.first_finding,
         }
@@ -256,10 +289,15 @@ def as_skip(remedy: Remedy) -> Remedy:
     return replace(remedy, action=SKIP, summary="Skip the update.")
 
 
+def _is_sound(outcome: Outcome, runner: ExperimentRunner) -> bool:
+    return outcome.finite and not runner.facts.growth.usual.objection(outcome.loss, outcome.gradient_norm, _SLACK)
+
+
 def _cures(change: Change, runner: ExperimentRunner) -> bool:
     try:
         # A fault that comes and goes can strike the one replay too. The retry itself will show.
-        return isinstance(change, AsItWas) or runner.attempt("trying a remedy", change).finite
+        outcome = None if isinstance(change, AsItWas) else runner.attempt("trying a remedy", change)
+        return outcome is None or _is_sound(outcome, runner)
     except NotRun:
         return False
 

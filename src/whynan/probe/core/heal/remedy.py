@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -15,11 +16,18 @@ from ..trace.graph import Op
 FORMAT = 1
 FILE_NAME = "remedies.json"
 KERNEL, CPU, UNCOMPILED, WIDEN, RETRY, SKIP = "kernel", "cpu", "uncompiled", "widen", "retry", "skip"
-LEAVE_OUT, WITHOUT_SAMPLES = "leave_out", "without_samples"
+LEAVE_OUT, WITHOUT_SAMPLES, LIMIT_RATE, ROLLBACK = "leave_out", "without_samples", "limit_rate", "rollback"
 # These stay in force for the rest of the run.
-LASTING = (KERNEL, CPU, UNCOMPILED, WIDEN, LEAVE_OUT)
-_TYPES = {"size": int, "index": int, "records": list}
-_NEEDS = {KERNEL: ("name", "op"), CPU: ("kernel", "device"), WIDEN: ("dtype",), LEAVE_OUT: ("dataset", "records")}
+LASTING = (KERNEL, CPU, UNCOMPILED, WIDEN, LEAVE_OUT, LIMIT_RATE)
+_APPLIED_BY = {"torch": (KERNEL, CPU, WIDEN), "tensorflow": (KERNEL, CPU, UNCOMPILED)}
+_TYPES = {"size": int, "index": int, "records": list, "rate": float, "group": int, "step": int}
+_NEEDS = {
+    KERNEL: ("name", "op"),
+    CPU: ("kernel", "device"),
+    WIDEN: ("dtype",),
+    LIMIT_RATE: ("name",),
+    LEAVE_OUT: ("dataset", "records"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,7 @@ class Remedy:
     summary: str = ""
     # The equivalent permanent edit, for people to read.
     edit: str | None = None
-    # A kernel switch, an optimisation, or the compiled functions.
+    # A kernel switch, an optimisation, the compiled functions, or the class of an optimizer.
     name: str | None = None
     op: str | None = None
     kernel: str | None = None
@@ -46,6 +54,11 @@ class Remedy:
     dataset: str | None = None
     size: int | None = None
     records: tuple[Record, ...] | None = None
+    # The highest learning rate of an optimizer, or of its groups from this one on. With none, only 0 is a limit.
+    rate: float | None = None
+    group: int | None = None
+    # The step of the snapshot to go back to.
+    step: int | None = None
 
     def to_json(self) -> dict[str, Any]:
         content = {**vars(self), "records": self.records and [record.to_json() for record in self.records]}
@@ -59,13 +72,15 @@ class Remedy:
         unknown = content.keys() - {field.name for field in fields(cls)}
         if unknown:
             raise ValueError(f"a remedy has the unknown field {min(unknown)!r}")
-        if content.get("action") not in (*LASTING, RETRY, SKIP, WITHOUT_SAMPLES):
+        if content.get("action") not in (*LASTING, RETRY, SKIP, WITHOUT_SAMPLES, ROLLBACK):
             raise ValueError(f"a remedy's action must be one of {', '.join(LASTING)}")
         missing = [name for name in ("framework", *_NEEDS.get(content["action"], ())) if not content.get(name)]
         if missing:
             raise ValueError(f"a remedy of the action {content['action']} lacks {missing[0]!r}")
         if content["action"] == WIDEN and content["dtype"] not in ("float32", "float64"):
             raise ValueError("a remedy can widen only to float32 or float64")
+        if not 0 < (content.get("rate") or 1.0) < math.inf:
+            raise ValueError("a rate must be above 0")
         records = content.get("records")
         return cls(**{**content, "records": records and tuple(map(_record_from, records))})
 
@@ -112,6 +127,14 @@ def remedy_for(change: Change, advice: Advice, framework: str) -> Remedy | None:
         text = None if change.whole_function else source.text_of(site)
         return replace(remedy, file=_file_name(site), function=site.function, source=text)
     return None
+
+
+def lasting_remedy(change: Change, advice: Advice, framework: str) -> dict[str, Any] | None:
+    """One that `--remedies` can apply from the first step."""
+    remedy = remedy_for(change, advice, framework)
+    if remedy is None or remedy.action not in _APPLIED_BY.get(framework, ()):
+        return None
+    return remedy.to_json() if remedy.action in (KERNEL, CPU) or remedy.name or remedy.file or remedy.modules else None
 
 
 def _of_op(remedy: Remedy, op: Op) -> Remedy:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ..base.evidence import number
+from .plausibility import Usual, usual_size
 
 _RECENT = 200
 _SPREAD = 400
@@ -44,6 +46,7 @@ class Growth:
     gradients: Change = Change()
     weights: Change = Change()
     rate: Change = Change()
+    usual: Usual = Usual()  # noqa: RUF009
 
     def is_divergence(self, at_singularity: bool) -> bool:
         """Thresholds chosen by judgement. Loss and gradients also soar near a pole, so there it takes more."""
@@ -113,17 +116,23 @@ class History:
             [reading.weight_norm for reading in readings],
             [reading.learning_rate for reading in readings],
         )
-        lately = Growth(until_step, *map(_change, series))
+        lately = Growth(until_step, *_changes(series))
         # A run can blow up in its first steps, and then linger just below the largest float.
-        overall = Growth(until_step, *(_change(each, from_first=True) for each in series))
-        return overall if overall.is_explosion and not lately.is_divergence(at_singularity=True) else lately
+        overall = Growth(until_step, *_changes(series, from_first=True))
+        chosen = overall if overall.is_explosion and not lately.is_divergence(at_singularity=True) else lately
+        return replace(chosen, usual=Usual(*map(usual_size, series[:2])))
 
     def to_json(self) -> dict[str, list[Any]]:
         readings = self.readings()
         return {name: [number(reading[i]) for reading in readings] for i, name in enumerate(Reading._fields)}
 
 
-def _change(series: list[float | None], from_first: bool = False) -> Change:
+def _changes(series: Sequence[list[float | None]], from_first: bool = False) -> tuple[Change, Change, Change, Change]:
+    loss, gradients, weights, rate = (_change(each, from_first) for each in series)
+    return loss, gradients, weights, rate
+
+
+def _change(series: list[float | None], from_first: bool) -> Change:
     sizes = [value for value in series if value and math.isfinite(value)]
     if not sizes:
         return Change()

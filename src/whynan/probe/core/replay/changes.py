@@ -9,6 +9,7 @@ from typing import Any, Union
 from ..base.errors import NotRun
 from ..base.locations import Site
 from ..data.sources import Delivery
+from ..record.snapshots import Snapshot
 from ..trace.graph import Op
 
 
@@ -76,6 +77,21 @@ class GuardOp:
 
     op: Op
     everywhere: bool = False
+    # Which of the op's bounds.
+    variant: int = 0
+
+
+@dataclass(frozen=True)
+class StableForm:
+    """Write the formula at the site, and those like it in the same function, in an equal and stable form."""
+
+    site: Site
+    op: Op
+
+
+@dataclass(frozen=True)
+class Standardised:
+    """Give the inputs a mean of 0 and a spread of 1."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +134,23 @@ class LowerRate:
     divisor: float
 
 
+@dataclass(frozen=True, eq=False)
+class Rerun:
+    """Train on from a snapshot, through the step `onset` and at least so many updates beyond it."""
+
+    snapshot: Snapshot
+    onset: int
+    updates: int
+    skips_onset: bool = False
+    without_samples: tuple[int, ...] = ()
+    # The rate is also kept from going below 0.
+    highest_rate: float | None = None
+    only_new_weights: bool = False
+    epsilon: float | None = None
+    clip: float | None = None
+    in_train_mode: bool = False
+
+
 Change = Union[
     AsItWas,
     Uncompiled,
@@ -127,6 +160,8 @@ Change = Union[
     Upcast,
     SwapDtype,
     GuardOp,
+    StableForm,
+    Standardised,
     FiniteMasks,
     WithoutSamples,
     OtherBatch,

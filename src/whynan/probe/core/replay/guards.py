@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..trace.failure_kinds import is_matrix_op
 from ..trace.graph import LARGEST, SIXTEEN_BIT, Op
 
 RIDGE = 1e-4
+_EPSILONS = ["1e-8", "1e-4", "1e-2"]
+_CAST = ("exp", "pow", "sum", "mean", "square", "cumsum", "prod", "sigmoid", "softmax")
 _DIVISIONS = ("div", "true_divide", "divide", "truediv", "itruediv", "idiv", "realdiv")
 _MATRIX_CALLS = ("inverse", "inv", "matinv", "solve", "cholesky", "eigh", "eig", "eigvalsh", "svd", "svdvals",
                  "logdet", "slogdet", "det", "qr", "pinv", "pinverse", "lstsq")  # fmt: skip
@@ -27,13 +29,42 @@ class Bound:
     ridge: bool = False
     # The operand is a Python number.
     is_number: bool = False
+    # Give 0 where the operand is 0, as for the degree of an isolated node.
+    keeps_zero: bool = False
+    # Cast it, and leave its value alone.
+    dtype: str | None = None
 
 
 def number_in(text: str) -> float:
     return sum(map(float, text.replace(" - ", " + -").split(" + ")))
 
 
-def bound_for(op: Op) -> Bound | None:
+def bound_for(op: Op, variant: int = 0) -> Bound | None:
+    return next(iter(bounds_for(op)[variant:]), None)
+
+
+def bounds_for(op: Op) -> list[Bound]:
+    """The least change first. A larger epsilon is for where a tiny one leaves a finite and absurd result."""
+    first = _least_bound(op)
+    if first is None:
+        return [Bound((op.kind,), f"Compute {op.name} in float32", dtype="float32")] * _is_worth_casting(op)
+    bounds = [first]
+    if first.low in _EPSILONS and not first.is_number:
+        bounds += [replace(first, low=each) for each in _EPSILONS[_EPSILONS.index(first.low) + 1 :]]
+    if first.high == "30":
+        bounds += [replace(first, high=each) for each in ("20", "15", "10")]
+    is_inverse = op.kind in ("rsqrt", "reciprocal") or (op.kind == "pow" and min(op.broken_element[1:2], default=0) < 0)
+    if is_inverse and op.broken_element[:1] == [0] and not op.inputs[0].uses_weights:
+        bounds.insert(0, Bound(first.calls, f"Let {op.name} give 0 where its operand is 0", keeps_zero=True))
+    cast = Bound(first.calls, f"Compute {op.name} in float32", dtype="float32")
+    return bounds + [cast] * _is_worth_casting(op)
+
+
+def _is_worth_casting(op: Op) -> bool:
+    return op.kind in _CAST and bool(op.inputs) and op.inputs[0].dtype in SIXTEEN_BIT
+
+
+def _least_bound(op: Op) -> Bound | None:
     name = op.kind
     dtype = next((value.dtype for value in (*op.outputs, *op.inputs) if value.dtype in LARGEST), "float32")
     tiny = "1e-4" if dtype == "float16" else "1e-8"

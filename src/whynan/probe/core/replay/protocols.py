@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any, Callable, Protocol, runtime_checkable
 
 from ..base.errors import NotRun
 from ..base.locations import Site
 from ..data.sources import Delivery
+from ..record.snapshots import Snapshot
 from ..trace.graph import Op, Trace, Value
-from .changes import Change, OnCpu, OtherBatch, OtherKernel
-from .results import Advice, Audit, Batch, OpCheck, Outcome
+from .changes import Change, OnCpu, OtherBatch, OtherKernel, Rerun
+from .results import Advice, Audit, Batch, OpCheck, Outcome, SetUp, Trial
+from .templates import CodeTemplates
 
 
 class RecordedStep(Protocol):
     """Each method leaves the live run as it found it, and may raise `NotRun`."""
 
     deadline: float
+
+    @property
+    def templates(self) -> CodeTemplates: ...
 
     def trace(self, on_cpu: OnCpu | None = None) -> Trace: ...
 
@@ -72,6 +78,28 @@ class TakesBatches(Protocol):
 
     def save_samples(self, stem: str, samples: list[int]) -> str:
         """For where no loader can name them. Returns the file's path."""
+
+
+@runtime_checkable
+class Reruns(Protocol):
+    """It has the steps before it, and can train on them with updates."""
+
+    def set_up(self) -> SetUp: ...
+
+    def train_with(self, change: Change) -> Trial: ...
+
+    def rerun(self, change: Rerun) -> dict[int, float]:
+        """The losses by step, up to the first that is not finite."""
+
+    def loss_with(self, snapshot: Snapshot) -> float | None:
+        """Of this step, with the weights from then."""
+
+    def extreme_samples(self, step: int) -> list[int]: ...
+
+    def delivery_at(self, step: int) -> Delivery | None: ...
+
+    def names_of_state(self) -> dict[Hashable, str]:
+        """Of the weights and buffers, by their keys in the timeline."""
 
 
 @runtime_checkable

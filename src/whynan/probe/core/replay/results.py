@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
+from ..base.locations import Site
+from ..patches.syntax import Edit
 from ..trace.graph import Op
 
 # A sample is an outlier if its largest value is this many times the batch's median.
@@ -17,6 +19,31 @@ class Outcome:
     finite: bool
     detail: str = ""
     loss: float | None = None
+    gradient_norm: float | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Training with a fix."""
+
+    # The loss and the gradient norm of each step.
+    steps: list[tuple[float | None, float | None]]
+    # The loss of a step that was sound, without the fix and with it.
+    sound_step: tuple[float | None, float | None]
+
+
+@dataclass(frozen=True)
+class SetUp:
+    """How the script trains the step's weights."""
+
+    optimizer: str = ""
+    made_at: Site | None = None
+    # Of each group now, and the one that the optimizer was given.
+    rates: tuple[float, ...] = ()
+    base_rate: float | None = None
+    clips: bool = False
+    has_half_moments: bool = False
+    model_called_at: Site | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +81,11 @@ class Advice:
 
     summary: str
     code: str | None = None
+    edits: tuple[Edit, ...] = ()
+    remedy: dict[str, Any] | None = None
+    # The replay that goes with it does not show that the advice works.
+    is_untried: bool = False
+    detail: str = ""
 
 
 @dataclass(frozen=True)

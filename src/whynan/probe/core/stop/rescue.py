@@ -3,47 +3,19 @@
 from __future__ import annotations
 
 import os
-from typing import Any, BinaryIO, Callable, Protocol
+from typing import Any, Callable
 
 from ..base import free_space
 from ..base.files import private_file
 from ..base.rate_limit import RateLimit
+from ..record.snapshots import TrainingState
 
-# Shares of the free memory: for the copy that a healthy run keeps, and for one taken just before a bad update.
-ROUTINE_SHARE, EMERGENCY_SHARE = 0.05, 0.25
-_ROUTINE_TIME, _EMERGENCY_TIME = 0.005, 0.05
-# A copy from an accelerator waits for it, so it is never frequent.
-_ACCELERATOR_PAUSE_SECONDS = 30.0
-_NO_ROOM_PAUSE_SECONDS = 60.0
+# Of the free memory and of the time, for a copy that is taken just before a bad update.
+EMERGENCY_SHARE, _EMERGENCY_TIME = 0.25, 0.05
 
 
 class NoRescue(Exception):
     """The message completes "No rescue file was written: ..."."""
-
-
-class TrainingState(Protocol):
-    """The weights, buffers and optimizer state. At first it only refers to the script's own."""
-
-    # Such as ".pt".
-    suffix: str
-    on_accelerator: bool
-
-    def size(self, whole: bool) -> int:
-        """The bytes of what training changes; or of the `whole` file, with frozen weights."""
-
-    def copy_to_host(self) -> None: ...
-
-    def write(self, file: BinaryIO) -> None:
-        """May raise `NoRescue`."""
-
-    def move_to_file(self, path: str) -> None:
-        """`write` has filled that file. From now on, take the values from there."""
-
-    def load_lines(self, path: str) -> list[str]:
-        """What the user pastes into the script to go on from the file."""
-
-    def put_back(self) -> bool:
-        """Into the script's own tensors. False if that cannot be done."""
 
 
 class Rescue:
@@ -54,31 +26,11 @@ class Rescue:
         self._state: TrainingState | None = None
         self._updates = 0
         self._is_written = False
-        self._routine, self._emergency = RateLimit(_ROUTINE_TIME), RateLimit(_EMERGENCY_TIME, free_uses=3)
+        self._emergency = RateLimit(_EMERGENCY_TIME, free_uses=3)
         self._writing = RateLimit(_EMERGENCY_TIME, free_uses=3)
-        self._free_memory: int | None = None
         self.file: dict[str, Any] | None = None
         # A script may "recover" to weights that are finite and ruined. Its next death must not cost the first file.
         self.is_final = False
-
-    @property
-    def is_snapshot_due(self) -> bool:
-        return self._routine.allows and not self.is_final
-
-    def snapshot(self, read: Callable[[], TrainingState], updates: int) -> None:
-        """For an update that corrupts the weights with no warning."""
-        with self._routine.timing() as timer:
-            state = read()
-            size = state.size(whole=False)
-            # Asking the system takes longer than copying a small model.
-            if self._free_memory is None or size > self._free_memory // 1000:
-                self._free_memory = free_space.free_memory()
-            if size > ROUTINE_SHARE * self._free_memory:
-                timer.least_pause = _NO_ROOM_PAUSE_SECONDS
-                return
-            timer.least_pause = _ACCELERATOR_PAUSE_SECONDS * state.on_accelerator
-            self._hold(state, updates)
-            state.copy_to_host()
 
     def keep(self, read: Callable[[], TrainingState], updates: int, is_last_chance: bool = False) -> None:
         """The next update may corrupt the weights."""
@@ -86,7 +38,7 @@ class Rescue:
             return
         with self._emergency.timing():
             state, older = read(), (self._state, self._updates, self._is_written)
-            self._hold(state, updates)
+            self.hold(state, updates)
             if state.size(whole=False) <= EMERGENCY_SHARE * free_space.free_memory():
                 state.copy_to_host()
             elif self.write(is_last_chance=True):
@@ -94,13 +46,12 @@ class Rescue:
             else:
                 self._state, self._updates, self._is_written = older
 
-    def _hold(self, state: TrainingState, updates: int) -> None:
+    def hold(self, state: TrainingState, updates: int) -> None:
         self._state, self._updates, self._is_written = state, updates, False
 
     def forget(self) -> None:
         """The script has moved on to another model."""
         self._state, self.is_final = None, False
-        self._routine = RateLimit(_ROUTINE_TIME)
 
     def write(self, is_last_chance: bool = False) -> bool:
         state = self._state

@@ -156,3 +156,5 @@ class Trace:
     symptom: Value | None
     # Other values stood in for some that the step had overwritten.
     is_approximate: bool = False
+    # The names of all the weights and buffers that hold NaN.
+    bad_state: list[str] = field(default_factory=list)

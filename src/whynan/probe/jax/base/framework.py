@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ...core.diagnose.fix_text import CodeTemplates
+from ...core.replay.templates import CodeTemplates
 from ...oplist.base.nodes import Framework
 from . import devices, kernels
 
@@ -37,6 +37,8 @@ FRAMEWORK = Framework(
         finite_mask="jnp.where(mask, -1e9, x)  # -1e4 in float16",
         fill_missing="x = np.nan_to_num(x, nan=0, posinf=0, neginf=0)",
         on_cpu="jax.pure_callback(...)  # with the {op} written in NumPy",
+        modules={"jnp": "jax.numpy", "jax": "jax"},
+        stable={name: f"jax.nn.{name}" for name in ("softplus", "log_sigmoid", "log_softmax", "logsumexp")},
         part_in={
             "float32": "x.astype(jnp.float32)  # each operand, and the result back",
             "float64": 'x.astype(jnp.float64)  # each operand, after jax.config.update("jax_enable_x64", True)',

@@ -18,7 +18,8 @@ import numpy as np
 
 from ...core.base import free_space
 from ...core.base.rate_limit import RateLimit
-from ...core.stop.rescue import ROUTINE_SHARE, NoRescue
+from ...core.record.snapshots import SHARE_OF_MEMORY
+from ...core.stop.rescue import NoRescue
 from ..base import internals
 from ..detect import measure
 from ..detect.models import Model
@@ -138,7 +139,7 @@ class Snapshots:
             return False
 
     def _has_room(self, size: int) -> bool:
-        in_memory = _is_in_memory(self._folder) and size > ROUTINE_SHARE * free_space.free_memory()
+        in_memory = _is_in_memory(self._folder) and size > SHARE_OF_MEMORY / 2 * free_space.free_memory()
         return not in_memory and free_space.disk_has_room(self._folder, 2 * size)
 
 

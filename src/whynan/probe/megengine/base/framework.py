@@ -10,7 +10,7 @@ from megengine import device as devices
 
 from ...core.base import machine
 from ...core.base.errors import NotRun
-from ...core.diagnose.fix_text import CodeTemplates
+from ...core.replay.templates import CodeTemplates
 from ...oplist.base.nodes import CPU, Framework
 from . import allowed_ops
 
@@ -22,6 +22,8 @@ _TEMPLATES = CodeTemplates(
     finite_mask="mask = F.maximum(mask, -1e9)  # -1e4 in float16",
     fill_missing="x = np.nan_to_num(x, nan=0.0, posinf=0.0, neginf=0.0)",
     on_cpu='x.to("cpu0")  # each operand of {op}, and move its result back with .to(x.device)',
+    modules={"F": "megengine.functional"},
+    stable={"softplus": "F.softplus", "log_sigmoid": "F.logsigmoid", "logsumexp": "F.logsumexp"},
     part_in={"float32": 'x.astype("float32")  # each operand, outside amp.autocast'},
     all_in={"float32": "Keep tensors in float32, and leave out amp.autocast."},
     promotes=True,

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, List
 
 from ...core.base.locations import Site
-from ...core.diagnose.fix_text import CodeTemplates
 from ...core.replay.results import Switch
+from ...core.replay.templates import CodeTemplates
 from ...core.trace.graph import Input, Op, Value
 
 CPU = "cpu"

@@ -21,7 +21,7 @@ class Guarded(Intervention):
     """The op's derivative reads the same operand, so it gets the guarded one too."""
 
     def __init__(self, change: GuardOp) -> None:
-        bound = bound_for(change.op)
+        bound = bound_for(change.op, change.variant)
         assert bound is not None
         self._bound, self._change = bound, change
         self._guarded: WeakKeyDictionary[Cell, tuple[Any, Cell]] = WeakKeyDictionary()

@@ -28,6 +28,8 @@ from ...core.replay.changes import (
     OtherBatch,
     OtherKernel,
     ResetState,
+    StableForm,
+    Standardised,
     SwapDtype,
     Uncompiled,
     Upcast,
@@ -57,10 +59,11 @@ class _Result:
     loss: float | None
     symptom: Cell | None
     what: str
+    gradient_norm: float | None = None
 
     def outcome(self, remark: str = "") -> Outcome:
         detail = self.what or ("" if self.loss is None else f"loss {self.loss:.4g}")
-        return Outcome(not self.what, detail + remark, self.loss)
+        return Outcome(not self.what, detail + remark, self.loss, self.gradient_norm)
 
 
 class OpListRecordedStep(CheckedReplays[IsolatedOp, _Result]):
@@ -70,6 +73,8 @@ class OpListRecordedStep(CheckedReplays[IsolatedOp, _Result]):
         super().__init__()
         self._framework, self._step, self._site = framework, step, site
         self._retraining = Retraining(step.train_afresh, updates)
+        self.loss_scale = 1.0
+        self.templates = framework.templates
         self._baseline = Baseline()
         self._inputs = Inputs()
         self._slots: dict[str, int] = {}
@@ -98,7 +103,8 @@ class OpListRecordedStep(CheckedReplays[IsolatedOp, _Result]):
             ceiling = self._step.gradient_ceiling
             if ceiling is not None and (norm := arrays.norm(cell.data for cell in ending.gradients)) > ceiling:
                 return _Result(loss, None, f"gradient norm {norm:.3g}")
-        return _Result(loss, None, "")
+            norm = arrays.norm(cell.data for cell in ending.checked.get("gradients", ()))
+            return _Result(loss, None, "", norm / self.loss_scale)
 
     def redo(self, batch: Change | None) -> tuple[Ending, HealedStep]:
         """A faulty device can return finite garbage, so two runs must agree."""
@@ -200,6 +206,8 @@ class OpListRecordedStep(CheckedReplays[IsolatedOp, _Result]):
             return self._judge(self._compiled()).outcome()
         if isinstance(change, (OnCpu, OtherKernel)):
             return self._on_other_kernel(change)
+        if isinstance(change, StableForm):  # it computes what the formula gives in a dtype that is wide enough
+            change = Upcast("float64", site=change.site, whole_function=True)
         if isinstance(change, (Upcast, SwapDtype)):
             precision = Precision(change, self._baseline, self._framework.bfloat16)
             return self._run(precision).outcome(_listing("left narrow", precision.left_narrow))
@@ -230,6 +238,8 @@ class OpListRecordedStep(CheckedReplays[IsolatedOp, _Result]):
             return Filled(Role.BATCH)
         if isinstance(change, ResetState):
             return Filled(Role.WEIGHT, Role.BUFFER, Role.SLOT)
+        if isinstance(change, Standardised):
+            raise NotRun("this framework's inputs are not standardised in a replay")
         if isinstance(change, OneDevice):
             raise NotRun("the replicas are a fixed part of the recorded step")
         return Intervention()

@@ -9,8 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from ...core.capsule.archive import CapsuleError
-from ...core.diagnose.fix_text import CodeTemplates
 from ...core.replay.results import Switch
+from ...core.replay.templates import CodeTemplates
 from ...core.trace.graph import Op
 from ...oplist.base.nodes import Framework, Node, Place
 from . import devices, internals, kernels
@@ -74,6 +74,13 @@ FRAMEWORK = Framework(
         finite_mask="tf.where(mask, -1e9, x)  # -1e4 in float16",
         fill_missing="x = tf.where(tf.math.is_finite(x), x, 0.0)",
         on_cpu='with tf.device("/CPU:0"): ...  # around the {op}; jit_compile=True ignores it',
+        modules={"tf": "tensorflow"},
+        stable={
+            "softplus": "tf.nn.softplus",
+            "log_sigmoid": "tf.math.log_sigmoid",
+            "log_softmax": "tf.nn.log_softmax",
+            "logsumexp": "tf.reduce_logsumexp",
+        },
         part_in={
             dtype: f'tf.cast(x, tf.{dtype})  # each operand, and the result back; for a Keras layer, dtype="{dtype}"'
             for dtype in ("float32", "float64")

@@ -24,6 +24,8 @@ class Unconvertible(NotRun):
 in_force = False
 widenings: list[Any] = []
 uncompiled: set[str] = set()
+# By the class of an optimizer and the first group concerned: the highest learning rate.
+rate_limits: dict[tuple[str, int], float] = {}
 # Takes a widening out of force.
 withdraw: Callable[[Unconvertible], None] | None = None
 
@@ -38,6 +40,26 @@ def around(name: str, module: nn.Module | None = None) -> contextlib.ExitStack:
             widening.meet(module)
             undo.enter_context(widening)
         return undo.pop_all()
+
+
+def rates_of(optimizer: Any) -> list[Any]:
+    """Of its groups, as its next update will take them."""
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    for (name, first), limit in rate_limits.items():
+        if name == type(optimizer).__name__:
+            rates[first:] = [min(max(rate, 0.0), limit) if isinstance(rate, float) else rate for rate in rates[first:]]
+    return rates
+
+
+@compat.hidden_from_compiler
+def with_limited_rates(optimizer: Any) -> contextlib.ExitStack:
+    """For the length of one update, so that a scheduler goes on from its own values."""
+    undo = contextlib.ExitStack()
+    for group, rate in zip(optimizer.param_groups, rates_of(optimizer)):
+        if isinstance(rate, float):
+            undo.callback(group.__setitem__, "lr", group["lr"])
+            group["lr"] = rate
+    return undo
 
 
 def call(func: Any, name: str, args: Any, kwargs: dict[str, Any], module: nn.Module | None = None) -> Any:

@@ -26,6 +26,7 @@ LOCATOR = Locator(os.path.dirname(torch.__file__), generated_code=("torchinducto
 MODULE_CALL_CODE: CodeType = nn.Module._call_impl.__code__
 NormWithRunningStatistics = nn.modules.batchnorm._NormBase
 BatchFetcher = torch.utils.data._utils.fetch._MapDatasetFetcher
+SolverError: type[RuntimeError] = _C._LinAlgError
 Op = torch._ops.OpOverload
 STORAGES = torch.storage.TypedStorage, torch.UntypedStorage
 # As it is before the probe's patch.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ...core.record.timeline import Norms
 from ..base import measure
 from ..record.loss_scales import inherits_an_overflow
 from ..record.step import Step
@@ -23,6 +24,8 @@ class Numbers(NamedTuple):
     loss_scale: float | None
     gradients_finite: bool
     has_bad_buffer: bool
+    gradients: Norms
+    buffers: Norms
 
 
 def read(
@@ -33,7 +36,8 @@ def read(
     is_reduced: bool,
 ) -> Numbers:
     """`returned` holds the gradients where `.grad` does not."""
-    gradients = [each for each in returned or [leaf.grad for leaf in step.leaves] if each is not None]
+    held = returned or [leaf.grad for leaf in step.leaves]
+    gradients = [each for each in held if each is not None]
     scalars = [*step.losses, step.scale] if isinstance(step.scale, Tensor) else step.losses
     values, norms = measure.read(scalars, [*gradients, *buffers, *(own or ())])
     scale = None if step.scale is None else (values.pop() if isinstance(step.scale, Tensor) else step.scale) or 1.0
@@ -48,6 +52,10 @@ def read(
     if is_bad_loss and (inherits_an_overflow(step.calls) or (step.is_loss_scaled and math.isinf(loss or 0))):
         loss, norm = None, math.inf
     are_finite = math.isfinite(norm) and not (step.is_sharded and math.isnan(own_norm or 0))
-    return Numbers(
-        loss, norm / (scale or 1), own_norm, scale, are_finite, not math.isfinite(sum(others[: len(buffers)]))
+    trained = () if returned else tuple([id(leaf) for leaf, each in zip(step.leaves, held) if each is not None])
+    by_weight = Norms(
+        trained, norms[: len(trained)] if scale is None else [each / scale for each in norms[: len(trained)]]
     )
+    by_buffer = Norms(tuple(map(id, buffers)), others[: len(buffers)])
+    has_bad_buffer = not math.isfinite(sum(by_buffer.values))
+    return Numbers(loss, norm / (scale or 1), own_norm, scale, are_finite, has_bad_buffer, by_weight, by_buffer)

@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-from ...core.diagnose.fix_text import CodeTemplates
+from dataclasses import replace
+
+from torch import nn
+
+from ...core.diagnose.fix_text import at_guarded_op
+from ...core.patches import calls as edits
+from ...core.replay.changes import GuardOp
 from ...core.replay.results import Advice
 from ..base import compat
 from ..base.active_remedies import COMPILED
 from ..record.calls import Call
+from ..replay.sandbox import World
+from .experiments.guards import ATTENTION_WITHOUT_WEIGHTS, Guard
 
 
-def templates(device_type: str = "cpu") -> CodeTemplates:
-    no_autocast = f'with torch.autocast("{device_type}", enabled=False): ...'
-    return CodeTemplates(
-        at_least="{x}.clamp(min={low})",
-        at_most="{x}.clamp(max={high})",
-        between="{x}.clamp({low}, {high})",
-        ridge="({x} + 1e-4 * torch.diag(torch.linspace(1, 2, {x}.shape[-1])).to({x}))",
-        finite_mask="x.masked_fill(mask, -1e9)  # -1e4 in float16",
-        fill_missing="x = torch.nan_to_num(x, 0.0, 0.0, 0.0)",
-        on_cpu="{op}(x.cpu()).to(x.device)  # with that layer's weights on the CPU too",
-        part_in={
-            "float32": f"x.float()  # each operand, and under autocast: {no_autocast}",
-            "float64": "x.double()  # each operand",
-        },
-        all_in={
-            "bfloat16": f'torch.autocast("{device_type}", dtype=torch.bfloat16)  # or model.to(torch.bfloat16)',
-            "float32": "model.float()  # and no autocast",
-            "float64": "model.double()  # and no autocast",
-        },
-        promotes=True,
+def of_replacement(change: GuardOp, guard: Guard, world: World) -> Advice | None:
+    """For a guard that changes the call itself."""
+    site, names = change.op.inner_site, guard.calls
+    advice = at_guarded_op(change, guard.advice, str(guard.example))
+    if guard is ATTENTION_WITHOUT_WEIGHTS:
+        attention = (each for each in world.called() if isinstance(each, nn.MultiheadAttention))
+        if change.op.module not in [world.path_of(each) for each in attention]:
+            return None
+    if change.everywhere or site is None:
+        return advice
+    if guard.keyword is not None:
+        is_module = guard is ATTENTION_WITHOUT_WEIGHTS
+        return replace(advice, edits=tuple(edits.set_keyword(site, None if is_module else names, *guard.keyword)))
+    return replace(
+        advice,
+        edits=tuple(edits.wrap_operand(site, names, guard.operand, guard.expression, {})) if guard.expression else (),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from functools import cached_property, partial
 from typing import Any, Callable
 
@@ -13,8 +14,11 @@ from ...core.base.errors import NotRun
 from ...core.base.files import private_file
 from ...core.base.locations import Site, Where
 from ...core.data.sources import Delivery
-from ...core.diagnose.fix_text import advise, at_guarded_op
+from ...core.diagnose.fix_text import advise
+from ...core.heal.policy import HealedStep
 from ...core.heal.remedy import Remedy
+from ...core.patches import stable_forms
+from ...core.record.snapshots import Snapshot
 from ...core.replay.changes import (
     AsItWas,
     Change,
@@ -27,18 +31,23 @@ from ...core.replay.changes import (
     OptimizerEpsilon,
     OtherBatch,
     OtherKernel,
+    Rerun,
     ResetState,
+    StableForm,
+    Standardised,
     SwapDtype,
     Uncompiled,
     Upcast,
     WithoutSamples,
 )
 from ...core.replay.checked_replays import CheckedReplays
-from ...core.replay.results import Advice, Batch, OpCheck, Outcome
+from ...core.replay.results import Advice, Batch, OpCheck, Outcome, SetUp, Trial
 from ...core.replay.retraining import Retraining
+from ...core.replay.templates import CodeTemplates
 from ...core.trace.graph import FUNCTION, Input, Op, Role, Trace, Value
 from ...core.trace.origin import Origin, find_origin
 from ..base import devices, internals, measure
+from ..base.code_templates import templates
 from ..capsule import write
 from ..record.calls import modules_of
 from ..record.optimizers import Optimizers
@@ -50,15 +59,17 @@ from ..replay.intervention import Intervention, Result
 from ..replay.isolated_op import IsolatedOp
 from ..replay.random_draws import Draws
 from ..replay.replay import Replay
-from . import fix_text
+from . import fix_text, set_up_fixes
 from .experiments import guards, kernels, other_batch, replicas
 from .experiments.audit import Auditor, run_again
 from .experiments.miscompile import CandidateOps
 from .experiments.precision import Precision
 from .experiments.retrain import train_afresh
 from .experiments.samples import InputsFilled, Layout, SamplesReplaced, SequenceSpy
+from .experiments.stable_forms import StableForms
 from .experiments.state import StateReset
 from .experiments.upcast_step import Upcasting
+from .reruns import PastSteps, names_of_state
 from .tracing.tracer import Check, Tracer
 
 # Small enough that no loss scale overflows, while 0 times Inf is still NaN.
@@ -70,6 +81,7 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
     """With no program, every experiment is `NotRun`."""
 
     auditor, run_again = Auditor, run_again
+    past: Callable[[], PastSteps]
     why_no_program = "the calls that led to it were not recorded"
 
     def __init__(
@@ -115,8 +127,7 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
         return Upcasting(self._replay, self.run, make_tracer, lambda: self._layout, self._traced, self._draws)
 
     def run(self, intervention: Intervention | None = None) -> Result:
-        self._replay.deadline = self.deadline
-        return self._replay.run(intervention)
+        return self._timed().run(intervention)
 
     def _check(self, intervention: Intervention) -> Result:
         """Only to learn whether the step is finite."""
@@ -145,6 +156,52 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
         with private_file(stem + ".pt") as file:
             internals.save({name: each[samples].cpu() for name, each in rows.items() if each is not None}, file)
         return stem + ".pt"
+
+    def numbers(self) -> HealedStep:
+        result = self.run()
+        return HealedStep(
+            result.loss, measure.total(measure.read([], [each for each in result.gradients if each is not None])[1])
+        )
+
+    @property
+    def templates(self) -> CodeTemplates:
+        return templates((self.accelerator() or "cpu").partition(":")[0])
+
+    @cached_property
+    def _past(self) -> PastSteps:
+        return self.past()
+
+    def _timed(self) -> Replay:
+        self._replay.deadline = self.deadline
+        return self._replay
+
+    def set_up(self) -> SetUp:
+        return self._past.set_up()
+
+    def rerun(self, change: Rerun) -> dict[int, float]:
+        return self._past.rerun(self._timed(), change)
+
+    def loss_with(self, snapshot: Snapshot) -> float | None:
+        return self._past.loss_with(self._timed(), snapshot)
+
+    def extreme_samples(self, step: int) -> list[int]:
+        return self._past.extreme_samples(step)
+
+    def delivery_at(self, step: int) -> Delivery | None:
+        return self._past.delivery_at(step)
+
+    def names_of_state(self) -> dict[Hashable, str]:
+        return names_of_state(self._replay)
+
+    def train_with(self, change: Change) -> Trial:
+        if isinstance(change, Standardised):
+            program = set_up_fixes.on_standardised_inputs(self.program)[0]
+            return self._past.alone(program).train_with(self._timed(), _with_data_code, None)
+        if isinstance(change, OptimizerEpsilon):
+            return self._past.train_with(self._timed(), Intervention, change.value)
+        if isinstance(change, Upcast) and self.program.is_update:
+            raise NotRun("the optimizer cannot be run in another dtype")
+        return self._past.train_with(self._timed(), partial(self._intervention, change, is_other_step=True), None)
 
     def modules(self) -> list[nn.Module]:
         """Those of the step, in an order that all ranks share."""
@@ -181,6 +238,7 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
         if may_rewind and corrupted_state.rewind(self._replay, tracer.was_read_corrupted):
             tracer.isolated_ops.clear()
             return self.trace(on_cpu)
+        tracer.trace.bad_state = list(set_up_fixes.bad_state(self._replay.world)) if not self._step else []
         tracer.trace.is_approximate = bool(self._replay.rewound)
         self._traced, self._raw_kernels = tracer.trace, tracer.raw_kernels.names
         vars(self).pop("_widening", None)
@@ -290,6 +348,12 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
         except NotRun:
             return None
 
+    @property
+    def traced_nonfinite(self) -> bool:
+        return any(
+            value.bad for op in self._traced.ops for value in op.inputs if value.producer is not self._traced.ops[-1]
+        )
+
     def shows_nonfinite(self) -> bool:
         try:
             return self.trace().symptom is not None
@@ -314,19 +378,21 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
             result, remark = self._on_other_kernel(change)
         elif isinstance(change, Upcast) and not (change.modules or change.site or self.program.is_update):
             result, remark = self._widening.attempt(change, self.had_finite_loss)
-        elif isinstance(change, GuardOp):
-            result = self._guarded(change)
+        elif isinstance(change, (GuardOp, StableForm)):
+            result = self._rewritten(change)
+        elif isinstance(change, Standardised):
+            program, largest = set_up_fixes.on_standardised_inputs(self.program)
+            with self._replay.of(program):
+                result, remark = self._check(_with_data_code()), f"; the inputs went up to {largest:,.0f}"
         else:
             result = self._check(self._intervention(change))
         detail = result.what or ("" if result.loss is None else f"loss {result.loss:.4g}")
         return Outcome(result.finite, detail + remark, result.loss)
 
-    def _guarded(self, change: GuardOp) -> Result:
-        guard = guards.guard_for(change.op)
-        assert guard is not None
-        guarded = guards.Guarded(change, guard)
-        result = self._check(guarded)
-        if not guarded.was_applied:
+    def _rewritten(self, change: GuardOp | StableForm) -> Result:
+        rewriting = self._intervention(change)
+        result = self._check(rewriting)
+        if not getattr(rewriting, "was_applied", False):
             raise NotRun(f"this {change.op.name} is part of a built-in function, or its operand is no tensor")
         return result
 
@@ -340,10 +406,8 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
 
     def _on_batch(self, change: WithoutSamples | OtherBatch, run: Callable[[Intervention], Result]) -> Result:
         if isinstance(change, OtherBatch):
-            with_data_code = Intervention()
-            with_data_code.prepares_batch = True
             with self._replay.of(other_batch.program_on(change, self.program)):
-                return run(with_data_code)
+                return run(_with_data_code())
         try:
             return run(SamplesReplaced(self._layout, change.samples))
         except NotRun:
@@ -360,9 +424,16 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
             change.check_moved(left, self._origin.op if self._origin and not result.finite else None)
         return result, f"; left on the device: {', '.join(left)}" * bool(left)
 
-    def _intervention(self, change: Change) -> Intervention:
+    def _intervention(self, change: Change, is_other_step: bool = False) -> Intervention:
         if isinstance(change, (Upcast, SwapDtype)):
-            return Precision(change, self._draws)
+            return Precision(change, Draws() if is_other_step else self._draws)
+        if isinstance(change, GuardOp):
+            guard = guards.guard_for(change.op, change.variant)
+            assert guard is not None
+            return guards.Guarded(change, guard)
+        if isinstance(change, StableForm):
+            found = stable_forms.rewrite(change.site, self.templates.stable, {})
+            return StableForms(change.site.file, found[1] if found else ())
         if isinstance(change, OneDevice):
             return replicas.OnOneDevice(next((leaf.device for leaf in self.program.leaves), devices.CPU))
         if isinstance(change, FiniteMasks):
@@ -384,9 +455,11 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
             return Advice(f"Use another kernel ({change.name}).", kernels.switches_for(change.op)[change.name].code)
         if isinstance(change, OnCpu) and not self.accelerator():
             return None
-        guard = guards.guard_for(change.op) if isinstance(change, GuardOp) else None
+        guard = guards.guard_for(change.op, change.variant) if isinstance(change, GuardOp) else None
         if isinstance(change, GuardOp) and guard is not None and guard.example:
-            return at_guarded_op(change, guard.advice, guard.example)
+            return fix_text.of_replacement(change, guard, self._replay.world)
+        if isinstance(change, Standardised):
+            return set_up_fixes.standardise(self.program)
         if isinstance(change, Uncompiled):
             return fix_text.leave_uncompiled(self._program.compiled_calls())
         if isinstance(change, OptimizerEpsilon):
@@ -394,8 +467,17 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
             epsilon = update.settings.get("eps") if isinstance(update, Update) else None
             if not isinstance(epsilon, (int, float)) or epsilon >= change.value:
                 return None
-        device_type = (self.accelerator() or "cpu").partition(":")[0]
-        return advise(change, self._origin, fix_text.templates(device_type), self._program.is_update)
+        advice, given = (
+            advise(change, self._origin, self.templates, self._program.is_update),
+            self._origin and self._origin.given,
+        )
+        if advice is None or not isinstance(given, Input):
+            return advice
+        if isinstance(change, ResetState):
+            return set_up_fixes.initialise(given, self._replay.world, advice)
+        if isinstance(change, FillInputs):
+            return set_up_fixes.fill_input(given, self.program, advice)
+        return advice
 
     def optimisations(self) -> list[str]:
         return []
@@ -407,6 +489,12 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
         isolated = self._isolated_ops.get(op) if op else None
         run = None if self._raw_kernels else self.run
         return write.save(folder, manifest, self.program, isolated, run, self.accelerator())
+
+
+def _with_data_code() -> Intervention:
+    plain = Intervention()
+    plain.prepares_batch = True
+    return plain
 
 
 def _same_gradient(original: Tensor | None, replayed: Tensor | None) -> bool:

@@ -64,6 +64,8 @@ class TorchLiveStep:
             return
         if remedy.action != actions.WIDEN:
             remedies.install(remedy)
+        if remedy.action == actions.LIMIT_RATE:
+            return
         self._result = self._redo(remedy, recorded, batch)
         remedies.install(remedy)
 

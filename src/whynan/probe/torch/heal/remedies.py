@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import weakref
 from fnmatch import fnmatchcase
@@ -42,6 +43,8 @@ def install(remedy: Remedy) -> None:
         key = str(remedy.kernel), str(remedy.device).partition(":")[0]
         _pins[key] = _pins.get(key) or _Pin(*key)
         _pins[key].shapes.add(remedy.shapes)
+    elif remedy.action == actions.LIMIT_RATE:
+        active_remedies.rate_limits[str(remedy.name), remedy.group or 0] = remedy.rate or math.inf
     elif remedy.action == actions.UNCOMPILED:
         active_remedies.uncompiled.update((remedy.name or "").split(", "))
     elif remedy.action == actions.WIDEN and (remedy.file or remedy.modules):

@@ -34,6 +34,8 @@ from ..stop.checkpoints import Checkpoints
 from .bad_steps import BadSteps
 from .buffers import BufferWatch
 from .cuda_graphs import GraphWatch
+from .evaluation import EvaluationWatch
+from .past import PastWatch
 from .spikes import SpotChecks
 from .updates import UpdateWatch
 
@@ -58,6 +60,9 @@ class Watch:
         # The call that made a bad loss which the script has looked at, and has not yet differentiated.
         self._inspected_bad: int | None = None
         self._buffers = BufferWatch(self.bad_steps)
+        self.past, self._evaluation = PastWatch(self.bad_steps), EvaluationWatch(self.bad_steps)
+        self.tape.on_inference, self.tape.on_bad_number = self._model_called, self._evaluation.bad_number_read
+        self.session.rewind.after_rollback = self.updates.rolled_back
         self.graphs = GraphWatch(self.bad_steps)
         self.loaders = Loaders(self.tape, self._guarded, self.session.ends_at_a_finding)
         self.loss_sites: set[Any] = set()
@@ -74,6 +79,10 @@ class Watch:
         self.optimizers = Optimizers()
         self.restart()
 
+    def _model_called(self, call: Call, result: Any) -> None:
+        self._buffers.model_called(call, result)
+        self._evaluation.model_called(call, result)
+
     def report_doubted_loss(self) -> None:
         """Under healing, a bad loss waits for its backward pass. This one never had any."""
         doubted, self._doubted_loss = self._doubted_loss, None
@@ -83,7 +92,7 @@ class Watch:
 
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
         if isinstance(loss, Tensor) and scaler.is_enabled():
-            self._scaling = (scaler, loss)
+            self._scaling, self.bad_steps.models.scaler = (scaler, loss), weakref.ref(scaler)
 
     def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> Step | None:
         scaling, self._scaling = self._scaling, None
@@ -145,6 +154,8 @@ class Watch:
             self._describe_run(step)
         rate = self.optimizers.learning_rate()
         session.add_step(Reading(number, read.loss, read.gradient_norm, weight_norm, rate), read.own_norm)
+        self.past.add(step, read, number, rate, objective := step.objective)
+        self._evaluation.suspect = None
         self.checkpoints.step_taken()
         self.updates.keep_state(step, read.gradient_norm, is_bad or read.has_bad_buffer)
         if corrupted_weights:
@@ -158,7 +169,9 @@ class Watch:
         if bad_steps.bad_gradients and session.has_healed(number):
             bad_steps.bad_gradients = None
         session.live, pending = None, self._triage.pending
-        if not keeps_graph and (pending is None or pending.symptom.step != number):
+        is_own = not keeps_graph and (pending is None or pending.symptom.step != number)
+        is_sound = is_own and not (is_bad or returned or session.has_healed(number))
+        if not self.past.keep(step, number, objective, is_sound) and is_own:
             step.forget()
         self.tape.end_step()
         session.end_step()

@@ -13,18 +13,21 @@ from torch import Tensor
 
 from ...core.base.locations import Where
 from ...core.detect.symptom import Symptom
-from ...core.diagnose import finding, plan
+from ...core.diagnose import finding
 from ...core.diagnose.facts import Facts
+from ...core.diagnose.fix_trials import try_fixes
 from ...core.session import Session
 from ...core.trace.failure_kinds import Kind
 from ...core.triage import BadStep, Triage
 from ..base import distributed_internals
 from ..detect.bad_gradients import BadGradients
 from ..diagnose.recorded_step import TorchRecordedStep
+from ..diagnose.reruns import PastSteps
 from ..distributed.peers import OwnGradients, TorchPeers
 from ..record import update_program
 from ..record.optimizers import Optimizers
 from ..record.program import Program
+from ..record.step_log import StepLog
 from ..record.tape import Tape
 from ..stop.training_state import Models
 
@@ -36,7 +39,7 @@ class TorchBadStep(BadStep):
 class BadSteps:
     def __init__(self, session: Session, tape: Tape, optimizers: Optimizers, guarded: Callable[..., Any]) -> None:
         self.session, self.tape, self.optimizers, self._guarded = session, tape, optimizers, guarded
-        self.triage = Triage(session)
+        self.triage, self.log = Triage(session), StepLog()
         # From a bad pass until its gradients are taken or thrown away.
         self.bad_gradients: BadGradients | None = None
         # How each came by its NaN. A later finding may go back to one.
@@ -57,6 +60,7 @@ class BadSteps:
         session = self.session
         step = session.steps if step is None else step
         recorded = TorchRecordedStep(program, self.tape.recent_calls, self.optimizers, step, session.updates)
+        recorded.past = lambda: PastSteps(recorded.program, step, self.log, self.optimizers, session.rewind.snapshots)
         update_site = self._where_updated(program.leaves).site if program else None
         symptom = Symptom(step, session.updates, phase, what, where.site, False, update_site=update_site)
         return TorchBadStep(recorded, symptom, partial(self._prepare, recorded, step), recorded.fails_at_any_loss_scale)
@@ -88,5 +92,5 @@ class BadSteps:
         runner = self.session.examine(write.recorded, replace(write.symptom, approximate=True))
         if runner.facts.failure is None or runner.facts.failure.kind not in (Kind.SINGULAR, Kind.OVERFLOW):
             return None
-        plan.try_fixes(runner)
+        try_fixes(runner)
         return runner.facts

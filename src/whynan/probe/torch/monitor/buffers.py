@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...core.diagnose import plan
+from ...core.diagnose.fix_trials import try_fixes
 from ..base import internals, measure
 from ..base.arguments import tensors_in
 from ..detect.buffers import Buffer, copied_buffers
@@ -56,13 +56,12 @@ class BufferWatch:
             return
         name = bad_step.recorded.name_of(buffer.module, buffer.name)
         runner = self.session.examine(bad_step.recorded, bad_step.symptom)
-        plan.try_fixes(runner)
+        try_fixes(runner)
         self.bad_steps.corrupted_buffers[name] = runner.facts
         self.session.note(name, f"The buffer {name} got a NaN at step {number}.")
-        self.tape.on_inference = self._inference_with_corrupted_buffers
 
-    def _inference_with_corrupted_buffers(self, call: Call, result: Any) -> None:
-        if self.session.finding is not None or call.modules is None:
+    def model_called(self, call: Call, result: Any) -> None:
+        if not self.bad_steps.corrupted_buffers or self.session.finding is not None or call.modules is None:
             return
         corrupted = {module for module, _ in self._known_bad}
         slot = next((slot for slot, tensor in enumerate(tensors_in(result)) if measure.has_nan(tensor)), None)

@@ -16,6 +16,7 @@ from ..base.arguments import tensors_in
 from ..record.calls import Call, Held, Link, site_key, with_ancestors
 from ..record.program import Program
 from ..replay import refetch
+from . import domain_errors
 from .backward import Watch
 
 _SPEAKS_OF_NAN = re.compile(
@@ -47,11 +48,14 @@ def examine(watch: Watch) -> None:
             what = f"the script raised {type(error).__name__} over a value that was not finite"
             bad_step = watch.bad_steps.make(program, "forward", what, program.calls[-1].where)
             if bad_step.recorded.shows_nonfinite():
-                watch.bad_steps.triage.report(bad_step)
+                is_refusal = isinstance(error, internals.SolverError) and not bad_step.recorded.traced_nonfinite
+                watch.bad_steps.triage.report(bad_step, what="a solver refused its matrix" if is_refusal else what)
+    if error is not None and watch.session.finding is None:
+        domain_errors.examine(watch.bad_steps, error)
 
 
 def _blames_nan(error: BaseException) -> bool:
-    if isinstance(error, FloatingPointError) or _SPEAKS_OF_NAN.search(str(error)):
+    if isinstance(error, (FloatingPointError, internals.SolverError)) or _SPEAKS_OF_NAN.search(str(error)):
         return True
     # An assert or a raise may say nothing, and leave it to the test on the same or the previous line.
     frames = _frames(error)

@@ -44,8 +44,8 @@ class GraphWatch:
         losses, norms = measure.read(self._losses[graph], weights)
         loss, weight_norm = sum(losses), measure.total(norms)
         session.add_step(Reading(number, loss, None, weight_norm, optimizers.learning_rate()))
-        if session.stopping.rescue.is_snapshot_due and math.isfinite(weight_norm + loss):
-            session.stopping.rescue.snapshot(lambda: self._bad_steps.models.read([]), number + 1)
+        if session.rewind.snapshots.is_due(number) and math.isfinite(weight_norm + loss):
+            session.rewind.snapshot(lambda: self._bad_steps.models.read([]), number + 1, number + 1)
         session.stopping.updated(optimizers.key_of(None), math.isfinite(weight_norm))
         if not math.isfinite(loss):
             self._report("forward", f"the loss was {loss}", number, loss, not math.isfinite(weight_norm))

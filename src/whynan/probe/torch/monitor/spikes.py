@@ -8,6 +8,7 @@ from typing import Callable
 from torch.optim import Optimizer
 
 from ...core import spot_checks
+from ...core.heal.policy import HealedStep
 from ...core.session import Session
 from ..base import internals, measure
 from ..record import update_program
@@ -31,6 +32,13 @@ class SpotChecks:
             source = channel.who_spiked(number, gradient_norm) if channel and is_reduced else "me"
             if source != "another":
                 self._examine_gradient_spike(step, number, loss, gradient_norm, in_reduction=source == "nobody")
+        self._core.examine_rise(
+            lambda what: self._bad_step(step.program(self._tape), "update", what, step.where, number)
+        )
+        is_comparable = step.gradients_were_fresh and not is_reduced and not self._session.has_healed(number)
+        if self._core.recheck_is_due(number) and is_comparable and self._session.finding is None:
+            bad_step = self._bad_step(step.program(self._tape), "backward", "", step.where, number)
+            self._core.recheck(bad_step, HealedStep(loss, gradient_norm), bad_step.recorded.numbers)
         if self._core.audit_is_due:
             bad_step = self._bad_step(step.program(self._tape), "forward", spot_checks.DISAGREEMENT, step.where, number)
             self._core.audit(bad_step.recorded, bad_step.symptom)

@@ -32,6 +32,7 @@ class UpdateWatch:
         self.session, self.tape, self.optimizers = bad_steps.session, bad_steps.tape, bad_steps.optimizers
         self.skipped = SkippedUpdates()
         self._unchecked_weights: list[Tensor] = []
+        self._updates_at_last_step = -1
         # Names the weights that the script updates by hand, for the stop policy.
         self._by_hand = object()
         self._stopping = self.session.stopping
@@ -41,8 +42,8 @@ class UpdateWatch:
     def updated_by_hand(self) -> list[Tensor]:
         return self._unchecked_weights
 
-    def _read_state(self) -> State:
-        return self.bad_steps.models.read(self._unchecked_weights)
+    def _read_state(self, with_copies: bool = False) -> State:
+        return self.bad_steps.models.read(self._unchecked_weights, with_copies)
 
     def _keep(self, is_last_chance: bool = False) -> None:
         if self._stopping.weights_finite:
@@ -51,21 +52,39 @@ class UpdateWatch:
 
     def keep_state(self, step: Step, gradient_norm: float, is_bad: bool) -> None:
         """After a backward pass, while the weights are as the last update left them."""
-        rescue = self._stopping.rescue
+        session = self.session
+        updates = session.updates if self.optimizers else session.steps - 1
+        # Amid an accumulation, no rerun could begin here.
+        is_due = session.rewind.snapshots.is_due(updates) and (
+            self._updates_at_last_step != updates or not self.optimizers
+        )
+        self._updates_at_last_step = updates
         is_risky = not is_bad and not abs(self.optimizers.learning_rate() or 0) * gradient_norm < _RISKY_MOVE
-        if not (is_bad or is_risky or rescue.is_snapshot_due) or not self._stopping.weights_finite:
+        if not (is_bad or is_risky or is_due) or not self._stopping.weights_finite:
             return
         self.bad_steps.models.note(step.calls, is_bad)
         if is_risky or (is_bad and not self.optimizers):
             self._keep()
-        elif not is_bad:
-            rescue.snapshot(self._read_state, self.session.updates if self.optimizers else self.session.steps - 1)
+        if is_due and not is_bad:
+            session.rewind.snapshot(partial(self._read_state, with_copies=True), session.steps - 1, updates)
 
     def optimizer_made(self) -> None:
         """A sweep's next trial may be starting."""
         if self.session.updates:
             self.bad_steps.models.forget()
             self._stopping.rescue.forget()
+
+    def rolled_back(self) -> None:
+        """The gradients that earlier passes have added up are those of the weights that were taken back."""
+        weights = [
+            weight for each in self.optimizers.in_use() for weight in weights_of(each) if weight.grad is not None
+        ]
+        for weight in weights:
+            weight.grad.detach().zero_()  # type: ignore[union-attr]
+        self.skipped.skip(weights)
+        self.bad_steps.log.clear()
+        self.bad_steps.settle_gradients()
+        self.optimizers.measure_all()
 
     def measure_again(self) -> None:
         """The script may have put good weights back."""
@@ -152,6 +171,7 @@ class UpdateWatch:
         record.is_corrupted = bool(bad and session.steps)
         if bad or not (self.bad_steps.bad_gradients and hasattr(optimizer, "found_inf")):
             optimizers.note_update(record)
+            self.bad_steps.log.updated(optimizer)
             self._triage.update_made(record.key, not record.is_corrupted)
         if (bad or optimizers.weight_norm >= 2 * before) and session.finding is None:
             # With no step seen, the gradient may be from `torch.func`, or zeros that only set up the optimizer's state.

@@ -289,6 +289,10 @@ class ModuleState:
                 elif kind.__name__ in global_state.GENERATOR_NAMES:
                     self.generators += global_state.own_generator_state(value)
 
+    @property
+    def is_training(self) -> bool:
+        return bool(self._states[0].get("training", True))
+
     def __len__(self) -> int:
         return len(self._states)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Callable
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...core.base.errors import NotRun
+from ...core.base.locations import Site
 from ...core.data import fields, names
 from ...core.data.left_out import Substitutes
 from ...core.data.sources import DataSource, weakly
@@ -32,6 +34,11 @@ class LoaderPass(DataSource):
 
     def collate(self, records: list[Any]) -> Any:
         return self._collate()(records if self.is_batched else records[0])
+
+    def collate_site(self) -> Site | None:
+        collate = self._collate()
+        code = getattr(collate, "__code__", None) or getattr(type(collate).__call__, "__code__", None)
+        return code and Site(os.path.abspath(code.co_filename), code.co_firstlineno, code.co_name)
 
     def can_fork(self) -> bool:
         return self.is_on_host

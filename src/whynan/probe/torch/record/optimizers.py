@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ...core.base.errors import NotRun
 from ...core.base.locations import Where
-from ..base import measure
+from ..base import active_remedies, measure
 from .calls import size_in_bytes
 from .partial_updates import Touched, follows_gradients
 from .recent_calls import RecentCalls
@@ -31,6 +31,7 @@ class Record:
     reference: weakref.ref[Optimizer]
     weight_norm: float | None = None
     stepped_at: Where | None = None
+    made_at: Where = field(default_factory=Where)
     has_unread_state: bool = True
     # A subclass's `step` may call its parent's, which is watched too.
     is_updating: bool = False
@@ -59,6 +60,7 @@ class Optimizers:
         self._has_unmeasured = False
         # Of all the optimizers' weights, as last measured.
         self.weight_norm = 0.0
+        self.latest_norms: tuple[Sequence[int], Sequence[float]] = (), ()
 
     def __bool__(self) -> bool:
         return bool(self._known)
@@ -145,7 +147,7 @@ class Optimizers:
         if self.bad_from_start:
             weights = [weight for weight in weights if id(weight) not in self.bad_from_start]
         norms = touched.norms_of(weights) if touched else measure.read([], weights)[1]
-        norm = math.hypot(*norms)
+        norm, self.latest_norms = math.hypot(*norms), (tuple(map(id, weights)), norms)
         if norm < math.inf:
             if self.all_zeros or 0.0 in norms:
                 self.all_zeros.difference_update(map(id, weights))
@@ -165,8 +167,9 @@ class Optimizers:
 
     def learning_rate(self) -> float | None:
         for known in [*self._known.values()]:
-            for group in getattr(known.reference(), "param_groups", ()):
-                if isinstance(rate := group.get("lr"), float):
+            optimizer = known.reference()
+            for rate in active_remedies.rates_of(optimizer) if hasattr(optimizer, "param_groups") else ():
+                if isinstance(rate, float):
                     return rate
         return None
 

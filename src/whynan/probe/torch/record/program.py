@@ -42,6 +42,8 @@ class Program:
     is_update: bool = False
     # By id.
     slots: dict[int, Input] = field(default_factory=dict)
+    # Tells the losses of a script that has several apart.
+    objective: Any = None
     losses: list[Tensor] = field(default_factory=list)
     # For a step whose gradients were finite and absurd: the norm above which a replay counts as bad too.
     gradient_ceiling: float | None = None

@@ -44,7 +44,7 @@ class Step:
         # What the loss was multiplied by, and whether `losses` still has that in it.
         self.scale: float | Tensor | None = None
         self.is_loss_scaled = False
-        self._gradients_were_fresh = not [leaf for leaf in self.leaves if leaf.grad is not None]
+        self.gradients_were_fresh = not [leaf for leaf in self.leaves if leaf.grad is not None]
 
     @property
     def where(self) -> Where:
@@ -99,6 +99,27 @@ class Step:
                 break
             makers, room = [link.call for link in call.links], room - 1
 
+    @property
+    def objective(self) -> Any:
+        """Where its loss was made, before any rescaling."""
+        call = self._makers[0] if self._makers else self._enclosing
+        while call is not None and call.name in _RESCALINGS and len(call.links) == 1 and call.links[0].call:
+            call = call.links[0].call
+        return call and site_key(call)
+
+    @property
+    def is_in_train_mode(self) -> bool:
+        return any(
+            call.modules.is_training for call in self.calls if call.modules is not None and call.modules.has_parameters
+        )
+
+    def bare_program(self, tape: Tape) -> Program | None:
+        """Without the data code. None for a pass inside a call, which would outlast it."""
+        if self._enclosing is not None or not self.calls:
+            return None
+        goal, seeds = tape.capture((self._roots, self._seeds), Call(None, "backward", 0, Where(), True))
+        return Program(self.calls, goal, seeds, self.leaves, objective=self.objective)
+
     def program(self, tape: Tape) -> Program | None:
         if self._enclosing is not None:
             # After its first backward pass, the call may have changed the weights.
@@ -108,13 +129,14 @@ class Step:
         else:
             goal, seeds = tape.capture((self._roots, self._seeds), Call(None, "backward", 0, self.where, True))
             program = Program(self.calls, goal, seeds, self.leaves)
+        program.objective = self.objective
         program.losses = [loss.detach() for loss in self.losses]
         # Across processes, a gradient is the work of all the ranks.
-        program.gradients_were_fresh = self._gradients_were_fresh and not distributed_internals.is_in_job()
+        program.gradients_were_fresh = self.gradients_were_fresh and not distributed_internals.is_in_job()
         return program.add_preparation(tape.recent_calls)
 
     def has_infinite_half_sums(self) -> bool:
-        if self._gradients_were_fresh:
+        if self.gradients_were_fresh:
             return False
         gradients = [leaf.grad for leaf in self.leaves if leaf.grad is not None]
         halves = [gradient for gradient in gradients if gradient.dtype is torch.float16]

@@ -57,6 +57,7 @@ class Tape(TorchFunctionMode):
         # The watch listens for a scalar of the graph being looked at, and for a module run without gradients.
         self.on_inspection: Callable[[Tensor], None] | None = None
         self.on_inference: Callable[[Call, Any], None] | None = None
+        self.on_bad_number: Callable[[], None] | None = None
         # Healing overwrites the results that the script still holds.
         self.keeps_outputs = False
         self.before_first_module: Callable[[], None] | None = None
@@ -146,13 +147,21 @@ class Tape(TorchFunctionMode):
         if inspects and args and self.on_inspection is not None:
             self._guarded(self.on_inspection, args[0])
         call = self._guarded(self._open_plain, func, name, args, kwargs, writes, draws) if writes or draws else None
-        result = active_remedies.call(func, name, args, kwargs) if active_remedies.in_force else func(*args, **kwargs)
+        try:
+            result = (
+                active_remedies.call(func, name, args, kwargs) if active_remedies.in_force else func(*args, **kwargs)
+            )
+        except internals.SolverError as error:
+            self._guarded(self._record_failure, func, name, args, kwargs, type(error))
+            raise
         if call is not None:
             self._guarded(self._close, call, args, result)
         elif not writes and type(result) not in ATOMS:
             self._after_plain(func, name, args, kwargs, result)
         elif inspects and type(result) is float and not math.isfinite(result):
             self._guarded(self._record_bad_number, args[0])
+        elif inspects and type(result) is str and "nan" in result and self.on_bad_number is not None:
+            self._guarded(self.on_bad_number)
         return result
 
     @compat.hidden_from_compiler
@@ -253,6 +262,13 @@ class Tape(TorchFunctionMode):
 
     def _record_bad_number(self, scalar: Tensor) -> None:
         self._record_finished(Tensor.detach, NUMBER_TAKEN, (scalar,), {}, scalar.detach())
+        if self.on_bad_number is not None:
+            self.on_bad_number()
+
+    def _record_failure(self, func: Any, name: str, args: Any, kwargs: Any, kind: type[BaseException]) -> None:
+        self.failed_call = call = self._open_plain(func, name, args, kwargs, False, False)
+        if call is not None:
+            call.failure = kind
 
     def _open_opaque(self, func: Any, name: str, args: Any, kwargs: Any, module: nn.Module | None) -> Call | None:
         if not internals.values_are_real():

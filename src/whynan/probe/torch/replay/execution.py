@@ -172,6 +172,7 @@ class Run:
         if call.modules is not None:
             args = (args[0]() if type(args[0]) is weakref.ref else args[0], *args[1:])
             call.modules.install(self._fill_attribute, self._adapt_buffer)
+            self._intervention.installed(call)
         global_state.set_random_state(call.random_state)
         if self._intervention.seed is not None:
             torch.manual_seed(self._intervention.seed + call.order)

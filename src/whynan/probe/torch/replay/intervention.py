@@ -35,6 +35,8 @@ class Intervention:
     # Whether the data code is run again too, or the batch is taken as recorded.
     prepares_batch = False
     function_mode: TorchFunctionMode | None = None
+    # The mode in which an optimizer runs, when a change is tried with updates.
+    in_updates: TorchFunctionMode | None = None
     op_hooks: Sequence[OpHook] = ()
     seed_factor = 1.0
     uncompiled = False
@@ -49,6 +51,9 @@ class Intervention:
 
     def begin(self, run: Running) -> None:
         self.run = run
+
+    def installed(self, call: Call) -> None:
+        """Its modules have been given the state in which they were called."""
 
     def given(self, tensor: Tensor, held: Held, given: Input) -> Tensor:
         """A recorded tensor is about to be used."""

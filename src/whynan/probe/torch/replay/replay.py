@@ -49,11 +49,16 @@ class Replay:
     @contextlib.contextmanager
     def of(self, program: Program) -> Iterator[None]:
         """For a while, a variant of the program whose data code is to run as it stands."""
-        before, self.program, self._preparation_checked = (self.program, self._preparation_checked), program, True
+        if program is self.program:
+            yield
+            return
+        before = self.program, self._preparation_checked, self._saves_nothing
+        self.program, self._preparation_checked = program, True
+        self._saves_nothing = bool(self._saves_nothing) and program.seeds is None and not program.goal_is_inside
         try:
             yield
         finally:
-            self.program, self._preparation_checked = before
+            self.program, self._preparation_checked, self._saves_nothing = before
 
     def run(self, intervention: Intervention | None = None) -> Result:
         intervention = intervention or Intervention()

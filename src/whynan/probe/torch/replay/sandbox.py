@@ -76,6 +76,12 @@ class World:
                 paths.setdefault(distributed_internals.identity_across_replicas(module), path or label)
         return paths
 
+    def called(self) -> list[nn.Module]:
+        return list(self._called.values())
+
+    def is_root(self, module: nn.Module) -> bool:
+        return not any(module is child for each in self.modules for child in each.children())
+
     def name_of(self, module: nn.Module, attribute: str) -> str:
         return f"{self.path_of(module)}.{attribute}"
 
@@ -111,7 +117,7 @@ class World:
     def sandbox(self, leaves: list[Tensor]) -> Iterator[contextlib.ExitStack]:
         with contextlib.ExitStack() as undo:
             undo.enter_context(signals.deferred())
-            _hold_back_other_threads(undo)
+            hold_back_other_threads(undo)
             generators = [part for held in self._generators for part in global_state.own_generator_state(held)]
             undo.callback(global_state.set_random_state, global_state.random_state_now() + generators)
             undo.enter_context(self._objects.preserved())
@@ -141,7 +147,7 @@ def _prepare_module(module: nn.Module, undo: contextlib.ExitStack) -> None:
         vars(module)["forward"] = partial(_forward_alone, module)  # the wrapper's own would talk to the other ranks
 
 
-def _hold_back_other_threads(undo: contextlib.ExitStack) -> None:
+def hold_back_other_threads(undo: contextlib.ExitStack) -> None:
     """One that saves checkpoints must not take the weights while they are the replay's."""
     state_dict, is_over = nn.Module.state_dict, threading.Event()
     others = {each.ident for each in threading.enumerate() if type(each).__name__ != "_DummyThread"}

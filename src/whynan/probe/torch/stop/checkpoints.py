@@ -37,11 +37,11 @@ class Checkpoints:
     def step_taken(self) -> None:
         self._read_from = []
 
-    def before_save(self, content: Any, target: Any, by_hand: list[Tensor]) -> None:
-        """May raise the stop."""
+    def before_save(self, content: Any, target: Any, by_hand: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns what it saves that is shaped like a weight, and the trained weights. May raise the stop."""
         stopping = self._session.stopping
         if not self._session.steps:
-            return
+            return [], []
         roots = self._models.trained()
         weights = [*by_hand, *(w for each in self._optimizers.in_use() for w in weights_of(each))]
         weights += [weight for root in roots for weight in root.parameters()]
@@ -62,6 +62,7 @@ class Checkpoints:
             stopping.checkpointed(target)
         elif saved:
             stopping.old_checkpoints.note(target, is_good=True)
+        return saved, weights
 
     def _is_bad(self, tensor: Tensor) -> bool:
         """Once the weights are back, an infinity is a mask."""

@@ -23,6 +23,8 @@ from ..replay import sharding
 # Finds a tensor of the script's again, without keeping its model alive. A weak reference would bar `swap_tensors`.
 _Finder = Callable[[], Optional[Tensor]]
 _is_lazy = nn.parameter.is_lazy
+# The modules that were made by copying, by their ids.
+copied: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 class Models:
@@ -30,6 +32,7 @@ class Models:
 
     def __init__(self, optimizers: Optimizers) -> None:
         self._optimizers = optimizers
+        self.scaler: weakref.ref[Any] | None = None
         self._roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         # A bad forward pass corrupts running statistics before anything shows it. These are from just before.
         self._earlier_buffers: dict[tuple[int, str], Tensor] = {}
@@ -49,8 +52,28 @@ class Models:
     def trained(self) -> list[nn.Module]:
         return [root for root in list(self._roots.values()) if any(w.requires_grad for w in root.parameters())]
 
-    def read(self, updated_by_hand: Sequence[Tensor]) -> State:
-        return State(self.trained(), self._optimizers.in_use(), updated_by_hand, self._earlier_buffers)
+    def read(self, updated_by_hand: Sequence[Tensor], with_copies: bool = False) -> State:
+        roots = self.trained()
+        state = State(roots, self._optimizers.in_use(), updated_by_hand, self._earlier_buffers)
+        if with_copies:
+            state.add(self._of_copies(roots))
+            state.add([partial(_scale, self.scaler)] if self.scaler else [])
+        return state
+
+    def _of_copies(self, roots: list[nn.Module]) -> list[_Finder]:
+        """Of deep copies of the model, such as its moving average. A rollback must take them back too."""
+        if not copied:
+            return []
+        own = {id(module) for root in roots for module in root.modules()}
+        shapes = {weight.shape for root in roots for weight in root.parameters() if not _is_lazy(weight)}
+        return [
+            partial(_member, weakref.ref(module), name)
+            for module in list(copied.values())
+            if id(module) not in own
+            for table in internals.members_of(module)[1:]
+            for name, tensor in table.items()
+            if tensor is not None and not _is_lazy(tensor) and tensor.shape in shapes
+        ]
 
 
 class State:
@@ -82,6 +105,7 @@ class State:
         self._finders = [finder for finder, _ in found.values()]
         self._values = [_local(value) for _, value in found.values()]
         self._loose_from = in_modules
+        self._others: list[tuple[_Finder, Tensor | None]] = []
         self._optimizer_states = list(map(_state_of, optimizers))
         self._is_sharded = any(map(sharding.splits_weights, roots))
         self._is_copy_of_rank_0 = _is_copy_of_rank_0(roots)
@@ -89,8 +113,24 @@ class State:
         self._names: list[tuple[int, str] | None] = []
         self._labels: list[str] = []
 
+    def add(self, finders: list[_Finder]) -> None:
+        """These are put back with the rest, and stay out of the file."""
+        self._others += [(finder, _local(tensor)) for finder in finders if (tensor := finder()) is not None]
+
+    def saved_values(self) -> dict[int, Tensor]:
+        """By the id of the script's tensor."""
+        return {id(finder()): value for finder, value in zip(self._finders, self._values) if value is not None}
+
+    def saved_slots(self, optimizer: Optimizer) -> dict[int, Any]:
+        """By the place of the weight."""
+        saved = (
+            state for reference, state in zip(self._optimizers, self._optimizer_states) if reference() is optimizer
+        )
+        return dict(next(saved, {"state": {}})["state"])
+
     def _tensors(self) -> list[Tensor]:
-        return [each for each in compat.tree_leaves((self._values, self._optimizer_states)) if isinstance(each, Tensor)]
+        values = self._values, self._optimizer_states, [value for _, value in self._others]
+        return [each for each in compat.tree_leaves(values) if isinstance(each, Tensor)]
 
     def size(self, whole: bool) -> int:
         frozen = (
@@ -105,6 +145,7 @@ class State:
             return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
 
         self._values = list(map(copy, self._values))
+        self._others = [(finder, copy(value)) for finder, value in self._others]
         self._optimizer_states = [
             {**state, "state": {at: _plain(slots, copy) for at, slots in state["state"].items()}}
             for state in self._optimizer_states
@@ -160,7 +201,7 @@ class State:
         self._drop_bad_optimizer_states()
         restored = []
         with torch.no_grad(), internals.no_modes():
-            for finder, value in zip(self._finders, self._values):
+            for finder, value in (*zip(self._finders, self._values), *self._others):
                 tensor = finder()
                 target = None if tensor is None else _local(tensor)
                 if target is not None and value is not None and target.shape == value.shape:
@@ -180,6 +221,11 @@ def _member(module: weakref.ref[nn.Module], name: str) -> Tensor | None:
 def _weight(optimizer: weakref.ref[Optimizer], index: int) -> Tensor | None:
     owner = optimizer()
     return None if owner is None else next(iter(weights_of(owner)[index:]), None)
+
+
+def _scale(scaler: weakref.ref[Any]) -> Tensor | None:
+    owner = scaler()
+    return None if owner is None else internals.scale_of(owner)
 
 
 def _itself(weight: Tensor) -> Tensor:

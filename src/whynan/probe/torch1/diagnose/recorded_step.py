@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from ...core.base.errors import NotRun
-from ...core.diagnose.fix_text import CodeTemplates, advise
+from ...core.diagnose.fix_text import advise
 from ...core.replay import op_checks
 from ...core.replay.changes import AsItWas, Change, FillInputs, OnCpu, ResetState, Upcast, WithoutSamples
 from ...core.replay.results import Advice, Batch, Outcome
+from ...core.replay.templates import CodeTemplates
 from ...core.trace.graph import SIXTEEN_BIT, Input, Op, Role, Trace
 from ...core.trace.origin import Origin, find_origin
 from ...oplist.diagnose.samples import Inputs
@@ -33,12 +34,13 @@ _TEMPLATES = CodeTemplates(
     fill_missing="x = torch.nan_to_num(x, 0.0, 0.0, 0.0)",
     on_cpu="{op}(x.cpu()).to(x.device)",
     part_in={"float32": "x.float()", "float64": "x.double()"},
+    modules={"torch": "torch"},
     all_in={"float32": "model.float()  # and no autocast", "float64": "model.double()  # and no autocast"},
 )
 
 
 class Torch1RecordedStep:
-    why_limited = _NEEDS_UPGRADE
+    why_limited, templates = _NEEDS_UPGRADE, _TEMPLATES
 
     def __init__(self, dispatcher: CallDispatcher, step: Step, weights: dict[int, bool]) -> None:
         """`weights` tells, for the id of each known weight, whether it was bad from the start."""

@@ -51,8 +51,12 @@ def computed_batch(facts: Facts, given: Input, value: Value) -> Verdict | None:
 def bad_batch(facts: Facts, given: Input, value: Value) -> Verdict | None:
     if given.role is not Role.BATCH:
         return None
+    if facts.fails_only_together:
+        summary = f"The {_bad(value)} is padding that the collate function puts in. Each record is sound by itself."
+        return Verdict("data", LIKELY, summary, "data.padding")
+    batch = "evaluation batch" if facts.symptom.phase == "evaluation" else "batch"
     confidence = PROVEN if facts.outcome(WITHOUT_SAMPLES) == FINITE else LIKELY
-    return Verdict("data", confidence, f"The {_bad(value)} came in with the batch{in_samples(facts)}.")
+    return Verdict("data", confidence, f"The {_bad(value)} came in with the {batch}{in_samples(facts)}.")
 
 
 @_on_bad_input
@@ -118,6 +122,7 @@ def bad_state(facts: Facts, given: Input, value: Value) -> Verdict | None:
     when = "before training began" if given.bad_from_start else "before this step began"
     is_cured = facts.outcome(RESET_STATE) == FINITE and given.bad_from_start
     writer = f"; it was last written by {given.written_by}" if given.written_by else ""
-    return Verdict(
-        "state", PROVEN if is_cured else LIKELY, f"The {given.role.value} {given.name} {held} {when}{writer}."
-    )
+    others = [name for name in facts.bad_state if name != given.name] if given.bad_from_start else []
+    rest = f" So did {len(others)} more: {', '.join(others[:8])}{', ...' * (len(others) > 8)}." * bool(others)
+    summary = f"The {given.role.value} {given.name} {held} {when}{writer}.{rest}"
+    return Verdict("state", PROVEN if is_cured else LIKELY, summary)

@@ -84,6 +84,16 @@ def float8(facts: Facts, event: _Event) -> Verdict | None:
 
 
 @_on_failed_op
+def padding(facts: Facts, event: _Event) -> Verdict | None:
+    if not facts.fails_only_together:
+        return None
+    summary = (
+        f"{event}. Each record is sound by itself: the fault comes of the padding that the collate function puts in."
+    )
+    return Verdict("math", LIKELY, summary)
+
+
+@_on_failed_op
 def random_operand(facts: Facts, event: _Event) -> Verdict | None:
     if facts.draw is None or not facts.draw.is_noise:
         return None

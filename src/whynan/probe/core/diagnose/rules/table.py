@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Callable, NamedTuple
 
 from ..facts import LIKELY, NONFINITE, PROVEN, REPLAY, Facts, Verdict
-from . import device, distributed, inputs, ops, replay
+from . import device, distributed, inputs, onset, ops, replay, set_up
 
 
 class Rule(NamedTuple):
@@ -17,6 +17,9 @@ class Rule(NamedTuple):
 
 # These rest on an experiment on the machine, or claim nothing that an inexact replay could undermine.
 _ON_THE_MACHINE = (
+    Rule("state.saved-copy", set_up.saved_copy),
+    Rule("math.domain-error", set_up.domain_error),
+    Rule("hardware.silent-fault", set_up.silent_fault),
     Rule("distributed.damaged-collective", distributed.damaged_collective),
     Rule("distributed.damaged-in-comm-hook", distributed.damaged_in_comm_hook),
     Rule("distributed.overflow-in-reduction", distributed.overflow_in_reduction),
@@ -33,6 +36,17 @@ _ON_THE_MACHINE = (
     Rule("backend.wrong-kernel", device.wrong_kernel),
     Rule("unknown.rounding-at-singularity", device.rounding_at_singularity),
     Rule("backend.finite-on-cpu", device.finite_on_cpu),
+)
+_ON_THE_ONSET = (
+    Rule("hardware.unrepeated-kick", onset.unrepeated_on_device),
+    Rule("unknown.unrepeated-kick", onset.unrepeated),
+    Rule("data.kick", onset.kick),
+    Rule("state.poisoned-buffer", onset.poisoned_buffer),
+    Rule("state.eval-mode", onset.eval_mode),
+    Rule("precision.half-moments", onset.half_moments),
+    Rule("divergence.triggered", onset.triggered),
+)
+_ON_THE_REPLAY = (
     Rule("divergence.untraced", replay.untraced_divergence),
     Rule("unknown.not-replayed", replay.not_replayed),
     Rule("precision.accumulated-gradients", replay.accumulated_gradients),
@@ -57,8 +71,10 @@ _ON_THE_TRACE = (
     Rule("state.invalid-value", ops.invalid_state),
     Rule("divergence.blow-up", ops.blow_up),
     Rule("data.outliers", ops.outliers),
+    Rule("data.unscaled-inputs", set_up.unscaled_inputs),
     Rule("precision.narrow-dtype", ops.narrow_dtype),
     Rule("precision.float8", ops.float8),
+    Rule("math.padding", ops.padding),
     Rule("math.random-operand", ops.random_operand),
     Rule("math.singular-setting", ops.singular_setting),
     Rule("data.lone-sample", ops.lone_sample),
@@ -68,7 +84,11 @@ _ON_THE_TRACE = (
     Rule("math.no-dtype-cures", ops.no_dtype_cures),
     Rule("unknown.no-evidence", ops.no_evidence),
 )
-RULES = (*_ON_THE_MACHINE, *_ON_THE_TRACE)
+RULES = (*_ON_THE_MACHINE, *_ON_THE_ONSET, *_ON_THE_REPLAY, *_ON_THE_TRACE)
+
+
+def is_of_onset(verdict: Verdict) -> bool:
+    return any(verdict.rule == rule.id for rule in _ON_THE_ONSET)
 
 
 def decide(facts: Facts) -> Verdict:

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ....core.base.locations import site_of
+from ....core.base.locations import Site, site_of
 from ....core.replay.changes import GuardOp
 from ....core.replay.guards import bound_for
 from ....core.trace.graph import Op
 from ...base import compat, internals
+from ...base.code_templates import templates
 from ...base.summaries import dtype_name
 from ...replay.intervention import Intervention
-from ..fix_text import templates
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,12 @@ class Guard:
     replacement: Callable[..., Any] | None = None
     example: str | None = None
     takes: Callable[[Any], bool] = torch.is_tensor
+    # The same as a keyword of the call in the source.
+    keyword: tuple[str, str] | None = None
 
 
-def guard_for(op: Op) -> Guard | None:
-    bound = bound_for(op)
+def guard_for(op: Op, variant: int = 0) -> Guard | None:
+    bound = bound_for(op, variant)
     if bound is not None:
         takes = _is_zero if bound.is_number else torch.is_tensor
         return Guard(bound.calls, bound.advice, bound.operand, templates().of_bound(bound), takes=takes)
@@ -45,6 +47,8 @@ def guard_for(op: Op) -> Guard | None:
         large = f"{math.copysign(_mask_value(op.outputs[0].dtype), op.scalars[0]):.0e}".replace("e+0", "e")
         advice = "Multiply the mask by a large finite number"
         return Guard(("mul", "rmul", "imul"), advice, 1, large, example=f"mask * {large}", takes=_is_infinity)
+    if "softmax" in op.name:
+        return ATTENTION_WITHOUT_WEIGHTS
     if op.name in ("mean", *_MEAN_LOSSES) and op.inputs[0].size:
         return None
     return _REPLACEMENTS.get("nll_loss" if op.name.startswith("nll_loss") else op.name)
@@ -76,11 +80,28 @@ def _impossible_targets_as_zero(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func(*args, **{**kwargs, "zero_infinity": True})
 
 
+def _without_weights(func: Any, *args: Any, **kwargs: Any) -> Any:
+    return func(*args, **{**kwargs, "need_weights": False})
+
+
+ATTENTION_WITHOUT_WEIGHTS = Guard(
+    ("multi_head_attention_forward",),
+    "Ask for no attention weights. That path gives 0 for a row in which all is masked",
+    replacement=_without_weights,
+    example="attention(query, key, value, ..., need_weights=False)",
+    keyword=("need_weights", "False"),
+)
 _MEAN_LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy",
                 "binary_cross_entropy_with_logits")  # fmt: skip
 _REPLACEMENTS = {
     **{
-        name: Guard((name,), "Use the biased estimate", replacement=_biased, example=f"x.{name}(..., correction=0)")
+        name: Guard(
+            (name,),
+            "Use the biased estimate",
+            replacement=_biased,
+            example=f"x.{name}(..., correction=0)",
+            keyword=("correction", "0"),
+        )
         for name in ("std", "var", "std_mean", "var_mean")
     },
     **{
@@ -103,16 +124,21 @@ _REPLACEMENTS = {
         "Let impossible targets count as 0",
         replacement=_impossible_targets_as_zero,
         example="F.ctc_loss(..., zero_infinity=True)",
+        keyword=("zero_infinity", "True"),
     ),
 }
 
 
-class _Rewriting(Intervention, TorchFunctionMode):
+class Rewriting(Intervention, TorchFunctionMode):
     prepares_batch = True
 
     def __init__(self) -> None:
         TorchFunctionMode.__init__(self)
         self.function_mode = self
+
+    def site(self) -> Site | None:
+        where, _ = self.run.locate()
+        return site_of((where.or_else(self.run.call.where) if self.run.call else where).inner)
 
     def pass_on(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Stay on inside PyTorch's own Python functions, where the op may be."""
@@ -121,12 +147,13 @@ class _Rewriting(Intervention, TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class Guarded(_Rewriting):
+class Guarded(Rewriting):
     def __init__(self, change: GuardOp, guard: Guard) -> None:
         super().__init__()
         self._guard = guard
         self._site = None if change.everywhere else change.op.inner_site
         self.was_applied = False
+        self.in_updates = self if change.op.phase == "update" else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, guard = kwargs or {}, self._guard
@@ -145,13 +172,10 @@ class Guarded(_Rewriting):
         return func(*args, **kwargs)
 
     def _at_site(self) -> bool:
-        if self._site is None:
-            return True
-        where, _ = self.run.locate()
-        return site_of((where.or_else(self.run.call.where) if self.run.call else where).inner) == self._site
+        return self._site is None or self.site() == self._site
 
 
-class FinitelyMasked(_Rewriting):
+class FinitelyMasked(Rewriting):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self.pass_on(func, types, args, kwargs or {})
         name = getattr(func, "__name__", "")

@@ -65,7 +65,7 @@ class Layout:
             return kept
         return kept.flatten() if tensor.dim() == 1 else kept.transpose(0, 1).contiguous()
 
-    def describe(self) -> Batch:
+    def describe(self, factor: float = OUTLIER_FACTOR) -> Batch:
         nonfinite: dict[str, list[int]] = {}
         outliers: set[int] = set()
         for name, tensor in self.inputs if self.size else ():
@@ -77,7 +77,7 @@ class Layout:
             if bad:
                 nonfinite[name] = sorted({*nonfinite.get(name, ()), *bad})
             elif sizes.median() > 0:
-                outliers.update((sizes > OUTLIER_FACTOR * sizes.median()).nonzero().flatten().tolist())
+                outliers.update((sizes > factor * sizes.median()).nonzero().flatten().tolist())
         return Batch(self.size, nonfinite, sorted(outliers))
 
 

@@ -28,6 +28,7 @@ Check = Callable[[Op, IsolatedOp, List[Optional[Tensor]], intercept.Run], None]
 
 _TAG = "whynan op"
 _MOST_ISOLATED_BYTES = 1 << 30
+_OPS_AFTER_A_SOLVER = 4
 _LARGEST_MATRICES = 1 << 22
 # These read only the shape of their first argument.
 _IGNORES_FIRST = frozenset({
@@ -115,6 +116,10 @@ class Tracer(Intervention):
         elif result.raised:  # what it checked is the last NaN that it looked at
             values = [value for op in reversed(self.trace.ops) for value in (*op.outputs, *op.inputs) if value.bad]
             self.trace.symptom = next((value for value in values if value.nan), next(iter(values), None))
+            refused = [op for op in self.trace.ops[-_OPS_AFTER_A_SOLVER:] if is_matrix_op(op.name) and op.outputs]
+            is_solver = self.run.call is not None and self.run.call.failure is internals.SolverError
+            if refused and is_solver and not any(value.bad for value in refused[-1].inputs):
+                self.trace.symptom = refused[-1].outputs[0]
         self.gradient_makers = [None if g is None else self._storage_map.value_of(g).producer for g in result.gradients]
         self._awaiting_nodes = None
 
