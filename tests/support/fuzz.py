@@ -16,9 +16,10 @@ import traceback
 import zipfile
 from pathlib import Path
 
-import test_dataset
-import test_env
-import test_log_formats
+sys.path.append(str(Path(__file__).parents[1]))  # its seeds are the unit tests' inputs
+from unit.dataset import test_lint
+from unit.logs import test_formats
+from unit.stack import test_audit
 
 from whynan.base.errors import UsageError
 from whynan.dataset.lint import lint
@@ -59,8 +60,8 @@ def with_value_replaced(content, choose):
 
 def log(folder, choose):
     tables = [("step,loss,lr", "{n},{x},0.1"), ("", '{{"step": {n}, "loss": {x}, "grad_norm": {x}}}')]
-    header, line = choose.choice([*test_log_formats.FORMATS.values(), *tables])
-    losses, _ = choose.choice(list(test_log_formats.COURSES.values()))
+    header, line = choose.choice([*test_formats.FORMATS.values(), *tables])
+    losses, _ = choose.choice(list(test_formats.COURSES.values()))
     text = "\n".join([header, *(line.format(n=n, x=x, j=json.dumps(x)) for n, x in enumerate(losses, 1))])
     (folder / "log").write_bytes(mutated(text.encode(), choose))
     result = diagnose_file(str(folder / "log"))
@@ -70,23 +71,21 @@ def log(folder, choose):
 
 
 def env(folder, choose):
-    text = "\n".join(paste for paste, _ in choose.sample(test_env.PASTES, choose.randint(1, 3)))
+    text = "\n".join(paste for paste, _ in choose.sample(test_audit.PASTES, choose.randint(1, 3)))
     return stack.audit(audit.report_on_text(mutated(text.encode(), choose).decode(errors="replace")))
 
 
 def dataset(folder, choose):
     files = {
-        "net.cfg": test_dataset.CFG,
+        "net.cfg": test_lint.CFG,
         "obj.data": "classes = 2\ntrain = train.txt\nnames = obj.names\n",
         "obj.names": "cat\ndog\n",
         "train.txt": "images/a.jpg\n",
         "data.yaml": "train: images\nval: images\nnc: 2\nnames: [cat, dog]\n",
-        **dict.fromkeys(("images/a.txt", "labels/a.txt"), test_dataset.BOX),
+        **dict.fromkeys(("images/a.txt", "labels/a.txt"), test_lint.BOX),
     }
     victim = choose.choice(list(files))
-    test_dataset.write(
-        folder, {**files, victim: mutated(files[victim].encode(), choose), "images/a.jpg": test_dataset.JPEG}
-    )
+    test_lint.write(folder, {**files, victim: mutated(files[victim].encode(), choose), "images/a.jpg": test_lint.JPEG})
     return dataset_lint.findings(lint(folder / choose.choice([".", "obj.data", "data.yaml", "net.cfg"]), 1))
 
 

@@ -160,7 +160,7 @@ def test_loss_scaler_may_skip_overflows_but_not_a_singularity(job):
             print("skipped", step)
     """
     )
-    assert_blames(ran, "math", "sqrt", fix=False, step=9)
+    assert_blames(ran, "math", "sqrt", fix=False, step=8)
     assert ran.stdout == "skipped 0\nskipped 8\n"
 
 

@@ -154,9 +154,9 @@ def test_overflow_in_a_compression_hook(job):
     assert "overflow in the comm hook" in ran.finding["summary"] and "without the comm hook" in ran.working_fixes[0]
 
 
-def test_no_stop_lets_the_job_finish_and_runs_no_collective_of_its_own(job):
+def test_no_stop_lets_the_job_finish_after_the_collective_was_tested(job):
     ran = run(job, DAMAGE.format("math.nan"), flags=["--no-stop"])
-    assert (ran.finding["cause"], ran.outcomes["collective"]) == ("distributed", "not_run"), ran.stderr
+    assert (ran.finding["cause"], ran.outcomes["collective"]) == ("distributed", "nonfinite"), ran.stderr
     assert (ran.status, ran.report["exit_status"], len(ran.stdout.splitlines())) == (86, 0, 32)
 
 

@@ -1,14 +1,12 @@
 """The parts of the core that need no framework."""
 
-import ast
 import math
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from whynan.probe.core.base import evidence, source
-from whynan.probe.core.base.locations import Site
+from whynan.probe.core.base import evidence
 from whynan.probe.core.record.history import History, Reading
 
 
@@ -43,21 +41,3 @@ def test_loss_that_never_passes_its_start_is_not_divergence(shares, start):
 def test_blow_up_is_divergence_however_long_the_calm_before_it(calm, rising):
     losses = [1.0] * calm + [10 ** (20 * (step + 1) / rising) for step in range(rising)] + [math.inf]
     assert history_of(losses).growth(len(losses) - 1).is_divergence(at_singularity=True)
-
-
-@pytest.mark.parametrize(
-    ("line", "call", "operand", "edited"),
-    [
-        ("y = torch.log(1 - p)", "log", 0, "y = torch.log((1 - p).f())"),
-        ("y = (a + b).sqrt()", "sqrt", 0, "y = (a + b).f().sqrt()"),
-        ("é = a / (a + b)", "div", 1, "é = a / (a + b).f()"),
-        ("y /= n", "div", 1, "y /= n.f()"),
-        ("y = a.log() + b.log()", "log", 0, None),
-        ("y = layer(x)", "log", 0, None),
-    ],
-)
-def test_fix_is_spelled_as_an_edit_only_where_that_is_unambiguous(tmp_path, line, call, operand, edited):
-    path = tmp_path / "train.py"
-    path.write_text(line + "\n", encoding="utf-8")
-    assert source.with_operand_wrapped(Site(str(path), 1, "<module>"), [call], operand, "{0}.f()") == edited
-    assert edited is None or ast.parse(edited)

@@ -6,6 +6,7 @@ import pytest
 from facts import BLOWN_UP, SITE, bad_input, facts, failed_op, negative_buffer, of_batch, op
 
 from whynan.probe.core.diagnose.faulty_rank import OWN, REDUCTION, UNPLACED, FaultyRank
+from whynan.probe.core.diagnose.onset import Onset
 from whynan.probe.core.diagnose.rules.table import RULES, decide
 from whynan.probe.core.record.history import Change, Growth
 from whynan.probe.core.replay.changes import OtherKernel
@@ -25,8 +26,25 @@ HALF_SUM = {"symptom": {"is_half_sum": True}, "ran": {"replay": True}}
 LONE = {**failed_op(name="std", operand=of_batch((1,))), "batch": Batch(1)}
 NO_CURE = {"ran": {"float64": False}}
 
+
+def began(trigger, proof=None):
+    return {"onset": Onset(40, 40, trigger, 1.0, 0.1, proof=proof)}
+
+
 # By id: the confidence, the facts that fire it, and one change that makes it miss.
 CASES = {
+    "state.saved-copy": ("likely", {"symptom": {"kind": "saved copy"}}, {"symptom": {}}),
+    "math.domain-error": ("likely", {"symptom": {"kind": "domain error"}}, {"symptom": {}}),
+    "hardware.silent-fault": ("possible", {"symptom": {"kind": "mismatch"}}, {"symptom": {}}),
+    "hardware.unrepeated-kick": ("possible", {**began("unrepeated"), "device": "cuda:0"}, {"device": None}),
+    "unknown.unrepeated-kick": ("possible", began("unrepeated"), began("rate")),
+    "data.kick": ("proven", {**began("batch", "Sound."), "extreme_samples": [3]}, began("batch")),
+    "state.poisoned-buffer": ("possible", began("buffer"), began("rate")),
+    "state.eval-mode": ("proven", began("eval mode", "Sound."), began("rate", "Sound.")),
+    "precision.half-moments": ("likely", began("half moments", "Sound."), began("rate", "Sound.")),
+    "divergence.triggered": ("proven", began("rate", "Sound."), began("rate")),
+    "data.unscaled-inputs": ("proven", {**OVERFLOW, "ran": {"standardised": True}}, {"ran": {"standardised": False}}),
+    "math.padding": ("likely", {**failed_op(), "fails_only_together": True}, {"fails_only_together": False}),
     "distributed.damaged-collective": (
         "proven",
         {**MERGED, "ran": {"collective": False}},

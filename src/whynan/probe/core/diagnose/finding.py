@@ -70,7 +70,7 @@ def to_json(facts: Facts) -> Finding:
     }
     site = (facts.onset and facts.onset.site) or symptom.update_site
     if symptom.phase == "evaluation":
-        finding["phase"] = symptom.phase
+        finding.update(phase=symptom.phase, summary=f"It shows in evaluation alone. {verdict.summary}")
     if facts.onset is not None and symptom.kind == UNSTABLE:
         finding["step"], finding["updates"] = facts.onset.step, facts.onset.updates
     if site and (is_of_onset(verdict) or (finding["cause"] == "divergence" and facts.growth.weights_grew)):

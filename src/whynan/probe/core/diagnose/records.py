@@ -30,7 +30,7 @@ def may_be_to_blame(facts: Facts) -> bool:
     if failure is None:
         return given is not None and given.role is Role.BATCH
     is_weighty = failure.uses_weights and failure.kind is not Kind.MASKED
-    return failure.uses_batch and (not is_weighty or facts.outcome(WITHOUT_SAMPLES) == FINITE)
+    return (failure.uses_batch and not is_weighty) or facts.outcome(WITHOUT_SAMPLES) == FINITE
 
 
 @contextlib.contextmanager

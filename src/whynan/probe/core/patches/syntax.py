@@ -97,7 +97,8 @@ class Script:
 
     def at(self, site: Site, nodes: Iterable[ast.AST]) -> list[ast.AST]:
         """Those that the site can mean. Without columns, that is all on its line."""
-        on_line = [node for node in nodes if self.start(node)[0] <= site.line <= self.end(node)[0]]
+        placed = (node for node in nodes if isinstance(node, (ast.expr, ast.stmt)))
+        on_line: list[ast.AST] = [node for node in placed if self.start(node)[0] <= site.line <= self.end(node)[0]]
         if site.span is None:
             return on_line
         # Python starts a method call that runs over several lines at the method's name.

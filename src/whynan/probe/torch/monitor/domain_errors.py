@@ -14,9 +14,8 @@ from ...core.detect.symptom import DOMAIN_ERROR
 from ...core.patches import calls
 from ...core.replay.results import Advice
 from ..base import internals, measure
+from ..base.code_templates import templates
 from .bad_steps import BadSteps
-
-_LEAST_SCALE = "1e-3"
 
 
 def examine(bad_steps: BadSteps, error: BaseException) -> None:
@@ -42,7 +41,7 @@ def examine(bad_steps: BadSteps, error: BaseException) -> None:
     if is_negative and parameter and not hasattr(constraint, "upper_bound"):
         runner.facts.suggestions = [
             _keep_positive(where, type(owner), parameter),
-            Advice(f"Learn the logarithm of the {parameter}, or pass it through softplus."),
+            Advice(f"Learn the logarithm of the {parameter}, and exponentiate it."),
         ]
     bad_steps.session.conclude(runner)
 
@@ -57,11 +56,12 @@ def _place_of(error: BaseException) -> Where:
 
 
 def _keep_positive(where: Where, kind: type, parameter: str) -> Advice:
-    site, summary = where.site, f"Keep the {parameter} above 0."
+    site, summary = where.site, f"Pass the {parameter} through softplus, which keeps it above 0."
     script, names = calls.own_script(site), list(inspect.signature(kind).parameters)
     made = calls.calls_at(script, site, [kind.__name__]) if script and site else []
     if script is None or len(made) != 1 or not isinstance(made[0], ast.Call):
         return Advice(summary)
     given = {**dict(zip(names, made[0].args)), **{str(each.arg): each.value for each in made[0].keywords}}
-    edits = script.wrap(given[parameter], f"{{0}}.clamp(min={_LEAST_SCALE})") if parameter in given else []
+    template, imports = script.in_own_names("F.softplus({0})", templates().modules)
+    edits = [*imports, *script.wrap(given[parameter], template)] if parameter in given else []
     return Advice(summary, edits=tuple(edits))

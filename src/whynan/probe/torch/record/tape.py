@@ -362,7 +362,8 @@ class Tape(TorchFunctionMode):
                 in_graph = True
                 node.metadata.setdefault(_TAG, {})[tensor.output_nr] = (call, slot)
                 if not tensor.dim():
-                    call.scalar = tensor.data
+                    # One element of a large result must not keep the rest alive.
+                    call.scalar = tensor.data if internals.base_of(tensor) is None else tensor.data.clone()
                     self.last_scalar = Link(call, slot), call.scalar
         if call.opaque:
             call.nodes = range(call.nodes.start, compat.next_node_number())

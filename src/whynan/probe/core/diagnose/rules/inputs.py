@@ -54,9 +54,8 @@ def bad_batch(facts: Facts, given: Input, value: Value) -> Verdict | None:
     if facts.fails_only_together:
         summary = f"The {_bad(value)} is padding that the collate function puts in. Each record is sound by itself."
         return Verdict("data", LIKELY, summary, "data.padding")
-    batch = "evaluation batch" if facts.symptom.phase == "evaluation" else "batch"
     confidence = PROVEN if facts.outcome(WITHOUT_SAMPLES) == FINITE else LIKELY
-    return Verdict("data", confidence, f"The {_bad(value)} came in with the {batch}{in_samples(facts)}.")
+    return Verdict("data", confidence, f"The {_bad(value)} came in with the batch{in_samples(facts)}.")
 
 
 @_on_bad_input
