@@ -5,13 +5,12 @@ import typer
 
 from whynan.base.errors import UsageError
 from whynan.commands.run import DEFAULT_OUT, Out
-from whynan.probe.core.base.stop_policy import AT_FINDING, FOUND_EXIT_STATUS
 
 _SCRIPT = Path(__file__).parents[1] / "demo" / "train.py"
 
 
 def demo(out: Out = DEFAULT_OUT) -> None:
-    """Diagnose a small bundled training that goes NaN. Needs PyTorch, and no network."""
+    """Diagnose and heal a small bundled training that goes NaN. Needs PyTorch, and no network."""
     import tempfile
 
     from whynan.launch.command import python_with
@@ -22,5 +21,5 @@ def demo(out: Out = DEFAULT_OUT) -> None:
         raise UsageError("The demo needs PyTorch. Install it with `python -m pip install torch`, then try again.")
     # Among the installed packages, the script would count as a library's code and not as the user's.
     with tempfile.TemporaryDirectory() as folder:
-        status = run_watched([python, str(shutil.copy(_SCRIPT, folder))], out, stop=AT_FINDING)
-    raise typer.Exit(0 if status == FOUND_EXIT_STATUS else status or 1)
+        status = run_watched([python, str(shutil.copy(_SCRIPT, folder))], out, heal=True)
+    raise typer.Exit(status)

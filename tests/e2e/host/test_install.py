@@ -32,7 +32,7 @@ def test_installs_and_runs_the_demo(job, route):
     began = time.monotonic()
     ran = job.execute(programs / "whynan", "demo")
     assert time.monotonic() - began < 60  # nothing is compiled yet, and other tests share the machine
-    assert (ran.status, ran.finding["cause"], ran.finding["op"]) == (0, "math", "sqrt")
+    assert (ran.status, ran.report["status"], ran.finding["rule"]) == (0, "healed", "data.kick")
     assert ran.working_fixes
 
     without_torch = job.execute(programs / "whynan", "demo", environment={"PATH": str(programs)})

@@ -33,6 +33,11 @@ def test_a_record_that_kicked_the_weights(job):
     assert has_learned(run(job, "record", "--remedies", "whynan-out/remedies.json"))
 
 
+def test_batches_too_large_to_keep_are_loaded_again(job):
+    found = run(job, "large", "--fail-fast").finding
+    assert (found["rule"], found["confidence"], found["records"][0]["index"]) == ("data.kick", "proven", 3207)
+
+
 def test_a_finite_blow_up_is_unstable_and_changes_nothing(job):
     ran = run(job, "finite")
     assert (ran.status, ran.report["status"], ran.finding["cause"]) == (0, "unstable", "divergence"), ran.stderr

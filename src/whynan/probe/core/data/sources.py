@@ -50,6 +50,10 @@ class DataSource:
     def load(self, index: Any) -> Any:
         return self.dataset[index]
 
+    def owners(self) -> Any:
+        """Holding these keeps it able to load."""
+        return self._dataset()
+
     def collate_site(self) -> Site | None:
         return None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ..base import source
 from ..base.locations import Site
 from ..patches import calls, settings, stable_forms
 from ..patches.syntax import Edit, Script
@@ -56,7 +57,8 @@ def _edits_for(change: changes.Change, runner: ExperimentRunner) -> list[Edit]:
     if isinstance(change, changes.SwapDtype):
         return settings.to_bfloat16(scripts_of(facts))
     if isinstance(change, changes.LowerRate):
-        return settings.lower_rate(scripts_of(facts), facts.set_up.base_rate, change.divisor)
+        update = source.text_of(site) if (site := facts.symptom.update_site) else ""
+        return settings.lower_rate(scripts_of(facts), facts.set_up.base_rate, change.divisor, update)
     if isinstance(change, changes.OptimizerEpsilon):
         return calls.set_keyword(
             facts.set_up.made_at, [facts.set_up.optimizer], "eps", f"{change.value:g}".replace("0.0001", "1e-4")

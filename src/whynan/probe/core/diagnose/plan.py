@@ -157,7 +157,7 @@ def find_samples(runner: ExperimentRunner, origin: Origin) -> None:
 
 
 def _find_records(runner: ExperimentRunner) -> None:
-    with records.searched(runner) as search:
+    with contextlib.suppress(NotRun), records.searched(runner) as search:
         if search is None or decide(runner.facts).cause != "data":
             return
         if not runner.may_scan:

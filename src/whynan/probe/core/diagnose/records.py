@@ -9,7 +9,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from ..base.errors import NotRun
-from ..data import names
+from ..data import fields, names
 from ..data.reader import Remote
 from ..data.sources import DataSource, Delivery, Record, as_index
 from ..replay.changes import OtherBatch
@@ -104,7 +104,9 @@ class RecordSearch:
             if self._can_repeat_one is None:
                 self._can_repeat_one = self.size > 1 and not self.fails(self.filler[:1] * self.size)
             return not self._can_repeat_one or self.fails([key] * self.size)
-        return True
+        origin = self.runner.facts.origin
+        came_with_batch = origin is not None and (origin.mask or origin.value).producer is None
+        return not came_with_batch or not all(map(fields.is_finite, self.ask("batch", [key] * self.size)))
 
     def always_fails(self, key: Any, by_loading: bool) -> bool:
         """An augmentation may crop the fault away now and then, or mix in another record's."""

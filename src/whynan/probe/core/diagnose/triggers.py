@@ -50,6 +50,8 @@ def find_onset(runner: ExperimentRunner) -> None:
 class _Trials:
     def __init__(self, runner: ExperimentRunner, recorded: Reruns, found: Onset) -> None:
         self._runner, self._facts, self._recorded, self._onset = runner, runner.facts, recorded, found
+        if not self._facts.set_up.optimizer:
+            raise NotRun("the updates are not an optimizer's")
         if self._facts.snapshot is None:
             raise NotRun("no snapshot is older than the onset")
         self._control = Rerun(self._facts.snapshot, found.step, _UPDATES_AFTER)

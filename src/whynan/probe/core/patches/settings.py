@@ -40,9 +40,10 @@ def rates_in(scripts: list[Script]) -> list[tuple[Script, ast.AST, float]]:
     ]
 
 
-def lower_rate(scripts: list[Script], rate: float | None, divisor: float) -> list[Edit]:
-    """`rate` is the one that training was seen to be given, which the command line may have set."""
+def lower_rate(scripts: list[Script], rate: float | None, divisor: float, update: str = "") -> list[Edit]:
+    """`rate` is the one that training was seen to be given, which the command line may have set. `update` is its line."""
     found = [each for each in rates_in(scripts) if rate is None or math.isclose(each[2], rate, rel_tol=1e-5)]
+    found = [each for each in found if _label_of(*each[:2]) in re.findall(r"\w+", update)] or found
     if len({number for _, _, number in found}) != 1:
         return []
     return [script.replace(node, written(float(f"{number / divisor:.3g}"))) for script, node, number in found]

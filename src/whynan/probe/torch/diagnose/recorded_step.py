@@ -144,7 +144,7 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
         return run(Precision(widening, self._draws) if widening else self._intervention(AsItWas()))
 
     def deliveries(self, load: Callable[[Delivery], list[Any]]) -> list[Delivery]:
-        return other_batch.deliveries_of(self.program)
+        return self.program.deliveries()
 
     def trace_of(self, batch: OtherBatch) -> Trace:
         tracer = Tracer(self._describe_state)

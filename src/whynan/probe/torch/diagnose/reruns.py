@@ -15,10 +15,11 @@ import torch
 from torch import nn
 
 from ...core.base.errors import NotRun
+from ...core.data.reader import Remote, reading
 from ...core.data.sources import Delivery
 from ...core.diagnose.extreme_records import EXTREME
 from ...core.record.snapshots import Snapshot, Snapshots
-from ...core.replay.changes import Rerun
+from ...core.replay.changes import OtherBatch, Rerun
 from ...core.replay.results import SetUp, Trial
 from ..base import active_remedies, internals
 from ..record.calls import Call, Link
@@ -27,7 +28,7 @@ from ..record.program import Program
 from ..record.step_log import Logged, StepLog
 from ..replay.intervention import Intervention
 from ..replay.replay import Replay
-from .experiments.other_batch import deliveries_of
+from .experiments.other_batch import program_on
 from .experiments.samples import Layout, SamplesReplaced
 from .experiments.training import SavedState, Taken, Training, at_present_rates
 
@@ -74,7 +75,9 @@ class PastSteps:
     def _alike(self) -> list[Logged]:
         """Those with the bad step's loss."""
         objective = self._program.objective
-        return [each for each in self._earlier if each.program and objective in (None, each.objective)]
+        return [
+            each for each in self._earlier if (each.program or each.delivery) and objective in (None, each.objective)
+        ]
 
     def _latest_update(self) -> Logged:
         like = next((each for each in reversed(self._alike()) if each.updates), None)
@@ -111,13 +114,18 @@ class PastSteps:
 
     def rerun(self, replay: Replay, change: Rerun) -> dict[int, float]:
         steps, losses = self._since(change.snapshot), {}
-        with self._training(replay, change.snapshot) as training:
+        readers: dict[int, Remote] = {}
+        with contextlib.ExitStack() as undo, self._training(replay, change.snapshot) as training:
             training.adjust = partial(_adjust, change, len(self.set_up().rates) - 1)
             for logged in self._extended(steps, change):
+                logged = self._loaded(logged, readers, undo, replay.deadline)
                 if change.clip is not None:
                     logged = copy.copy(logged)
                     logged.clip = partial(nn.utils.clip_grad_norm_, max_norm=change.clip)
-                loss = training.take(logged, self._intervention(logged, change)).loss
+                intervention = self._intervention(logged, change)
+                if intervention is not None and logged.delivery is not None:
+                    intervention.prepares_batch = True
+                loss = training.take(logged, intervention).loss
                 if loss is not None and (
                     math.isnan(loss) or self._program.objective in (None, logged.objective) or not logged.objective
                 ):
@@ -168,13 +176,31 @@ class PastSteps:
         return Layout(program, None).describe(EXTREME).outliers if program else []
 
     def delivery_at(self, step: int) -> Delivery | None:
-        program = self._program_at(step)
-        return next(iter(deliveries_of(program)), None) if program else None
+        program, kept = self._program_at(step), (each.delivery for each in self._earlier if each.step == step)
+        return next(iter(program.deliveries() if program else kept), None)
+
+    def _loaded(
+        self, logged: Logged, readers: dict[int, Remote], undo: contextlib.ExitStack, deadline: float
+    ) -> Logged:
+        """A step that was too large to keep becomes the bad step, on its own records."""
+        if logged.delivery is None:
+            return logged
+        source, own = logged.delivery.source, next(iter(self._program.deliveries()), None)
+        if own is None or own.source.dataset is not source.dataset:
+            raise NotRun("the steps since the snapshot were too large to keep")
+        if id(source.dataset) not in readers:
+            readers[id(source.dataset)] = undo.enter_context(reading(source))
+        arrays = readers[id(source.dataset)].ask(deadline, "batch", logged.delivery.keys)
+        loaded = copy.copy(logged)
+        loaded.program = program_on(OtherBatch(own, arrays), self._whole_step())
+        return loaded
 
     def train_with(self, replay: Replay, make: Callable[[], Intervention], epsilon: float | None) -> Trial:
         """A fault of the update has spoiled the weights, so its trial begins at a snapshot."""
         snapshot = self._snapshots.before(self._step) if self._program.is_update else None
-        sound = self._alike()[-_STEPS_IN_A_TRIAL:]
+        sound = [each for each in self._alike() if each.program][-_STEPS_IN_A_TRIAL:]
+        if snapshot and any(each.delivery for each in self._since(snapshot)):
+            raise NotRun("the steps since the snapshot were too large to keep")
         if self._program.is_update and snapshot is None:
             raise NotRun("no snapshot is older than that update")
         steps = self._since(snapshot) if snapshot else [self._with_update(self._whole_step())]

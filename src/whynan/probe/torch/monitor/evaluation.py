@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import replace
 from typing import Any
 
 from ..base import measure
@@ -20,7 +19,7 @@ class EvaluationWatch:
     def __init__(self, bad_steps: BadSteps) -> None:
         self._bad_steps, self._session, self._tape = bad_steps, bad_steps.session, bad_steps.tape
         # The first bad call since the last training step. The script may yet mask its NaN.
-        self.suspect: TorchBadStep | None = None
+        self.suspect: tuple[TorchBadStep, list[Any]] | None = None
         self._is_reported = False
 
     def model_called(self, call: Call, result: Any) -> None:
@@ -41,15 +40,15 @@ class EvaluationWatch:
         for held in whole.held:
             held.copy_if_within(_MOST_BYTES_COPIED)
         program = Program([whole], goal=Link(whole, slot)).add_preparation(self._tape.recent_calls)
-        self.suspect = self._bad_steps.make(
-            program, "evaluation", "the model's output held NaN in evaluation", call.where
-        )
+        step = self._bad_steps.make(program, "evaluation", "the model's output held NaN in evaluation", call.where)
+        # The script may be done with its loader by the time that it reads the loss.
+        self.suspect = step, [delivery.source.owners() for delivery in program.deliveries()]
 
     def bad_number_read(self) -> None:
         suspect, self.suspect = self.suspect, None
         if suspect is not None and self._session.finding is None:
             self._is_reported, paused = True, self._tape.pause()
             try:
-                self._session.report_aside(suspect.recorded, replace(suspect.symptom), suspect.prepare())
+                self._session.report_aside(suspect[0].recorded, suspect[0].symptom, suspect[0].prepare())
             finally:
                 self._tape.resume(paused)

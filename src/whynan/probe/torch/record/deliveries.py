@@ -35,6 +35,9 @@ class LoaderPass(DataSource):
     def collate(self, records: list[Any]) -> Any:
         return self._collate()(records if self.is_batched else records[0])
 
+    def owners(self) -> Any:
+        return super().owners(), self._collate()
+
     def collate_site(self) -> Site | None:
         collate = self._collate()
         code = getattr(collate, "__code__", None) or getattr(type(collate).__call__, "__code__", None)

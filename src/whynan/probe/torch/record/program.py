@@ -9,6 +9,7 @@ from typing import Any, Callable
 from torch import Tensor
 
 from ...core.base.locations import Where
+from ...core.data.sources import Delivery
 from ...core.trace.graph import Input
 from ...core.trace.origin import ALLOCATIONS
 from ..base import internals, measure
@@ -176,6 +177,12 @@ class Program:
         for maker, reader in last.items():
             done.setdefault(reader, []).append(maker)
         return done
+
+    def deliveries(self) -> list[Delivery]:
+        """The loaders' batches that it reads, the latest first."""
+        calls = (*self.calls, *(maker for maker, _ in self.from_batch.values()))
+        found = {held.source.delivery for call in calls for held in call.held if held.source}
+        return sorted(found, key=lambda delivery: -delivery.number)
 
     def compiled_calls(self) -> list[Call]:
         return [

@@ -9,24 +9,29 @@ from typing import Any, Callable
 
 from torch.optim import Optimizer
 
+from ...core.data.sources import Delivery
 from ..base import active_remedies
 from . import call_memory
 from .calls import Call, size_in_bytes
 from .program import Program
 
 _MOST_STEPS, _MOST_CALLS = 256, 8192
-# The batches stay on their device. Of a step that is larger than a share of this, nothing is kept.
+# The batches stay on their device. A larger step keeps only the indices of its records.
 _MOST_BYTES, _LARGEST_STEP = 16 << 20, 1 << 20
 _BYTES_OF_RANDOM_STATE = 24 << 10
 
 
 class Logged:
-    """A backward pass, and what the script did with its gradients. One that added nothing to them has no program."""
+    """A backward pass, and what the script did with its gradients.
 
-    __slots__ = ("clip", "is_fresh", "objective", "program", "size", "step", "updates")
+    One that was too large to keep has only its delivery. One that added nothing to the gradients has neither.
+    """
+
+    __slots__ = ("clip", "delivery", "is_fresh", "objective", "program", "size", "step", "updates")
 
     def __init__(self, step: int, program: Program | None, objective: Hashable, is_fresh: bool, size: int = 0) -> None:
         self.step, self.program, self.objective, self.is_fresh, self.size = step, program, objective, is_fresh, size
+        self.delivery: Delivery | None = None
         self.clip: Callable[[list[Any]], Any] | None = None
         self.updates: list[tuple[weakref.ref[Optimizer], list[Any]]] = []
 
@@ -40,11 +45,15 @@ class StepLog:
     def add(self, step: int, program: Program | None, objective: Hashable, were_fresh: bool) -> bool:
         """Whether it has taken over the calls, which are then forgotten when the step leaves."""
         size = sum(map(_size_of, program.calls)) if program and len(program.calls) * 8 < _MOST_CALLS else 0
+        delivery = None
         if program is not None and not 0 < size <= _LARGEST_STEP:
-            self.clear()
-            return False
+            delivery, program, size = next(iter(program.deliveries()), None), None, 0
+            if delivery is None or delivery.source.is_stream:
+                self.clear()
+                return False
         is_fresh = were_fresh or not self.steps or bool(self.steps[-1].updates)
         self.steps.append(Logged(step, program, objective, is_fresh, size))
+        self.steps[-1].delivery = delivery
         self._bytes, self._calls = self._bytes + size, self._calls + (len(program.calls) if program else 0)
         for call in program.calls if program else ():
             if call.modules is not None:

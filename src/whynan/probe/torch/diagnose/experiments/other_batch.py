@@ -7,16 +7,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from ....core.base.errors import NotRun
-from ....core.data.sources import Delivery
 from ....core.replay.changes import OtherBatch
 from ...record.program import Program
-
-
-def deliveries_of(program: Program) -> list[Delivery]:
-    """The latest first."""
-    calls = (*program.calls, *(maker for maker, _ in program.from_batch.values()))
-    found = {held.source.delivery for call in calls for held in call.held if held.source}
-    return sorted(found, key=lambda delivery: -delivery.number)
 
 
 def program_on(batch: OtherBatch, program: Program) -> Program:
