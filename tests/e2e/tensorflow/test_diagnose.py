@@ -155,18 +155,9 @@ def test_other_errors_pass_untouched(tf_job):
 
 
 def test_mirrored_strategy_names_the_empty_replica(tf_job):
-    source = SCRIPTS / "mirrored_strategy_names_empty_replica.py"
-    tf_job.write(source)
-    script = tf_job.folder / "train.py"
-    script.write_text(script.read_text().replace("layers, rng =", SECOND_CPU + "layers, rng ="))
-    ran = tf_job.watched()
+    ran = tf_job.run(SCRIPTS / "mirrored_strategy_names_empty_replica.py")
     assert (ran.finding["op"], ran.finding["replica"], ran.finding["step"]) == ("Mean", 1, 2), ran.stderr
     assert "no sample" in " ".join(ran.finding["remarks"]), ran.stderr
-
-
-SECOND_CPU = """(cpu,) = tf.config.list_physical_devices("CPU")
-tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-"""
 
 
 def test_several_steps_a_call_says_how_to_get_a_verdict(tf_job):

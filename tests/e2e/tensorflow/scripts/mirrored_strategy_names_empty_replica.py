@@ -1,5 +1,10 @@
 import tensorflow as tf
-from toy_tensorflow import X, Y, layers, mlp
+
+# Before the toy task seeds TensorFlow, which fixes its devices.
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
+from toy_tensorflow import X, Y, layers, mlp  # noqa: E402
 
 with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
 
