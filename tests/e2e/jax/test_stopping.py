@@ -93,6 +93,7 @@ def test_scripts_that_cope_are_left_to_finish(job):
     ran = job.write(STEP + source).by_default(*QUICK)
     assert (ran.status, ran.report["status"], ran.report["stopped"]) == (0, "nonfinite", False), ran.stderr
     assert (ran.finding["step"], ran.finding["weights_hit"]) == (0, False)
+    assert not list(job.folder.glob("whynan-out/runs/*/kept-*"))
     assert ran.stdout == job.unwatched().stdout
 
 

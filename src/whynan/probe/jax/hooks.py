@@ -162,9 +162,10 @@ class _Probe:
             try:
                 if self.guarded(lambda: self.watch.before_save(_opened(content), target)):
                     self.guarded(self.session.stopping.old_checkpoints.note, target, True)
+                    self._thread.saves_good_weights = True
                 return original(*args, **kwargs)
             finally:
-                self._thread.is_saving = False
+                self._thread.is_saving = self._thread.saves_good_weights = False
 
         return save
 
@@ -192,6 +193,9 @@ class _Probe:
             self._thread.emptied = details[0]
         watch = self.watch
         if watch.waiting_thread is None and not watch.is_wary:
+            return
+        # A copy of what they replace would be put back over them, and would count as a checkpoint in danger.
+        if getattr(self._thread, "saves_good_weights", False):
             return
         is_change = event in _CHANGES_FILES or (event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR))
         if is_change and (watch.is_wary or watch.waiting_thread == threading.get_ident()):
