@@ -120,6 +120,11 @@ CASES = {
     ),
     "divergence.blow-up": ("likely", {**OVERFLOW, "growth": BLOWN_UP}, failed_op(operand=of_batch())),
     "data.outliers": ("likely", {**OUTLIER, "ran": {"without_samples": True}}, {"samples": [4]}),
+    "divergence.first-updates": (
+        "likely",
+        {**OVERFLOW, **NO_CURE, "growth": Growth(1, Change(2, 2), is_cured_by_lower_rate=True)},
+        {"growth": Growth(1, Change(2, 2))},
+    ),
     "precision.narrow-dtype": (
         "proven",
         {**failed_op(Kind.OVERFLOW, dtype="float16"), "ran": {"float32": True}},

@@ -33,6 +33,7 @@ CPU, OP_ON_DEVICE, OP_ON_CPU, AUDIT, REPEAT, UNCOMPILED = (
     "uncompiled",
 )
 COLLECTIVE, COMM_HOOK, OWN_GRADIENTS, ONE_DEVICE = "collective", "comm_hook", "own_gradients", "one_device"
+LOWER_RATE = "lower_rate"
 MACHINE_CAUSES = ("backend", "hardware", "distributed")
 # A larger share of bad records is a fault of their preparation, and leaving them out would change the task.
 MOST_OF_RECORDS = 0.25

@@ -14,7 +14,7 @@ from ..replay.results import Batch
 from ..trace.failure_kinds import Kind
 from ..trace.graph import LARGEST_IN_8_BITS, SIXTEEN_BIT, Op, Role
 from ..trace.origin import Origin, corrupted_a_kept_result, garbage_behind
-from . import device_plan, onset, records, replica_plan, scan, triggers
+from . import device_plan, first_updates, onset, records, replica_plan, scan, swallowed_input, triggers
 from .facts import (
     FINITE,
     MACHINE_CAUSES,
@@ -43,10 +43,12 @@ def investigate(runner: ExperimentRunner) -> None:
     if origin is not None and decide(runner.facts).cause not in MACHINE_CAUSES:
         if _blames_garbage(runner, origin):
             return
+        origin = swallowed_input.blame(runner, origin)
         _test_state(runner, origin)
         _upcast(runner, origin)
         find_samples(runner, origin)
         _test_scale(runner)
+        first_updates.try_lower_rates(runner)
     if runner.may_scan and triggers.is_worth_it(runner.facts, decide(runner.facts).cause):
         triggers.find_onset(runner)
 

@@ -47,6 +47,8 @@ class Growth:
     weights: Change = Change()
     rate: Change = Change()
     usual: Usual = Usual()  # noqa: RUF009
+    # Training again from the first weights has shown that, where the run is too young for its history to.
+    is_cured_by_lower_rate: bool = False
 
     def is_divergence(self, at_singularity: bool) -> bool:
         """Thresholds chosen by judgement. Loss and gradients also soar near a pole, so there it takes more."""
@@ -69,7 +71,7 @@ class Growth:
 
     @property
     def weights_grew(self) -> bool:
-        return self.weights.factor > 1.1
+        return self.weights.factor > 1.1 or self.is_cured_by_lower_rate
 
     def describe(self) -> str:
         named = {"loss": self.loss, "gradient norm": self.gradients, "weight norm": self.weights}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..base.locations import Site
 from .graph import LARGEST, Input, Op, Role, Value
@@ -56,6 +56,36 @@ def garbage_behind(origin: Origin) -> Origin | None:
     found = [(op, value) for op, value, given in _givens_behind(origin) if given.is_garbage]
     op, value = min(found, key=lambda use: use[0].index, default=(None, None))
     return Origin(value, op) if value else None
+
+
+def swallowed_behind(origin: Origin, operands: Iterable[Value]) -> list[tuple[Origin, Op]]:
+    """Bad values of the batch that went into these operands as finite numbers, each with the op that made them so."""
+    found: dict[Value, tuple[Origin, Op]] = {}
+    unvisited = [value for value in operands if not value.bad] if origin.mask is None else []
+    seen: set[Op] = set()
+    while unvisited:
+        value = unvisited.pop()
+        op = value.producer
+        if op is None or op in seen or value.dtype not in LARGEST:
+            continue
+        seen.add(op)
+        unvisited += op.inputs
+        for operand in op.inputs if not value.bad else ():
+            source = find_origin(operand) if operand.bad else None
+            if source and source.given and source.given.role is Role.BATCH and not _is_meant(op, operand, source.value):
+                path = (*source.path, op, *filter(None, [origin.op]), *origin.path)
+                found[source.value] = replace(source, op=source.op or op, path=path), op
+    return sorted(found.values(), key=lambda pair: pair[1].index)
+
+
+def _is_meant(swallower: Op, operand: Value, source: Value) -> bool:
+    """The script knows of the bad value: it masks a missing label, or uses an infinity as a mask or a bound."""
+    makers = [value.producer for value in swallower.inputs if value.producer and not value.bad]
+    deciders = (*swallower.inputs, *(value for maker in makers for value in maker.inputs))
+    if "nan" in swallower.kind.lower() or any(value.dtype == "bool" for value in deciders):
+        return True
+    is_mask = not source.posinf and any(name in swallower.kind for name in (*_TAKES_MASKS, "exp"))
+    return not source.nan and (is_mask or not operand.uses_weights)
 
 
 def rests_on_earlier_work(origin: Origin) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Callable, NamedTuple
 
 from ..facts import LIKELY, NONFINITE, PROVEN, REPLAY, Facts, Verdict
-from . import device, distributed, inputs, onset, ops, replay, set_up
+from . import device, distributed, first_updates, inputs, onset, ops, replay, set_up
 
 
 class Rule(NamedTuple):
@@ -72,6 +72,7 @@ _ON_THE_TRACE = (
     Rule("divergence.blow-up", ops.blow_up),
     Rule("data.outliers", ops.outliers),
     Rule("data.unscaled-inputs", set_up.unscaled_inputs),
+    Rule("divergence.first-updates", first_updates.blown_up_at_once),
     Rule("precision.narrow-dtype", ops.narrow_dtype),
     Rule("precision.float8", ops.float8),
     Rule("math.padding", ops.padding),
