@@ -1,5 +1,6 @@
 """What whynan says while the command runs, and when it ends."""
 
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from whynan.render.console import console, plain, say, show
 from whynan.render.tables import table
 
 _TELL_EVERY_SECONDS = 10
+_LONGEST_SILENT_PAUSE_SECONDS = 2
 
 
 class LiveView:
@@ -25,6 +27,8 @@ class LiveView:
         self._activity: str | None = None
         self._announced: set[str] = set()
         self._scan_told_at = 0.0
+        # When to speak of each step's pause. Ranks that pause together share one line.
+        self._pauses_due: dict[int, float] = {}
         self._spinner = Status("", console=console())
 
     def __enter__(self) -> "LiveView":
@@ -54,6 +58,15 @@ class LiveView:
             self._spinner.start()
         else:
             say(f"{activity}...")
+
+    def tell_of_pauses(self, pauses: list[Json]) -> None:
+        now = time.monotonic()
+        for pause in pauses:
+            step = pause["step"]
+            if now >= self._pauses_due.setdefault(step, now + _LONGEST_SILENT_PAUSE_SECONDS):
+                self._pauses_due[step] = math.inf
+                self._leave_progress_bar()
+                say(f"at step {step}, {pause['reason']}. Checking that step for up to {self._budget_seconds:g} s.")
 
     def _show_scan(self, scan: Json) -> None:
         checked, total = scan["checked"], scan["total"]

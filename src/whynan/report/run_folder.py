@@ -1,5 +1,6 @@
 """The output folder. Each run has a folder of its own in it, so runs that share one lose nothing."""
 
+import contextlib
 import filecmp
 import json
 import os
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from whynan.base.errors import UsageError
 from whynan.base.schema import Json, Saved
-from whynan.probe.core.base import evidence
+from whynan.probe.core.base import evidence, pauses
 from whynan.probe.core.base.formats import Evidence
 from whynan.probe.core.heal import remedy
 
@@ -58,6 +59,14 @@ class RunFolder:
 
     def marks(self) -> set[str]:
         return {path.name.removesuffix(evidence.MARK_SUFFIX) for path in self.path.glob(f"*{evidence.MARK_SUFFIX}")}
+
+    def pauses(self) -> list[Json]:
+        """The quiet replays that are running now."""
+        found = []
+        for path in self.path.glob(f"*{pauses.SUFFIX}"):
+            with contextlib.suppress(OSError, ValueError):  # it has just ended
+                found.append(json.loads(path.read_bytes()))
+        return found
 
     def save_remedies(self, remedies: list[Json]) -> str | None:
         try:

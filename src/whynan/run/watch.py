@@ -39,6 +39,7 @@ def run_watched(command: list[str], out: Path, **choices: Any) -> int:
             relay.pass_on()
             if folder.refresh():
                 _follow_evidence(folder, command, view, settings)
+            view.tell_of_pauses(folder.pauses())
             if not stopped_by_log and needs_log(folder.processes(), is_tapped=output is not None):
                 streak = log_source.fatal_streak
                 may_be_watched = bool(streak) and not folder.processes() and "python" in folder.marks()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Callable
 
+from .base import pauses
 from .base.errors import NotRun
 from .detect.spikes import Spikes
 from .detect.symptom import MISMATCH, UNSTABLE, Symptom
@@ -38,7 +39,7 @@ class SpotChecks:
     def audit(self, recorded: RecordedStep, symptom: Symptom) -> None:
         self._audited = True
         try:
-            runner = self._session.examine(recorded, symptom, plan.audit)
+            runner = self._examine(recorded, symptom, plan.audit, "the audit is due")
         except NotRun as reason:
             self._session.note(AUDIT, f"The audit was not run: {reason}.")
             return
@@ -47,12 +48,12 @@ class SpotChecks:
             self._session.note(AUDIT, f"Audit: {next(iter(details), 'none, as the step ran on the CPU')}.")
 
     def examine_gradient_spike(self, recorded: RecordedStep, symptom: Symptom) -> None:
-        runner = self._session.examine(recorded, symptom, plan.examine_device)
+        runner = self._examine(recorded, symptom, plan.examine_device, symptom.what)
         if not self._blames_device(runner) and runner.facts.outcome(REPLAY) == FINITE:
             self._remember(symptom, "which no replay repeated")
 
     def examine_weight_spike(self, recorded: RecordedStep, symptom: Symptom) -> None:
-        if not self._blames_device(self._session.examine(recorded, symptom, plan.audit)):
+        if not self._blames_device(self._examine(recorded, symptom, plan.audit, symptom.what)):
             self._remember(symptom, "which its gradient and learning rate do not explain")
 
     def examine_rise(self, record: Callable[[str], BadStep]) -> None:
@@ -72,7 +73,7 @@ class SpotChecks:
             runner.facts.rise = rise.now - rise.before
             plan.examine_rise(runner)
 
-        runner = session.examine(step.recorded, symptom, examine)
+        runner = self._examine(step.recorded, symptom, examine, "the loss has risen")
         outcome = runner.facts.outcome(OLD_WEIGHTS)
         if outcome == FINITE or (outcome == NOT_RUN and rise.is_beyond_doubt):
             session.report_instability(runner, rise)
@@ -106,6 +107,12 @@ class SpotChecks:
             runner = self._session.examine(step.recorded, symptom, lambda runner: None)
             runner.facts.device = step.recorded.accelerator()
             self._session.conclude(runner)
+
+    def _examine(
+        self, recorded: RecordedStep, symptom: Symptom, experiments: Callable[[ExperimentRunner], None], reason: str
+    ) -> ExperimentRunner:
+        with pauses.marked(self._session.settings.run_folder, symptom.step, reason):
+            return self._session.examine(recorded, symptom, experiments)
 
     def _blames_device(self, runner: ExperimentRunner) -> bool:
         faulty = decide(runner.facts).cause in MACHINE_CAUSES
