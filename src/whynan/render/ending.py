@@ -36,7 +36,7 @@ def outcome(report: Report) -> list[str]:
     sentences += [
         note
         for note in report["notes"]
-        if note.startswith(("No rescue file", "Earlier, ", "The unfinished", "The records of"))
+        if note.startswith(("No rescue file", "Earlier, ", "The unfinished", "The records of", "Then matinv"))
     ]
     for path, copy in report.get("kept_checkpoints", {}).items():
         sentences.append(f"The script then replaced or deleted {path}; the old one is kept as {copy}.")

@@ -244,3 +244,64 @@ def test_a_loaders_bad_records_are_found_and_left_out(job):
     assert assert_healed(ran, "without_samples")["steps_redone"] == 1 and "nan" not in ran.stdout
     assert [record["index"] for record in ran.finding["scan"]["records"]] == [43, 200]
     assert job.watched("--remedies", "whynan-out/remedies.json").report["status"] == "healthy"
+
+
+RIDGE = """
+    model = M.Sequential(M.Linear(8, 16), M.Linear(16, 4))
+    def loss_of(step, x, y):
+        h = model(x)
+        inverse = F.matinv(F.matmul(h, h, transpose_a=True) + 0.1 * F.eye(4))  # guilty
+        return F.square(F.matmul(h, inverse) - 1).mean() + F.square(h - 1).mean()
+"""
+
+
+def test_a_nan_that_kills_the_step_in_matinv_is_explained_first(job):
+    job.write(RIDGE + "    X[19, 2] = np.nan; train(model, loss_of)")
+    ran = job.by_default()
+    assert (ran.finding["cause"], ran.finding["samples"], ran.report["rescue"]["updates"]) == ("data", [3], 2)
+    assert ran.status not in (0, 86) and "pivot value too small" in ran.stderr and "step 2" not in ran.stdout
+    assert_healed(job.by_default("--heal"), "without_samples")
+
+
+def test_a_blow_up_that_kills_the_step_in_matinv_is_divergence(job):
+    ran = job.run(RIDGE + "    train(model, loss_of, optimizer=Adam(model.parameters(), 1e10))")
+    assert (ran.finding["cause"], ran.finding["step"]) == ("divergence", 1), ran.stderr
+    assert "matinv" in ran.finding["symptom"]
+
+
+@pytest.mark.parametrize("block", ["if True:", "with GradManager().attach(model.parameters()):"])
+def test_matinv_is_explained_where_no_backward_pass_follows(job, block):
+    source = f"""
+    train(model, loss_of, 3)
+    X[19, 2] = np.nan
+    {block}
+        loss = loss_of(0, *batch(2))
+    print("survived", loss.item())
+    """
+    ran = job.write(RIDGE + source).by_default()
+    assert (ran.finding["cause"], ran.finding["samples"]) == ("data", [3]), ran.stderr
+    assert ran.status != 0 and "survived" not in ran.stdout
+
+
+def test_a_matrix_just_above_the_kernels_limit_is_left_to_it(job):
+    source = "    train(model, lambda *batch: loss_of(*batch) + 1e-7 * F.matinv(F.eye(3) * 1.01e-7).sum())"
+    assert_untouched(job, RIDGE + source, 12)
+
+
+def test_a_long_quiet_replay_says_so_and_names_the_weight(job):
+    source = """
+    import time
+    model, passes = mlp(), []
+    class Erratic(Function):
+        def forward(self, x):
+            return x * 1
+        def backward(self, gradient):
+            passes.append(None)
+            time.sleep(3 * (len(passes) == 5))
+            return gradient + 4e28 * (len(passes) == 4)
+    extra = model.extra = mge.Parameter(np.zeros(3, "float32"))
+    train(model, lambda step, x, y: F.nn.cross_entropy(model(x) + Erratic()(extra), y), 6)
+    """
+    ran = job.run(source, "--budget", "8")
+    (pause,) = [line for line in ran.own_lines if "Checking that step" in line]
+    assert "at step 3, the gradient norm leapt" in pause and "the weight extra" in pause, ran.stderr

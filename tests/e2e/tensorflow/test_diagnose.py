@@ -232,3 +232,31 @@ def test_heal_retries_a_flaky_kernel(tf_job):
     ran = tf_job.watched("--heal")
     assert_healed(ran, "retry")
     assert "inf" not in ran.stdout and "nan" not in ran.stdout
+
+
+@pytest.mark.parametrize("code", ["converted", "unconverted"])
+def test_lines_below_a_backslash_are_those_of_the_file(tf_job, code):
+    ran = tf_job.run(SCRIPTS / "backslash_continuations.py", environment={"CODE": code})
+    assert ran.finding["source"].endswith(f"# {code}"), ran.stderr
+
+
+def test_a_nan_that_a_max_pool_makes_finite_is_data(tf_job):
+    source = """
+    X[19, 2] = np.nan
+    image = [layers.Reshape((4, 4, 1)), layers.Conv2D(32, 1), layers.MaxPool2D(2), layers.Conv2D(32, 2)]
+    fit(mlp(*image, layers.Flatten()))
+    """
+    ran = tf_job.run(source)
+    assert (ran.finding["cause"], ran.finding["samples"], ran.finding["phase"]) == ("data", [3], "input"), ran.stderr
+
+
+def test_first_update_of_a_large_model_with_no_float64_kernel_is_divergence(tf_job):
+    source = """
+    X, Y = np.abs(X), Y + 20
+    image = [layers.Reshape((2, 2, 4)), layers.BatchNormalization(), layers.Flatten()]
+    model = mlp(*image, layers.Dense(1300, "relu"), layers.Dense(1300, "relu"))
+    train(model, lambda x, y: tf.reduce_mean(tf.square(tf.exp(model(x)) - y)), keras.optimizers.Adam(0.1))
+    """
+    ran = tf_job.run(source)
+    assert (ran.finding["cause"], ran.finding["step"]) == ("divergence", 1), ran.stderr
+    assert "Divide the learning rate" in ran.working_fixes[0]

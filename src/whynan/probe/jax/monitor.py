@@ -22,7 +22,8 @@ from ..oplist.base.nodes import CPU
 from ..oplist.diagnose import retrain
 from ..oplist.diagnose.recorded_step import OpListRecordedStep
 from ..oplist.monitor import Monitor, StepReading
-from .base import devices
+from ..oplist.stop import saved_copies
+from .base import devices, internals
 from .base.framework import FRAMEWORK
 from .detect import measure
 from .detect.measure import Measurement, Numbers
@@ -132,7 +133,21 @@ class Watch:
         # Otherwise they only have the shape of weights, or are those of an earlier trial.
         if stopping.guards_saves or (self._unread and not self._unread.measurement.read().are_sound):
             stopping.before_bad_save(target)
+        elif model is not None and self._unread is None and not self.is_wary and saved_copies.are_wanted(self.session):
+            self._examine_copies(weights, model)
         return False
+
+    def _examine_copies(self, saved: list[Any], model: Model) -> None:
+        """Where the script makes the update itself, only a finite set beside them shows that these are a copy."""
+        finite = [each.shape for each in saved if measure.is_finite(each)]
+        if model.returned is None and not saved_copies.matrices_of_a_copy(finite, model.shapes):
+            return
+        telling = saved_copies.matrices_of_a_copy((each.shape for each in saved), model.shapes)
+        bad = (each for each in saved if each.shape in telling and not measure.is_finite(each))
+        with jax.transfer_guard("allow"):
+            local = [each for each in bad if getattr(each, "is_fully_addressable", True)]
+            named = ((f"an array of shape {list(each.shape)}", np.asarray(each)) for each in local)
+            saved_copies.examine(self.session, FRAMEWORK, named, internals.LOCATOR.here().site)
 
     def settle(self, upcoming: Call | None = None, is_last: bool = False) -> None:
         if upcoming is not None and self._unread is None and self.is_wary and self._live_model is not None:

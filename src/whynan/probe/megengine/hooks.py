@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any, Callable
@@ -18,6 +19,7 @@ from ..core.base import process
 from ..core.base.patcher import Patcher
 from ..core.session import Session
 from .base import internals
+from .detect import refusals
 from .monitor import Watch
 from .record.deliveries import LoaderPass
 from .record.tape import Tape
@@ -30,6 +32,7 @@ def install(session: Session) -> None:
     patch(GradManager, "record", probe.recording)
     patch(GradManager, "_do_record", probe.attaching)
     patch(GradManager, "backward", probe.backward)
+    patch(GradManager, "release", probe.releasing)
     patch(Optimizer, "step", probe.optimizer_step)
     patch(Module, "__call__", probe.module_call)
     patch(internals.Function, "__call__", probe.function_call)
@@ -70,7 +73,7 @@ class _Probe:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.hook = internals.OpHook(self._observe)
+        self.hook = internals.OpHook(self._observe, self._invert)
         self._inherited: list[Watch] = []
         self._begin()
 
@@ -85,6 +88,17 @@ class _Probe:
         self.session.fail(error)
         self.listen(False)
         self.tape.release()
+        refusal, self.watch.refusal = self.watch.refusal, None
+        if refusal is not None:
+            refusal.run_kernel()
+
+    def _invert(self, op: Any, matrices: Any) -> Any:
+        is_refused = self._guarded(refusals.is_refused, matrices)
+        outputs = self._unobserved(lambda: [matrices * math.nan] if is_refused else internals.apply(op, matrices))
+        self._observe(op, [matrices], outputs)
+        if is_refused:
+            self._guarded(self.watch.inverse_refused, matrices, outputs[0])
+        return outputs
 
     def _observe(self, op: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         self._guarded(self.tape.record, op, inputs, outputs)
@@ -98,6 +112,8 @@ class _Probe:
         except internals.KERNEL_ERRORS:
             # The script's own, which only surfaced here. It is raised once, so swallowing it would hide it.
             raise
+        except refusals.KernelError as error:
+            raise error.__cause__ or error from None
         except Exception as error:
             self._fail(error)
             return None
@@ -133,6 +149,15 @@ class _Probe:
             return original(manager)
 
         return record
+
+    def releasing(self, original: Function) -> Function:
+        def release(manager: Any) -> Any:
+            result = original(manager)
+            if self.watch.refusal is not None and not self.tape.is_recording:
+                self._guarded(self.watch.explain_refusal)
+            return result
+
+        return release
 
     def attaching(self, original: Function) -> Function:
         def do_record(manager: Any, spec: Any) -> None:

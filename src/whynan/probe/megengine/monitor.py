@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Callable
 
@@ -21,10 +23,11 @@ from ..core.session import Session
 from ..oplist.base.nodes import CPU
 from ..oplist.diagnose.recorded_step import OpListRecordedStep
 from ..oplist.monitor import Monitor, StepReading
+from ..oplist.stop import saved_copies
 from ..oplist.stop.models import Model, Models, Tensors
 from .base import internals
 from .base.framework import MEGENGINE
-from .detect import measure
+from .detect import measure, refusals
 from .heal.live_step import MegEngineLiveStep
 from .record.tape import Tape
 from .replay.optimizers import FirstWeights, Update
@@ -33,8 +36,6 @@ from .replay.steps import Backward, BackwardStep, UpdateStep
 from .stop import checkpoints
 from .stop.training_state import Parameters
 
-# The share of the time budget that one training from the first weights may take.
-_RETRAINING_SHARE = 0.2
 _ERRATIC_BATCH_NORM = (
     "The step has a BatchNorm in eval mode. MegEngine 1.13 now and then gives such a layer's weight a garbage "
     "gradient, which whynan's replays do not repeat. If that weight is being trained, set the layer's `freeze` to True."
@@ -45,6 +46,8 @@ class Watch:
     def __init__(self, session: Session, tape: Tape, listen: Callable[[bool], object]) -> None:
         """`listen` switches the tape's hook, which is off while any method here runs."""
         self.scaler: Any = None
+        # The first inverse of this step that NaN stands in for.
+        self.refusal: refusals.Refusal | None = None
         self._session, self._tape, self._listen = session, tape, listen
         self._monitor = Monitor(session, MEGENGINE)
         self._first_weights = FirstWeights()
@@ -98,7 +101,47 @@ class Watch:
         if self._session.healer is not None:
             self._live = MegEngineLiveStep(tape, internals.attached_to(manager), losses, self._skipped)
         refs, factors = [tape.ref(each) for each in losses], self._factors(losses, seeds)
+        if self.refusal is not None:
+            return Backward(refs, seeds, leaves, statistics, scale, tape.has_gap, math.nan, None, [self.refusal.result])
         return Backward(refs, seeds, leaves, statistics, scale, tape.has_gap, loss, factors)
+
+    def inverse_refused(self, matrices: Any, stand_in: Any) -> None:
+        """The whole step says more than its beginning, so this waits for a backward pass if one may come."""
+        self.refusal = self.refusal or refusals.Refusal(internals.snapshot(matrices), self._tape.ref(stand_in))
+        if not self._tape.is_recording:
+            self.explain_refusal()
+
+    def explain_refusal(self) -> None:
+        """For one that no backward pass has followed. May raise the stop, and otherwise ends the process."""
+        if self.refusal is None:
+            return
+        with self._ending_in_the_kernel(self.refusal):
+            session, site = self._session, self.refusal.site
+            backward = Backward([], [], [], [], 1.0, self._tape.has_gap, None, None, [self.refusal.result])
+            self.catch_up()
+            step = self._record(backward, not session.steps, False)
+            symptom = Symptom(session.steps, session.updates, "forward", refusals.WHAT, site, False)
+            symptom = replace(symptom, approximate=step.is_approximate, update_site=self._update_where.site)
+            diagnose = session.diagnose_fatal if session.wants_fatal_diagnosis else session.diagnose
+            diagnose(OpListRecordedStep(MEGENGINE, step, session.updates, site), symptom)
+
+    @contextlib.contextmanager
+    def _ending_in_the_kernel(self, refusal: refusals.Refusal) -> Iterator[None]:
+        """Unless the step is healed meanwhile, or the run is stopped."""
+        session, step = self._session, self._session.steps
+        try:
+            yield
+        except BaseException as error:
+            self.refusal = refusal if isinstance(error, Exception) else None
+            raise
+        self.refusal = None
+        if not session.has_healed(step):
+            self._keep_now()
+            if self.models.current:
+                session.stopping.rescue.write(is_last_chance=True)
+            session.note("refused", refusals.NOTE)
+            session.save(finished=True)
+            refusal.run_kernel()
 
     def _factors(self, losses: list[Any], seeds: list[Any]) -> tuple[float, float] | None:
         if self.scaler is not None or len(losses) != 1:
@@ -111,7 +154,8 @@ class Watch:
     def after_backward(self, manager: Any, backward: Backward) -> None:
         session, tape, where = self._session, self._tape, _here()
         weights = internals.attached_to(manager)
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        with_gradients = [weight for weight in weights if weight.grad is not None]
+        gradients = [weight.grad for weight in with_gradients]
         statistics = [held for held in tape.statistics.values() if tape.ref(held).entry is not None]
         norms, is_first = measure.Norms(gradients, weights, statistics), session.steps == 0
         if is_first:
@@ -129,6 +173,7 @@ class Watch:
         def see() -> StepReading:
             of_gradients, of_weights, of_statistics = norms.read()
             corrupted = [held for held, norm in zip(statistics, of_statistics) if not math.isfinite(norm)]
+            of_gradients = [math.nan] if backward.inverses else of_gradients
             self._are_statistics_corrupted = bool(corrupted) or (self._are_statistics_corrupted and not statistics)
             if math.isfinite(backward.loss or 0) and session.finding is None:
                 self._masks.add([each for each, norm in zip(weights, of_weights) if norm == math.inf])
@@ -147,12 +192,17 @@ class Watch:
                 model=model,
                 state_before=self._state if is_in_place else None,
                 factors=backward.factors,
+                event=refusals.WHAT if backward.inverses else None,
+                largest_gradient=lambda: Names(tape).of_tensor(with_gradients[int(np.argmax(of_gradients))]),
             )
 
         self._unjudged = see
         # Under a finite loss, nothing does harm before the update. Waiting for the gradients now would leave the
         # device idle while Python issues the optimizer's ops.
-        if is_first or self._live or not math.isfinite(backward.loss or 0) or internals.updates_in_place():
+        if self.refusal is not None:
+            with self._ending_in_the_kernel(self.refusal):
+                self._judge_backward()
+        elif is_first or self._live or not math.isfinite(backward.loss or 0) or internals.updates_in_place():
             self._judge_backward()
         self._awaiting_update = [(weight, internals.value_number(weight)) for weight in weights]
         self._values_before = {id(ref.owner): ref.tensor for ref in backward.leaves if ref.owner is not None}
@@ -170,8 +220,7 @@ class Watch:
             self._monitor.after_step(seen)
 
     def _record(self, backward: Backward, is_first: bool, by_gradients: bool) -> BackwardStep:
-        seconds = self._session.settings.budget_seconds * _RETRAINING_SHARE
-        step = BackwardStep(self._tape, backward, is_first, self._first_weights, seconds)
+        step = BackwardStep(self._tape, backward, is_first, self._first_weights)
         if self._live is not None:
             self._live.step = step
         if by_gradients and step.has_erratic_kernel:
@@ -183,6 +232,7 @@ class Watch:
         self._monitor.describe_run(devices, np.dtype(weights[0].dtype).name if weights else "float32")
 
     def before_update(self, optimizer: Any) -> Update | None:
+        self.explain_refusal()
         if not self._session.steps:
             return None
         self._optimizers[optimizer] = None
@@ -249,6 +299,7 @@ class Watch:
 
     def settle(self) -> None:
         """The script is about to do something with its weights other than train them. May raise the stop."""
+        self.explain_refusal()
         self.catch_up()
         if self._is_harm_unreported and self._session.finding is None and not self.models.are_finite():
             self._session.updates -= 1
@@ -264,6 +315,17 @@ class Watch:
             self._session.stopping.before_bad_save(target)
         elif arrays:
             self.models.checkpointed(holds, target)
+            if saved_copies.are_wanted(self._session) and threading.get_ident() == self.thread:
+                self._examine_copies(arrays)
+
+    def _examine_copies(self, arrays: list[Any]) -> None:
+        shapes = list(map(checkpoints.shape_of, arrays))
+        for model in self.models.current:
+            telling = saved_copies.matrices_of_a_copy(shapes, map(internals.shape_of, model.weights.values()))
+            alike = [(shape, each) for shape, each in zip(shapes, arrays) if shape in telling]
+            if alike and saved_copies.are_wanted(self._session) and self._is_finite(model):
+                named = ((f"an array of shape {list(shape)}", checkpoints.values_of(each)) for shape, each in alike)
+                saved_copies.examine(self._session, MEGENGINE, named, _here().site)
 
     def after_load(self, loaded: Any, target: Any) -> None:
         arrays = checkpoints.arrays_in(loaded)

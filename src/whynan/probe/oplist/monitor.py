@@ -60,6 +60,10 @@ class StepReading:
     factors: tuple[float, float] | None = None
     # It shares its update with the step before, as when both gradients of a GAN are taken first.
     shares_update: bool = False
+    # The symptom, where the numbers above only follow from it.
+    event: str | None = None
+    # Names the weight whose gradient has the largest norm.
+    largest_gradient: Callable[[], str | None] = lambda: None
 
 
 class Monitor:
@@ -178,7 +182,7 @@ class Monitor:
         session, step, site = self.session, seen.record(phase == "backward"), seen.site()
         step.gradient_ceiling = gradient_ceiling
         details = seen.loss, step.is_approximate, seen.update_site()
-        symptom = Symptom(session.steps - 1, session.updates, phase, what, site, False, *details)
+        symptom = Symptom(session.steps - 1, session.updates, phase, seen.event or what, site, False, *details)
         recorded = OpListRecordedStep(self._framework, step, session.updates, site)
         recorded.loss_scale = seen.loss_scale or self._own_scale or 1.0
         return BadStep(recorded, symptom)
@@ -190,7 +194,9 @@ class Monitor:
             return
         if norm is not None and self._spot_checks.spikes.gradient_spikes(session.steps - 1, norm, seen.loss):
             ceiling = norm * (seen.loss_scale or self._own_scale or 1) / spot_checks.REPEATED_WITHIN
-            step = self._bad_step(seen, "backward", f"the gradient norm leapt to {norm:.3g}", ceiling)
+            weight = seen.largest_gradient()
+            what = f"the gradient norm leapt to {norm:.3g}" + f", most of all for the weight {weight}" * bool(weight)
+            step = self._bad_step(seen, "backward", what, ceiling)
             self._spot_checks.examine_gradient_spike(step.recorded, step.symptom)
         self._spot_checks.examine_rise(lambda what: self._bad_step(seen, "update", what))
         if self._spot_checks.audit_is_due:

@@ -16,7 +16,7 @@ from ..import_hooks import when_imported
 from .base import internals
 from .base.internals import backprop, execute
 from .monitor import steps
-from .record import notes
+from .record import notes, source_lines
 from .record.graph_copies import PREFIX
 from .replay.graph_step import Call
 
@@ -46,6 +46,7 @@ def install(session: Session) -> None:
     patch(internals.Context, "remove_function", probe.function_removed)
     patch(execute, "record_gradient", probe.op_recorded)
     patch(internals.gradients_util, "_MaybeCompile", probe.symbolic_derivative)
+    patch(internals.origin_info, "resolve_entity", probe.converting)
     register = internals.pywrap_tfe.TFE_Py_RegisterGradientFunction
     register(probe.derivative(backprop._gradient_function))
     patcher.on_leaving(lambda: register(backprop._gradient_function))
@@ -127,6 +128,13 @@ class _Probe:
             return original(c_graph, name, *args)
 
         return make
+
+    def converting(self, original: Function) -> Function:
+        def resolve_entity(node: Any, source: str, entity: Any) -> Any:
+            self.guarded(source_lines.note_conversion, source, entity)
+            return original(node, source, entity)
+
+        return resolve_entity
 
     def function_removed(self, original: Function) -> Function:
         def remove(context: Any, name: Any) -> Any:

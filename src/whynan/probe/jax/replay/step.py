@@ -122,4 +122,4 @@ class JaxStep(Step):
             ending, results = self._run_whole(inputs, None, ())
             return ending, {source: results[at] for at, source in layout.successors.items()}
 
-        return retrain.train(advance, self._first_state, set(layout.weights), divisor, updates)
+        return retrain.train(advance, self._first_state, set(layout.weights), divisor, updates, self.deadline)

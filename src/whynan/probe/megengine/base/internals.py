@@ -23,9 +23,11 @@ from ...core.base.locations import Locator
 __all__ = ["Function"]
 
 Observer = Callable[[Any, "Sequence[Any]", "Sequence[Any]"], None]
+Inverter = Callable[[Any, Any], "Sequence[Any]"]
 
 LOCATOR = Locator(os.path.dirname(megengine.__file__))
 apply = core2.apply
+MatrixInverse = builtin.MatrixInverse
 # A kernel runs on another thread, and its error is raised by whichever call next waits for a result.
 KERNEL_ERRORS = (core2.AsyncError,) if hasattr(core2, "AsyncError") else ()
 
@@ -53,11 +55,11 @@ def rebind(original: Any, replacement: Any) -> None:
 
 
 class OpHook:
-    """Shows each forward op to an observer while it is on."""
+    """Shows each forward op to an observer while it is on. An inverse, which can abort, is left to `invert`."""
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, invert: Inverter) -> None:
         self.is_on = False
-        self._observer = observer
+        self._observer, self._invert = observer, invert
         self._is_lent = False
         if _NUMBERS_ITS_VALUES:
             self._share_trace_hook()
@@ -78,6 +80,8 @@ class OpHook:
         def hook(op: Any, *inputs: Any) -> Any:
             if self._is_lent:
                 return Apply.apply_module_trace_hook(op, *inputs)
+            if type(op) is MatrixInverse:
+                return self._invert(op, *inputs)
             outputs = apply(op, *inputs)
             self._observer(op, inputs, outputs)
             return outputs
@@ -96,6 +100,8 @@ class OpHook:
         original_apply, original_reset = apply, Tensor._reset
 
         def observed_apply(op: Any, *inputs: Any) -> Any:
+            if self.is_on and type(op) is MatrixInverse and isinstance(inputs[0], Tensor):
+                return self._invert(op, *inputs)
             outputs = original_apply(op, *inputs)
             if self.is_on and all(isinstance(each, Tensor) for each in inputs):
                 self._observer(op, inputs, outputs)
@@ -107,6 +113,10 @@ class OpHook:
 
         rebind(original_apply, observed_apply)
         Tensor._reset = reset
+
+
+def wait_for_kernels() -> None:
+    getattr(core2, "full_sync", core2.sync)()
 
 
 def snapshot(tensor: Any) -> Any:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from ...core.base.errors import NotRun
 from ...oplist.base.nodes import Cell, Ending
 from ...oplist.replay.walk import Baseline, Replay, Step
 from ..base import internals
@@ -30,14 +30,15 @@ class Backward:
     loss: float | None
     # See `StepReading.factors`.
     factors: tuple[float, float] | None = None
+    # Those that the kernel refuses. The loss may not show them.
+    inverses: list[Ref] = field(default_factory=list)
 
 
 class BackwardStep(Step):
-    def __init__(
-        self, tape: Tape, backward: Backward, is_first: bool, first_weights: FirstWeights, retraining_seconds: float
-    ) -> None:
-        self._backward, self._first_weights, self._retraining_seconds = backward, first_weights, retraining_seconds
-        self._program = Program(tape, [*backward.losses, *backward.statistics], "forward", is_first, backward.has_gap)
+    def __init__(self, tape: Tape, backward: Backward, is_first: bool, first_weights: FirstWeights) -> None:
+        self._backward, self._first_weights = backward, first_weights
+        results = [*backward.losses, *backward.statistics, *backward.inverses]
+        self._program = Program(tape, results, "forward", is_first, backward.has_gap)
         self._seeds = [internals.to_array(seed) for seed in backward.seeds] or [1] * len(backward.losses)
         self.is_approximate = self._program.is_approximate
         # Of the latest walk, by the id of the script's tensor.
@@ -56,16 +57,22 @@ class BackwardStep(Step):
         backward, walk = self._backward, self._program.forward(replay, weights)
         by_leaf = walk.backward(zip(backward.losses, self._seeds), backward.leaves)
         gradients = list(by_leaf.values())
-        checked = {"gradients": gradients, "buffers": [walk.cell(ref) for ref in backward.statistics]}
+        checked = {
+            "inverses": [walk.cell(ref) for ref in backward.inverses],
+            "gradients": gradients,
+            "buffers": [walk.cell(ref) for ref in backward.statistics],
+        }
         return Ending([walk.cell(ref) for ref in backward.losses], checked, gradients), by_leaf
 
     def train_afresh(self, divisor: float, updates: int) -> list[float]:
+        if not self._backward.losses:
+            raise NotRun("the step did not get as far as its loss")
         leaves = [ref for ref in self._backward.leaves if ref in self._program.sources]
         restart = self._first_weights.restart([ref.owner for ref in leaves], divisor)
-        deadline, losses = time.monotonic() + self._retraining_seconds, []
+        losses: list[float] = []
         for _ in range(updates + 1):
             weights = {ref: restart.weight(ref.owner) for ref in leaves if restart.owns(ref.owner)}
-            ending, gradients = self._walk(Replay(Baseline(), deadline), weights)
+            ending, gradients = self._walk(Replay(Baseline(), self.deadline), weights)
             losses.append(sum(float(cell.data.sum()) for cell in ending.losses))
             if not math.isfinite(losses[-1]):
                 break

@@ -33,8 +33,16 @@ def arrays_in(saved: Any) -> list[Any]:
     return found
 
 
+def shape_of(array: Any) -> tuple[int, ...]:
+    return tuple(array.shape) if isinstance(array, np.ndarray) else internals.shape_of(array)
+
+
 def size_of(array: Any) -> int:
-    return int(array.size if isinstance(array, np.ndarray) else math.prod(internals.shape_of(array)))
+    return math.prod(shape_of(array))
+
+
+def values_of(array: Any) -> Any:
+    return array if isinstance(array, np.ndarray) else array.numpy()
 
 
 def holds(sizes: Counter[int], model: Model) -> bool:
@@ -45,5 +53,5 @@ def holds(sizes: Counter[int], model: Model) -> bool:
 def are_corrupted(arrays: list[Any], weights: list[Any], masks: list[Any]) -> bool:
     """`masks` are the weights that had an infinity from the start."""
     sizes, masked = set(map(size_of, weights)), set(map(size_of, masks))
-    values = (each if isinstance(each, np.ndarray) else each.numpy() for each in arrays if size_of(each) in sizes)
+    values = (values_of(each) for each in arrays if size_of(each) in sizes)
     return any(np.isnan(each).any() if each.size in masked else not np.isfinite(each).all() for each in values)

@@ -198,6 +198,7 @@ class OpListRecordedStep(CheckedReplays[IsolatedOp, _Result]):
 
     def attempt(self, change: Change) -> Outcome:
         if isinstance(change, LowerRate):
+            self._step.deadline = self.deadline
             with _experimenting():
                 return self._retraining.attempt(change.divisor)
         if isinstance(change, Uncompiled) and change.only:

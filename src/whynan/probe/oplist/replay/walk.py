@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
@@ -77,6 +78,8 @@ class Step:
     # For a step that runs as a compiled whole: how to do without the compiler, or one optimisation of it.
     uncompiled: Advice | None = None
     optimisations: Mapping[str, Advice] = {}
+    # For `train_afresh`.
+    deadline = math.inf
 
     def walk(self, replay: Replay) -> Ending:
         raise NotRun("the ops that led to it were not recorded")

@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework import function_pb2
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.autograph.pyct import origin_info
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import backprop, context, execute
 from tensorflow.python.framework import op_def_registry
@@ -18,7 +19,7 @@ from tensorflow.python.ops import gradients_util, resource_variable_ops
 
 from ...core.base.locations import Locator
 
-__all__ = ["backprop", "execute", "gradients_util", "pywrap_tf_session", "pywrap_tfe"]
+__all__ = ["backprop", "execute", "gradients_util", "origin_info", "pywrap_tf_session", "pywrap_tfe"]
 
 _KERAS = tuple(f"-packages{os.sep}{package}{os.sep}" for package in ("keras", "tf_keras"))
 LOCATOR = Locator(os.path.dirname(tf.__file__), generated_code=(*_KERAS, "__autograph_generated_file"))

@@ -21,7 +21,7 @@ from ...oplist.diagnose import retrain
 from ...oplist.monitor import Monitor, StepReading
 from ...oplist.replay.walk import Baseline, Replay
 from ...oplist.stop.models import Model, Models, Tensors
-from ..base import devices, internals
+from ..base import devices, internals, kernels
 from ..base.framework import FRAMEWORK
 from ..heal.live_step import ActiveRemedies, EagerLiveStep, GraphLiveStep
 from ..record import measure, notes, training
@@ -55,7 +55,7 @@ class Watch:
         for remedy in session.given_remedies:
             self._remedies.add(remedy)
         self._trainings: dict[str, Training | None] = {}
-        self._first_values: dict[int, Any] = {}
+        self._first_values = retrain.FirstState()
         self._weight_norms: weakref.WeakKeyDictionary[Training, float] = weakref.WeakKeyDictionary()
         self.restart()
 
@@ -127,7 +127,7 @@ class Watch:
         seen = self._seen_in(call, step.twin, call.results)
         norm_after = seen.weight_norm
         if step.updates_weights:
-            seen.weight_norm = self._weight_norms.get(step)
+            seen.weight_norm = self._weight_norms.get(step) if step in self._weight_norms else self._norm_before(call)
         weights = [call.inputs[each.at] for each in step.trained]
         seen.model = model = self.models.stepping(weights) if weights else Model()
         model.companions.add([call.inputs[each.at] for each in step.companions])
@@ -152,6 +152,14 @@ class Watch:
                 each.twin = each.watched(self._remedies.edit)
         if not step.updates_weights:
             self.updates.expect(model, weights)
+
+    def _norm_before(self, call: Call) -> float | None:
+        """At a function's first call. Without it, the history would miss what the first update does."""
+        if not self.session.stopping.weights_finite:
+            return None
+        weights = call.training.weights
+        values = {**call.values_now([each for each in weights if not each.is_written]), **call.before}
+        return measure.read([], [values[each.at] for each in weights])[1]
 
     def _offer_state_before(self, call: Call, seen: StepReading) -> None:
         """Every call holds the values that it overwrote, so a healthy run needs no copy."""
@@ -210,11 +218,10 @@ class Watch:
 
     def _describe_graph_run(self, call: Call) -> None:
         self.monitor.describe_run(call.training.devices_used(call.device), call.training.narrowest_dtype())
-        if (
-            sum(value.shape.num_elements() * value.dtype.size for value in call.before.values())
-            <= retrain.MOST_BYTES_KEPT
-        ):
-            self._first_values = {internals.number_of(call.inputs[at]): value for at, value in call.before.items()}
+        size = sum(value.shape.num_elements() * value.dtype.size for value in call.before.values())
+        values = ((internals.number_of(call.inputs[at]), kernels.to_data(value)) for at, value in call.before.items())
+        if self.session.experiments_allowed and call.training.updates_weights:
+            self._first_values = retrain.FirstState(values, size)
 
     def call_raised(self, call: Call, error: Any) -> None:
         """The script may check its own numbers, and die of what it finds."""
@@ -278,6 +285,9 @@ class Watch:
         seen.factors = recording.factors_of(losses[0]) if len(losses) == 1 else None
         seen.shares_update = recording.model is not None and self.updates.is_awaiting
         handles = [weight.handle for weight in weights if weight.dtype.is_floating]
+        if not self.session.steps:
+            seen.weight_norm = measure.read([], training_state.values_now(handles))[1]
+        seen.largest_gradient = partial(_with_largest_gradient, *trained(sources, results))
         seen.model = recording.model = self.models.stepping(handles, recording.model if seen.shares_update else None)
         buffers = (each for each in recording.buffers if id(each) not in recording.model.weights)
         self._offer_state(seen, recording.model, list(filter(internals.holds_numbers, buffers)))
@@ -302,6 +312,11 @@ class Watch:
 
 def _is_finite(seen: StepReading) -> bool:
     return math.isfinite((seen.loss or 0) + (seen.gradient_norm or 0))
+
+
+def _with_largest_gradient(weights: Sequence[Any], gradients: Sequence[Any]) -> str:
+    norms = [measure.careful_norm([gradient]) for gradient in gradients]
+    return training.name_of(training.components_of(weights[norms.index(max(norms))])[0])
 
 
 def _has_moved(call: Call) -> bool:

@@ -16,6 +16,7 @@ from ...core.base.locations import Site
 from ...oplist.base.nodes import Place
 from ...oplist.monitor import LEAST_OWN_SCALE
 from ..base import internals
+from . import source_lines
 
 LOSS_SCALERS = ("scale_loss", "get_scaled_loss")
 _ATTRIBUTE = "_whynan_notes"
@@ -120,7 +121,7 @@ def _product(loss: Any) -> tuple[str, int] | None:
 
 def _place(op: Any, phase: str, forward: Hashable | None = None) -> Place:
     stack = [Site(frame.filename, frame.lineno, frame.name) for frame in op.traceback or ()][::-1]
-    stack = [site for site in stack if not _OLD_AUTOGRAPH_FILE.fullmatch(site.file)]
+    stack = [source_lines.corrected(site) for site in stack if not _OLD_AUTOGRAPH_FILE.fullmatch(site.file)]
     traced_at = [depth for depth, site in enumerate(stack) if site.function in internals.TRACING_FUNCTIONS]
     inside = stack[: max(traced_at, default=len(stack))]
     site, inner_site = internals.LOCATOR.choose(inside)

@@ -56,7 +56,7 @@ class Call:
 class GraphStep(Step):
     uncompiled = compiler.UNCOMPILED
 
-    def __init__(self, call: Call, by_gradients: bool, is_first: bool, first_values: Mapping[int, Any]) -> None:
+    def __init__(self, call: Call, by_gradients: bool, is_first: bool, first_values: retrain.FirstState) -> None:
         """`first_values` holds variables as they were at the start of the run, by the number of their handles."""
         self._call, self._training, self._by_gradients = call, call.training, by_gradients
         self._is_first, self._first_values = is_first, first_values
@@ -154,8 +154,8 @@ class GraphStep(Step):
             ending = self._run_whole({**self._values, **state}, None, frozenset())
             return ending, {at: cell.data for at, cell in self._last_state.items()}
 
-        values = {at: kernels.to_data(value) for at, value in first.items()}
-        return retrain.train(advance, values, {state.at for state in training.weights}, divisor, updates)
+        weights = {state.at for state in training.weights}
+        return retrain.train(advance, first, weights, divisor, updates, self.deadline)
 
 
 def silence(graph_copy: GraphCopy) -> None:
