@@ -169,7 +169,7 @@ def test_references_and_capsule_settings_agree_with_the_real_kernels(job):
                 seen.add(node.name)
                 return outputs
         def check(self, manager, backward):
-            step = steps.BackwardStep(self._tape, backward, False, None, 0)
+            step = steps.BackwardStep(self._tape, backward, False, None)
             ending = step.walk(Replay(Baseline(), np.inf, Check()))
             real = [each.grad.numpy() for each in manager.attached_tensors() if each.grad is not None]
             assert len(real) == len(ending.gradients) > 0
