@@ -155,18 +155,9 @@ def test_other_errors_pass_untouched(tf_job):
 
 
 def test_mirrored_strategy_names_the_empty_replica(tf_job):
-    source = SCRIPTS / "mirrored_strategy_names_empty_replica.py"
-    tf_job.write(source)
-    script = tf_job.folder / "train.py"
-    script.write_text(script.read_text().replace("layers, rng =", SECOND_CPU + "layers, rng ="))
-    ran = tf_job.watched()
+    ran = tf_job.run(SCRIPTS / "mirrored_strategy_names_empty_replica.py")
     assert (ran.finding["op"], ran.finding["replica"], ran.finding["step"]) == ("Mean", 1, 2), ran.stderr
     assert "no sample" in " ".join(ran.finding["remarks"]), ran.stderr
-
-
-SECOND_CPU = """(cpu,) = tf.config.list_physical_devices("CPU")
-tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-"""
 
 
 def test_several_steps_a_call_says_how_to_get_a_verdict(tf_job):
@@ -241,3 +232,31 @@ def test_heal_retries_a_flaky_kernel(tf_job):
     ran = tf_job.watched("--heal")
     assert_healed(ran, "retry")
     assert "inf" not in ran.stdout and "nan" not in ran.stdout
+
+
+@pytest.mark.parametrize("code", ["converted", "unconverted"])
+def test_lines_below_a_backslash_are_those_of_the_file(tf_job, code):
+    ran = tf_job.run(SCRIPTS / "backslash_continuations.py", environment={"CODE": code})
+    assert ran.finding["source"].endswith(f"# {code}"), ran.stderr
+
+
+def test_a_nan_that_a_max_pool_makes_finite_is_data(tf_job):
+    source = """
+    X[19, 2] = np.nan
+    image = [layers.Reshape((4, 4, 1)), layers.Conv2D(32, 1), layers.MaxPool2D(2), layers.Conv2D(32, 2)]
+    fit(mlp(*image, layers.Flatten()))
+    """
+    ran = tf_job.run(source)
+    assert (ran.finding["cause"], ran.finding["samples"], ran.finding["phase"]) == ("data", [3], "input"), ran.stderr
+
+
+def test_first_update_of_a_large_model_with_no_float64_kernel_is_divergence(tf_job):
+    source = """
+    X, Y = np.abs(X), Y + 20
+    image = [layers.Reshape((2, 2, 4)), layers.BatchNormalization(), layers.Flatten()]
+    model = mlp(*image, layers.Dense(1300, "relu"), layers.Dense(1300, "relu"))
+    train(model, lambda x, y: tf.reduce_mean(tf.square(tf.exp(model(x)) - y)), keras.optimizers.Adam(0.1))
+    """
+    ran = tf_job.run(source)
+    assert (ran.finding["cause"], ran.finding["step"]) == ("divergence", 1), ran.stderr
+    assert "Divide the learning rate" in ran.working_fixes[0]
