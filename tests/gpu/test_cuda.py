@@ -158,9 +158,10 @@ def test_two_ranks_on_one_card(job):
     assert (ran.finding["cause"], ran.finding["rank"], ran.finding["op"]) == ("math", 1, "sqrt"), ran.stderr
 
 
-def test_a_batch_that_arrives_on_a_side_stream_is_healed_by_skipping(job):
+def test_a_batch_that_arrives_on_a_side_stream_is_redone_without_its_bad_sample(job):
     source = SCRIPTS / "batch_arrives_on_side_stream.py"
-    assert assert_healed(job.run(source, "--heal"), "skip")["actions"][0]["samples"] == [{"step": 5, "samples": [5]}]
+    heal = assert_healed(job.run(source, "--heal"), "without_samples")
+    assert heal["actions"][0]["samples"] == [{"step": 5, "samples": [5]}]
 
 
 def test_a_nan_that_trips_an_assertion_in_a_kernel(job):

@@ -1,5 +1,5 @@
 import json
-import sysconfig
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -154,19 +154,22 @@ def test_libraries(job, library):
     assert_blames(job.run(LIBRARIES[library]), "math", "log", step=0)
 
 
-def test_heal_skips_a_bad_batch(job):
+def test_heal_redoes_a_step_without_its_bad_sample(job):
+    ran = job.run("X[19, 2] = X[70, 0] = np.nan; train(mse, optax.sgd(0.05, momentum=0.9))", "--heal")
+    samples = assert_healed(ran, "without_samples")["actions"][0]["samples"]
+    assert samples == [{"step": 2, "samples": [3]}, {"step": 8, "samples": [6]}]
+
+
+def test_heal_skips_a_batch_with_no_sound_sample(job):
     source = """
-        X[19, 2] = X[70, 0] = np.nan
+        X[16:24, 2] = X[64:72, 0] = np.nan
         if len(sys.argv) > 1:
             sound = [each for each in batches() if np.isfinite(each[0]).all()]
             batches = lambda steps: sound
         print(train(mse, optax.sgd(0.05, momentum=0.9))["w2"].ravel().tolist())
     """
     ran = job.run(source, "--heal")
-    assert assert_healed(ran, "skip")["actions"][0]["samples"] == [
-        {"step": 2, "samples": [3]},
-        {"step": 8, "samples": [6]},
-    ]
+    assert assert_healed(ran, "skip")["actions"][0]["steps"] == [2, 8]
     assert last_numbers(ran) == last_numbers(job.unwatched("without the bad batches"))
 
 
@@ -184,6 +187,7 @@ def test_the_loss_is_told_from_an_accuracy_in_an_nnx_step(job):
 
 
 def test_the_records_of_a_pytorch_loader_are_named_and_left_out(job):
-    ran = job.run(SCRIPTS / "torch_loader.py", "--heal", environment={"TORCH_PACKAGES": sysconfig.get_path("purelib")})
+    packages = Path(find_spec("torch").origin).parents[1]
+    ran = job.run(SCRIPTS / "torch_loader.py", "--heal", environment={"TORCH_PACKAGES": str(packages)})
     assert assert_healed(ran, "without_samples")["steps_redone"] == 1 and "nan" not in ran.stdout
     assert [record["name"] for record in ran.finding["scan"]["records"]] == ["row-43", "row-100"]

@@ -229,11 +229,12 @@ def test_heal_pins_a_wrong_kernel_to_the_cpu(tf_job):
 
 
 @pytest.mark.parametrize("wrap", ["tf.function", "eagerly"])
-def test_heal_skips_a_bad_batch(tf_job, wrap):
+@pytest.mark.parametrize(("cells", "action"), [("X[19, 2] = X[70, 0]", "without_samples"), ("X[16:24] = X[64:72]", "skip")])
+def test_heal_redoes_a_bad_batch_or_skips_it(tf_job, wrap, cells, action):
     loop = f"train(model, lambda x, y: tf.reduce_mean(tf.square(model(x) - y)), wrap={wrap})"
-    ran = tf_job.run(f"X[19, 2] = X[70, 0] = np.nan; model = mlp(); {loop}", "--heal")
-    assert assert_healed(ran, "skip")["actions"][0]["steps"] == [2, 8]
-    assert ran.stdout.count("nan") == 2
+    ran = tf_job.run(f"{cells} = np.nan; model = mlp(); {loop}", "--heal")
+    assert assert_healed(ran, action)["actions"][0]["steps"] == [2, 8]
+    assert ran.stdout.count("nan") == (0 if (wrap, action) == ("tf.function", "without_samples") else 2)
 
 
 def test_heal_retries_a_flaky_kernel(tf_job):

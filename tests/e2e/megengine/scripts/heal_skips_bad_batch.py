@@ -7,7 +7,7 @@ from megengine.autodiff import GradManager
 from megengine.optimizer import Adam
 from toy_megengine import X, batch
 
-X[27, 1] = X[60, 0] = np.nan
+X[24:32, 1] = X[56:64, 0] = np.nan
 model = M.Sequential(M.BatchNorm1d(8), M.Linear(8, 3))
 optimizer, gm = Adam(model.parameters(), 1e-2), GradManager().attach(model.parameters())
 for step in range(12):

@@ -48,6 +48,7 @@ SOMETIMES_BAD = """
             optimizer.zero_grad()
             schedule.step()
 """
+WHOLLY_BAD = SOMETIMES_BAD.replace("row == step % 8", "True")
 
 
 def test_a_healthy_run_is_unchanged(job):
@@ -57,17 +58,23 @@ def test_a_healthy_run_is_unchanged(job):
     assert ran.stdout == job.unwatched().stdout
 
 
-@pytest.mark.parametrize("every", [1, 3])
-def test_a_skipped_batch_leaves_no_trace(job, every):
-    ran = job.write(SOMETIMES_BAD.format(bad=(4, 13), every=every) + WEIGHTS).watched("--heal")
-    heal = assert_healed(ran, "skip")
+def test_a_step_is_redone_without_its_bad_sample(job):
+    ran = job.write(SOMETIMES_BAD.format(bad=(4, 13), every=3) + WEIGHTS).watched("--heal")
+    heal = assert_healed(ran, "without_samples")
     assert heal["actions"][0]["samples"] == [{"step": 4, "samples": [4]}, {"step": 13, "samples": [5]}]
+    assert (heal["steps_redone"], heal["steps_skipped"]) == (2, 0) and all(map(math.isfinite, last_numbers(ran)))
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_batch_with_no_sound_sample_is_skipped_and_leaves_no_trace(job, every):
+    ran = job.write(WHOLLY_BAD.format(bad=(4, 13), every=every) + WEIGHTS).watched("--heal")
+    assert assert_healed(ran, "skip")["actions"][0]["steps"] == [4, 13]
     assert last_numbers(ran) == last_numbers(job.unwatched("without the bad batches"))
     assert ran.stderr.count("Experimenting") <= 1
 
 
 def test_skipping_has_a_budget(job):
-    ran = job.run(SOMETIMES_BAD.format(bad=range(2, 24), every=1), "--heal")
+    ran = job.run(WHOLLY_BAD.format(bad=range(2, 24), every=1), "--heal")
     assert (ran.status, ran.report["status"], ran.report["heal"]["steps_skipped"]) == (86, "nonfinite", 4)
     assert "so the fault is not rare" in ran.stderr
 
@@ -120,7 +127,7 @@ def test_only_the_guilty_line_is_widened(job):
 def test_a_loss_that_did_not_fall_is_called_so(job):
     source = SOMETIMES_BAD.format(bad=(4,), every=1).replace("1e-2)", "1e-1, maximize=True)")
     ran = job.run(source, "--heal")
-    assert not assert_healed(ran, "skip")["check"]["loss_fell"]
+    assert not assert_healed(ran, "without_samples")["check"]["loss_fell"]
     assert "the loss did not fall" in ran.stderr
 
 
@@ -129,11 +136,11 @@ def test_a_loss_that_is_read_before_its_backward_pass(job):
     assert assert_healed(job.run(source, "--heal"), "skip")["steps_skipped"] == 1
 
 
-def test_ranks_skip_together(job):
+def test_ranks_redo_together(job):
     ending = "os.write(1, f'weights {sum(p.sum().item() for p in model.parameters())}\\n'.encode())\n"
     work = bad_sample(rank=1).replace("(rank, step) == (1, 3)", "(rank, step) in [(1, 3), (2, 6)]") + "    " + ending
     ran = job.run(forked(work, size=3), "--heal", environment=LOOPBACK)
-    assert assert_healed(ran, "skip")["steps_skipped"] == 2
+    assert assert_healed(ran, "without_samples")["steps_redone"] == 2
     (weights,) = {line for line in ran.stdout.splitlines() if line.startswith("weights")}
     assert math.isfinite(float(weights.split()[1]))
 

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 from toy_torch import X, mlp
 
 records = [
-    {"image_id": 900 + at, "image": X[at], "widths": torch.arange(1.0, 2 + at % 3) - (at in (21, 50))}
+    {"image_id": 900 + at, "image": X[at], "widths": torch.arange(1.0, 2 + at % 3) - int(at in (21, 50))}
     for at in range(64)
 ]
 
