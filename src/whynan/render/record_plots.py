@@ -1,14 +1,17 @@
 """A bad record's faulty field beside a normal record's, as an image, a signal or a row of a table."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 from whynan.base.schema import Json
 
-_CELLS_IN_A_LINE = 8
+_CELLS_IN_A_LINE, _FEWEST_LINES = 7, 3
 
 
 def figures_of(comparison: Json | None, ink: str, bad: str) -> Iterator[tuple[str, str, Figure]]:
@@ -46,6 +49,12 @@ def _row(axes: Any, drawing: Json, values: Any, marks: Any, ink: str, bad: str) 
     for at, value in enumerate(values):
         line, place = divmod(at, _CELLS_IN_A_LINE)
         style = {"color": bad, "weight": "bold"} if at in marks else {}
-        axes.text(place + 0.9, line + 0.5, f"{value:.3g}", ha="right", va="center", fontsize=8, **style)
-    axes.set(xlim=(0, _CELLS_IN_A_LINE), ylim=(-(-len(values) // _CELLS_IN_A_LINE), 0))
+        axes.text(place + 0.94, line + 0.55, _short(value), ha="right", va="center", fontsize=7.5, **style)
+        edge = {"edgecolor": bad, "zorder": 2} if at in marks else {"edgecolor": rcParams["grid.color"]}
+        axes.add_patch(Rectangle((place, line), 1, 1, fill=False, clip_on=False, linewidth=0.8, **edge))
+    axes.set(xlim=(0, _CELLS_IN_A_LINE), ylim=(max(_FEWEST_LINES, -(-len(values) // _CELLS_IN_A_LINE)), 0))
     axes.set_axis_off()
+
+
+def _short(value: float) -> str:
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e4 else re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.3g}")

@@ -49,4 +49,4 @@ def rows(finding: Finding) -> Iterator[tuple[Text, ...]]:
             if field["normal"]:
                 yield Text(), plain(f"{field['normal']}, in the normal {named(comparison['normal'])}", "dim")
     if path := finding.get("sample_file"):
-        yield Text("saved", "dim"), plain(f"No loader names the samples, so their values are in {near(path)}")
+        yield Text("saved", "dim"), plain(f"No record could be named, so the samples' values are in {near(path)}")

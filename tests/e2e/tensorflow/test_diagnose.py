@@ -229,7 +229,9 @@ def test_heal_pins_a_wrong_kernel_to_the_cpu(tf_job):
 
 
 @pytest.mark.parametrize("wrap", ["tf.function", "eagerly"])
-@pytest.mark.parametrize(("cells", "action"), [("X[19, 2] = X[70, 0]", "without_samples"), ("X[16:24] = X[64:72]", "skip")])
+@pytest.mark.parametrize(
+    ("cells", "action"), [("X[19, 2] = X[70, 0]", "without_samples"), ("X[16:24] = X[64:72]", "skip")]
+)
 def test_heal_redoes_a_bad_batch_or_skips_it(tf_job, wrap, cells, action):
     loop = f"train(model, lambda x, y: tf.reduce_mean(tf.square(model(x) - y)), wrap={wrap})"
     ran = tf_job.run(f"{cells} = np.nan; model = mlp(); {loop}", "--heal")

@@ -129,6 +129,16 @@ def test_a_data_set_on_the_device_is_read_in_the_process_and_put_back(job):
     assert listed(job.run(source).finding["scan"]["records"]) == {43: None, 200: None}
 
 
+def test_a_record_that_the_script_itself_spoiled_is_named(job):
+    source = """
+        rows = [X[at].clone() for at in range(32)]
+        rows[13][2] = math.nan
+        model, batches = mlp(1), iter(torch.utils.data.DataLoader(rows, 4))
+        train(model, lambda *_: model(next(batches)).square().mean(), 8)
+    """
+    assert listed(job.run(source).finding["records"]) == {13: None}
+
+
 def test_with_no_loader_the_samples_are_saved(job):
     ran = job.run("X.numpy()[43, 2] = math.nan; m = mlp(); train(m, lambda _, x, y: F.cross_entropy(m(x), y))")
     saved = job.write(f"print([list(t.shape) for t in torch.load({ran.finding['sample_file']!r}).values()])")

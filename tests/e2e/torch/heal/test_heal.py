@@ -136,7 +136,7 @@ def test_a_loss_that_is_read_before_its_backward_pass(job):
     assert assert_healed(job.run(source, "--heal"), "skip")["steps_skipped"] == 1
 
 
-def test_ranks_redo_together(job):
+def test_ranks_redo_a_bad_batch_together(job):
     ending = "os.write(1, f'weights {sum(p.sum().item() for p in model.parameters())}\\n'.encode())\n"
     work = bad_sample(rank=1).replace("(rank, step) == (1, 3)", "(rank, step) in [(1, 3), (2, 6)]") + "    " + ending
     ran = job.run(forked(work, size=3), "--heal", environment=LOOPBACK)

@@ -74,6 +74,42 @@ def test_a_record_is_named_by_the_data_sets_lists(columns, name):
     assert names.Listing(Rows(**columns)).name_of(2) == name
 
 
+class Table(Rows):
+    """As much of a Hugging Face data set as names are read from."""
+
+    __module__ = "datasets.arrow_dataset"
+
+    def __init__(self, **columns):
+        super().__init__(20, lambda at: {key: values[at] for key, values in columns.items()})
+
+    def with_format(self, _):
+        return Rows(20, lambda at: SimpleNamespace(to_pylist=lambda: [self[at]]))
+
+
+@pytest.mark.parametrize(("labels", "name"), [(range(20), "q2"), ([0, 1, 2] + [0] * 17, None)])
+def test_a_dropped_id_column_is_read_from_a_table_that_provably_has_the_same_rows(labels, name):
+    ids = [f"q{at}" for at in range(20)]
+    tables = Table(id=ids[::-1], label=labels[::-1]), Table(id=ids, label=labels), Table(label=labels)
+    with closing(Remote(source_of(tables[-1]))) as reader:
+        assert reader.ask(math.inf, "listed", [2]) == [name]
+
+
+def test_the_same_file_names_in_another_folder_are_not_left_out(tmp_path):
+    def files_in(folder):
+        folder.mkdir()
+        for at in range(4):
+            np.save(folder / f"{at}.npy", np.ones(2))
+        return source_of(Rows(load=lambda at: np.load(folder / f"{at}.npy"), files=[f"{at}.npy" for at in range(4)]))
+
+    training, validation = files_in(tmp_path / "train"), files_in(tmp_path / "val")
+    with closing(Remote(training)) as reader:
+        left_out.add("Rows", 4, reader.ask(math.inf, "identify", [2], 0))
+    try:
+        assert [2 in left_out.Substitutes(each).of([1, 2]) for each in (training, validation)] == [False, True]
+    finally:
+        left_out._requests.clear()
+
+
 def test_wrappers_are_looked_through():
     first, second = Rows(2), Rows(3)
     both = Rows(5, datasets=[first, second], cumulative_sizes=[2, 5])

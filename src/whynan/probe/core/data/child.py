@@ -28,6 +28,7 @@ _CHANGES = frozenset({"os.remove", "os.rename", "os.rmdir", "os.truncate", "os.l
 _REACHES_OUT = frozenset({"socket.connect", "socket.sendto", "subprocess.Popen", "os.system"})
 # In a child: the files that it has opened to read, since this was last emptied.
 opened: list[str] = []
+_is_child = False
 
 
 class Child:
@@ -71,6 +72,8 @@ class Child:
 
 
 def _serve(pipe: Any, make: Callable[[], Any], is_stream: bool) -> NoReturn:
+    global _is_child
+    _is_child = True
     try:
         gc.freeze()  # the finaliser of an inherited object may delete a folder, or end the loader's workers
         for number in signal.valid_signals():
@@ -90,6 +93,19 @@ def _serve(pipe: Any, make: Callable[[], Any], is_stream: bool) -> NoReturn:
             pipe.send_bytes(answer)
     finally:
         os._exit(0)
+
+
+def instances_of(kind: type) -> list[Any]:
+    """The collector lists no frozen object, and in a child all that were inherited are frozen."""
+    if not _is_child:
+        return [each for each in gc.get_objects() if type(each) is kind]
+    gc.disable()
+    gc.unfreeze()
+    try:
+        return [each for each in gc.get_objects() if type(each) is kind]
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def trouble_of(error: Exception) -> str:

@@ -43,7 +43,8 @@ def add(kind: str, size: int | None, records: Sequence[Record], is_given: bool =
 
 
 def summary_for(kind: str, count: int) -> str:
-    return f"Leave out {count:,} bad record{'s' * (count > 1)} of {kind}."
+    what = "the data set" if kind in ("list", "tuple", "Dataset") else kind
+    return f"Leave out {count:,} bad record{'s' * (count > 1)} of {what}."
 
 
 def names_in_streams() -> bool:
@@ -143,22 +144,32 @@ def _indices_in(source: DataSource, request: _Request) -> frozenset[int]:
     return indices
 
 
+def _are_named_alike(reader: Remote, deadline: float, size: int, found: dict[int, Record], at: list[int]) -> bool:
+    sample = at[:: max(1, len(at) // _MOST_LOADED)]
+    now = reader.ask(deadline, "identify", sample, next((each for each in range(size) if each not in found), None))
+    return any(masked(found[each.index].name) == masked(each.name) for each in now)
+
+
 def _look_up(reader: Remote, request: _Request, size: int) -> frozenset[int]:
     records, deadline = request.records, time.monotonic() + _SECONDS_TO_LOOK
     indices = [record.index for record in records if record.index is not None and record.index < size]
     wanted = [record.listed for record in records]
     if all(wanted):
         if size == request.size and masked(reader.ask(deadline, "listed", indices)) == masked(wanted):
-            return frozenset(indices)
-        names_wanted = set(wanted)
-        moved = [at for at, name in enumerate(reader.ask(deadline, "listed", range(size))) if name in names_wanted]
-        if moved:
-            return frozenset(moved)
+            found = dict(zip(indices, records))
+        else:
+            by_name = dict(zip(wanted, records))
+            listing = enumerate(reader.ask(deadline, "listed", range(size)))
+            found = {at: by_name[name] for at, name in listing if name in by_name}
+        # The validation set may list the same names, of files in another folder.
+        doubtful = [at for at, record in found.items() if record.name != record.listed]
+        if found and (not doubtful or _are_named_alike(reader, deadline, size, found, doubtful)):
+            return frozenset(found)
         raise NotRun("the data set has changed, and lists none of their names")
     if size != request.size:
         raise NotRun(f"the data set has changed from {request.size or 0:,} records to {size:,}")
     sample = records[:: max(1, len(records) // _MOST_LOADED)]
-    other = next((at for at in range(size) if at not in indices), None)
+    other = min(set(range(min(size, len(indices) + 1))).difference(indices), default=None)
     for then, now in zip(sample, reader.ask(deadline, "identify", [record.index for record in sample], other)):
         if masked(then.name) != masked(now.name) or (then.digest and then.digest != now.digest):
             raise NotRun(f"the data set has changed, and has another record at index {then.index}")

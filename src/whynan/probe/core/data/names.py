@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import bisect
-import gc
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
+from .child import instances_of
 from .fields import Path, fields_of, is_array
 
 _PATH_KEY = re.compile(r"(.*_)?(path|file|file_?name|filepath|url)s?", re.IGNORECASE)
@@ -19,6 +20,7 @@ _LIST_NAME = re.compile(r"path|file|name|ids?$|keys?$|sample|imgs|images|urls?$"
 _FILE_NAME = re.compile(r"[^\n]{1,1000}\.\w{1,5}")
 _LONGEST = 1000
 _DEEPEST = 16
+_ROWS_COMPARED, _FEWEST_TELLING = 64, 8
 
 
 def joined(path: str | None, identifier: str | None) -> str | None:
@@ -112,7 +114,7 @@ class Listing:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self._tables: dict[int, list[Any]] = {}
+        self._tables: dict[int, Any] = {}
 
     def name_of(self, index: int) -> str | None:
         dataset, at = innermost(self._dataset, index)
@@ -141,21 +143,26 @@ class Listing:
 
     def _in_arrow(self, table: Any, at: int) -> str | None:
         """A Hugging Face data set. Trainers drop its id column, which the one that it was made of still has."""
-        row = _row_of(table, at)
-        if name := in_record(row):
-            return name
         if id(table) not in self._tables:
-            self._tables[id(table)] = [
-                each for each in gc.get_objects() if type(each) is type(table) and len(each) == len(table)
-            ]
-        known, unvisited = [row], [_row_of(other, at) for other in self._tables[id(table)] if other is not table]
-        for row in known:
-            for other in [each for each in unvisited if _is_same_row(row, each)]:
-                if name := in_record(other):
-                    return name
-                unvisited.remove(other)
-                known.append(other)
-        return None
+            self._tables[id(table)] = _with_names(table)
+        named = self._tables[id(table)]
+        return None if named is None else in_record(_row_of(named, at))
+
+
+def _with_names(table: Any) -> Any:
+    """It, or a table of the same rows in the same order, that has a column of names."""
+    places = range(0, len(table), max(1, len(table) // _ROWS_COMPARED))
+    if in_record(_row_of(table, 0)):
+        return table
+    others = [each for each in instances_of(type(table)) if each is not table and len(each) == len(table)]
+    known, *unvisited = ((each, [_row_of(each, at) for at in places]) for each in (table, *others))
+    twins = [known]
+    for twin, rows in twins:
+        if in_record(rows[0]):
+            return twin
+        twins += [each for each in unvisited if _are_same_rows(rows, each[1])]
+        unvisited = [each for each in unvisited if all(each is not other for other in twins)]
+    return None
 
 
 def _is_arrow(dataset: Any) -> bool:
@@ -166,9 +173,11 @@ def _row_of(table: Any, at: int) -> dict[str, Any]:
     return dict(table.with_format("arrow")[at].to_pylist()[0])
 
 
-def _is_same_row(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    shared = one.keys() & other.keys()
-    return bool(shared) and all(repr(one[key]) == repr(other[key]) for key in shared)
+def _are_same_rows(ones: list[dict[str, Any]], others: list[dict[str, Any]]) -> bool:
+    """Columns that hardly vary would agree in any order."""
+    shared = sorted(ones[0].keys() & others[0].keys())
+    one, other = ([repr([row[key] for key in shared]) for row in rows] for rows in (ones, others))
+    return one == other and len(one) - max(Counter(one).values()) >= min(_FEWEST_TELLING, len(one) // 2)
 
 
 def _in_column(key: str, column: Any, at: int) -> str | None:

@@ -17,6 +17,7 @@ from .sources import DataSource, Record
 _CODE = (".py", ".pyc", ".so")
 # The first records of a stream are kept, to stand beside the bad ones.
 _STREAM_HEAD = 4096
+REDRAWS = 4
 
 
 class Reader:
@@ -82,6 +83,13 @@ class Reader:
         """Whether it is the same at each load."""
         digest = fields.digest_of(self._record(key))
         return self._source.is_stream or all(fields.digest_of(self._source.load(key)) == digest for _ in range(2))
+
+    def always_nonfinite(self, keys: Sequence[Any]) -> list[Any]:
+        """Those of them that are so at nearly every load."""
+        if self._source.is_stream:
+            return list(keys)
+        load = self._source.load
+        return [key for key in keys if sum(not fields.nonfinite_in(load(key)) for _ in range(REDRAWS)) <= 1]
 
     def keeps_order(self, keys: Sequence[Any]) -> bool:
         """Whether the rows of a batch are its records, in order."""

@@ -10,22 +10,24 @@ from typing import Any
 
 from ..base.errors import NotRun
 from ..data import names
-from ..data.reader import Remote
+from ..data.reader import REDRAWS, Remote
 from ..data.sources import DataSource, Delivery, Record, as_index
 from ..replay.changes import OtherBatch
 from ..replay.protocols import TakesBatches
 from ..trace.graph import Role
 from .facts import FINITE, NOT_RUN, RECORDS, WITHOUT_SAMPLES, Facts
+from .rules.table import decide
 from .runner import ExperimentRunner
 
 _MOST_LOADERS = 3
 _MOST_FILLERS = 4
-_REDRAWS = 4
 _ACTIVITY = "replaying with other records"
 
 
 def may_be_to_blame(facts: Facts) -> bool:
     given, failure = facts.origin.given if facts.origin else None, facts.failure
+    if decide(facts).cause == "data":  # the trace may lead back into the code that made the record
+        return True
     if failure is None:
         return given is not None and given.role is Role.BATCH
     return failure.uses_batch and (not failure.uses_weights or facts.outcome(WITHOUT_SAMPLES) == FINITE)
@@ -104,15 +106,18 @@ class RecordSearch:
             return not self._can_repeat_one or self.fails([key] * self.size)
         return True
 
-    def always_fails(self, key: Any, by_loading: bool) -> bool:
+    def always_failing(self, keys: list[Any], by_loading: bool) -> list[Any]:
         """An augmentation may crop the fault away now and then, or mix in another record's."""
+        return self.ask("always_nonfinite", keys) if by_loading else list(filter(self._always_fails, keys))
+
+    def _always_fails(self, key: Any) -> bool:
         if self.ask("is_steady", key):
             return True
         failures = 0
-        for _ in range(_REDRAWS):
+        for _ in range(REDRAWS):
             self.ask("forget", [key])
-            failures += bool(self.ask("nonfinite", [key])[0]) if by_loading else self.fails([key])
-        return failures >= _REDRAWS - 1
+            failures += self.fails([key])
+        return failures >= REDRAWS - 1
 
     def run(self) -> bool:
         """Whether any record was named."""
@@ -173,7 +178,7 @@ class RecordSearch:
         if not outcome.finite:
             return []
         self._note_proof(without, f"{len(found)} of {self.size} records replaced; {outcome.detail}")
-        self.faulty = [key for key in found if self.always_fails(key, key in suspects)]
+        self.faulty = [key for key in found if self.always_failing([key], key in suspects)]
         return found
 
     def _note_proof(self, without: OtherBatch, detail: str) -> None:

@@ -73,7 +73,9 @@ class Scanner:
     def _add(self, keys: list[Any], by_loading: bool) -> None:
         search, scan = self._search, self._scan
         fresh = [key for key in keys if key not in search.faulty]
-        steady = [key for key in fresh if search.always_fails(key, by_loading)]
+        if not fresh:
+            return
+        steady = search.always_failing(fresh, by_loading)
         scan.unsteady += len(fresh) - len(steady)
         named = search.ask("identify", steady, search.other_than(steady)) if steady else []
         scan.records = sorted(dict.fromkeys([*scan.records, *named]), key=lambda record: record.index or 0)
@@ -119,10 +121,11 @@ class Scanner:
     def _harms(self, key: Any, signs: frozenset[str]) -> bool:
         search = self._search
         if signs not in self._is_harmful:
-            if not search.ask("is_steady", key) or not search.filler:
+            if search.filler and search.ask("is_steady", key):
+                self._is_harmful[signs] = search.fails([key])
+            else:
                 usual = search.ask("nonfinite", search.filler[:1])
-                return not usual or not signs <= usual[0]
-            self._is_harmful[signs] = search.fails([key])
+                self._is_harmful[signs] = not usual or not signs <= usual[0]
         return self._is_harmful[signs]
 
     def _by_replaying(self) -> None:
