@@ -139,6 +139,18 @@ def test_a_record_that_the_script_itself_spoiled_is_named(job):
     assert listed(job.run(source).finding["records"]) == {13: None}
 
 
+def test_a_data_set_that_the_script_has_let_go_of_costs_only_the_names(job):
+    source = """
+        from torch.utils.data import DataLoader, TensorDataset
+        X.numpy()[1, 2] = math.nan
+        (x,) = next(iter(DataLoader(TensorDataset(X), 8)))
+        mlp()(x).sum().backward()
+    """
+    ran = job.run(source)
+    assert (ran.finding["cause"], ran.finding["samples"], ran.report["probe_failure"]) == ("data", [1], None)
+    assert "let go of the data set" in ran.stderr
+
+
 def test_with_no_loader_the_samples_are_saved(job):
     ran = job.run("X.numpy()[43, 2] = math.nan; m = mlp(); train(m, lambda _, x, y: F.cross_entropy(m(x), y))")
     saved = job.write(f"print([list(t.shape) for t in torch.load({ran.finding['sample_file']!r}).values()])")

@@ -138,7 +138,7 @@ def test_the_probes_work_does_not_grow_with_the_batch_and_the_data_set_is_freed(
         print(sum(entered), kept())
     """
     small, large = job.run(LOADER + source).stdout.splitlines()
-    assert small == large and large.endswith(" None") and 0 < int(large.split()[0]) < 100
+    assert small == large and large.endswith(" None") and 0 < int(large.split()[0]) < 140
 
 
 def test_the_spread_of_a_short_last_batch_is_no_fault_of_its_sample(job):

@@ -147,7 +147,8 @@ def _indices_in(source: DataSource, request: _Request) -> frozenset[int]:
 def _are_named_alike(reader: Remote, deadline: float, size: int, found: dict[int, Record], at: list[int]) -> bool:
     sample = at[:: max(1, len(at) // _MOST_LOADED)]
     now = reader.ask(deadline, "identify", sample, next((each for each in range(size) if each not in found), None))
-    return any(masked(found[each.index].name) == masked(each.name) for each in now)
+    # A record that is served from a cache opens no file, and has only its listed name.
+    return any(masked(each.name) in masked([found[each.index].name, each.listed]) for each in now)
 
 
 def _look_up(reader: Remote, request: _Request, size: int) -> frozenset[int]:

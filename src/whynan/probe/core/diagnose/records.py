@@ -61,7 +61,8 @@ def searched(runner: ExperimentRunner) -> Iterator[RecordSearch | None]:
                     trouble = trouble or str(reason)
         if trouble:
             runner.record(RECORDS, NOT_RUN, trouble)
-        yield best
+        with contextlib.suppress(NotRun):  # the data set may be gone
+            yield best
     finally:
         for reader in readers.values():
             reader.close()
