@@ -129,6 +129,28 @@ def test_a_data_set_on_the_device_is_read_in_the_process_and_put_back(job):
     assert listed(job.run(source).finding["scan"]["records"]) == {43: None, 200: None}
 
 
+def test_a_record_that_the_script_itself_spoiled_is_named(job):
+    source = """
+        rows = [X[at].clone() for at in range(32)]
+        rows[13][2] = math.nan
+        model, batches = mlp(1), iter(torch.utils.data.DataLoader(rows, 4))
+        train(model, lambda *_: model(next(batches)).square().mean(), 8)
+    """
+    assert listed(job.run(source).finding["records"]) == {13: None}
+
+
+def test_a_data_set_that_the_script_has_let_go_of_costs_only_the_names(job):
+    source = """
+        from torch.utils.data import DataLoader, TensorDataset
+        X.numpy()[1, 2] = math.nan
+        (x,) = next(iter(DataLoader(TensorDataset(X), 8)))
+        mlp()(x).sum().backward()
+    """
+    ran = job.run(source)
+    assert (ran.finding["cause"], ran.finding["samples"], ran.report["probe_failure"]) == ("data", [1], None)
+    assert "let go of the data set" in ran.stderr
+
+
 def test_with_no_loader_the_samples_are_saved(job):
     ran = job.run("X.numpy()[43, 2] = math.nan; m = mlp(); train(m, lambda _, x, y: F.cross_entropy(m(x), y))")
     saved = job.write(f"print([list(t.shape) for t in torch.load({ran.finding['sample_file']!r}).values()])")
