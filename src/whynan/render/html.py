@@ -9,7 +9,7 @@ from markupsafe import Markup
 from whynan.render import manual
 from whynan.render.console import plain
 from whynan.render.pages import Page
-from whynan.render.plots import plots_of
+from whynan.render.plots.page import plots_of
 
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),

@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 
 from whynan.base.schema import Json
 from whynan.probe.core.trace.graph import LARGEST
-from whynan.render import layer_plots, record_plots
 from whynan.render.console import plain
 from whynan.render.pages import Page
+from whynan.render.plots import layers, records
 
 # Stand-ins, which the SVG gets as the page's CSS variables.
 _INK, _FIRST, _SECOND, _BAD, _GRID = "#000001", "#000002", "#000003", "#000004", "#000005"
@@ -50,8 +50,8 @@ def plots_of(page: Page) -> list[Plot]:
     with rc_context(_STYLE), warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         figures = [
-            *record_plots.figures_of(page.comparison, _FIRST, _BAD),
-            *layer_plots.figures_of(page.layers, page.onset, _BAD),
+            *records.figures_of(page.comparison, _FIRST, _BAD),
+            *layers.figures_of(page.layers, page.onset, _BAD),
         ]
         records = [Plot(title, caption, _svg(figure.axes[0], title)) for title, caption, figure in figures]
         return [*records, *_over_steps(page), *_by_layer(page.magnitudes), *_in_tensor(page.bad_values)]
