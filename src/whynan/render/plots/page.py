@@ -16,7 +16,7 @@ from whynan.base.schema import Json
 from whynan.probe.core.trace.graph import LARGEST
 from whynan.render.console import plain
 from whynan.render.pages import Page
-from whynan.render.plots import layers, records
+from whynan.render.plots import bad_record, layers
 
 # Stand-ins, which the SVG gets as the page's CSS variables.
 _INK, _FIRST, _SECOND, _BAD, _GRID = "#000001", "#000002", "#000003", "#000004", "#000005"
@@ -50,7 +50,7 @@ def plots_of(page: Page) -> list[Plot]:
     with rc_context(_STYLE), warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         figures = [
-            *records.figures_of(page.comparison, _FIRST, _BAD),
+            *bad_record.figures_of(page.comparison, _FIRST, _BAD),
             *layers.figures_of(page.layers, page.onset, _BAD),
         ]
         records = [Plot(title, caption, _svg(figure.axes[0], title)) for title, caption, figure in figures]
