@@ -19,7 +19,7 @@ from .diagnose.runner import ExperimentRunner
 from .distributed.channel import RankChannel
 from .distributed.consensus import Consensus
 from .heal.policy import HealedStep, Healer, LiveStep, Refusal, RemedyPlan, as_skip
-from .heal.remedy import ROLLBACK, WITHOUT_SAMPLES, Remedy
+from .heal.remedy import ROLLBACK, SKIP, WITHOUT_SAMPLES, Remedy
 from .record.snapshots import Snapshot
 from .replay.protocols import CapsuleWriter, TakesBatches, lacking
 from .rewind import Rewind
@@ -75,7 +75,10 @@ class Incident:
                 return False
         self._consensus = Consensus(session.channel, self._runner)
         if self._consensus.open(is_proven=self._experiments is None or self._is_explained):
-            self._explain()
+            try:
+                self._explain()
+            finally:
+                self._consensus.finish_experiments()
         else:
             self._listen(self._consensus)
         return self._heal()
@@ -201,7 +204,9 @@ class Incident:
             self._stand_as_finding()
             return False
         facts = self._runner.facts
-        session.healed(live.commit())
+        session.healed(redone := live.commit())
+        if redone is None and remedy_plan.remedy.action not in (SKIP, ROLLBACK):  # it was bad again on some rank
+            remedy_plan = replace(remedy_plan, remedy=as_skip(remedy_plan.remedy), count=0, steps=[], samples={})
         if (snapshot := self._snapshot_for(remedy_plan)) is not None:
             session.rewind.roll_back(snapshot, facts.symptom.step + 1, facts.symptom.updates)
             healer.rolled_back(facts.symptom.updates)

@@ -13,7 +13,7 @@ from .replay.protocols import RecordedStep
 from .session import Session
 
 # How long, and how often, a rank with bad gradients waits to hear whether another has begun a diagnosis.
-_REQUEST_SECONDS, _MOST_REQUESTS_AWAITED = 1.0, 4
+_REQUEST_SECONDS, _MOST_REQUESTS_AWAITED = 2.0, 4
 
 
 @dataclass

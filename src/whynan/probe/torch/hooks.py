@@ -18,7 +18,7 @@ from ..core.base.errors import NotRun
 from ..core.data import left_out
 from ..core.session import Session
 from ..import_hooks import when_imported
-from . import cpu_only
+from . import cpu_only, engine_hooks
 from .base import active_remedies, compat, devices, distributed_internals, internals, legacy, loader_internals
 from .base.active_remedies import COMPILED
 from .base.compat import is_compiling
@@ -65,6 +65,8 @@ def install(session: Session) -> None:
     probe.patch(nn.Module, "load_state_dict", probe.module_loading)
     for name, (savers, loaders) in _CHECKPOINT_FUNCTIONS.items():
         when_imported(name, functools.partial(probe.follow_checkpoints, savers, loaders), patcher)
+    when_imported("torch.distributed.pipelining", functools.partial(engine_hooks.follow_pipelines, probe), patcher)
+    when_imported("deepspeed", functools.partial(engine_hooks.follow_deepspeed, probe), patcher)
     probe.patch(torch.utils.data._utils.worker, "_worker_loop", probe.loader_worker)
     probe.patch(loader_internals.Pass, "_next_index", probe.drawing)
     probe.patch(loader_internals.Pass, "__next__", probe.delivering)
@@ -141,6 +143,8 @@ class _Probe:
         self.watch = Watch(session, self.tape, self.guarded)
         self._deliveries = Deliveries(self.tape.batch_marks, self._stop_watching)
         self._adopted: weakref.WeakSet[Any] = weakref.WeakSet()
+        # While an engine is in its own `backward`: the passes whose gradients it has yet to reduce.
+        self.postponed: list[tuple[Any, ...]] | None = None
         session.patcher.on_leaving(self.release_optimizers)  # the last thing undone
 
     def patch(self, owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
@@ -297,7 +301,9 @@ class _Probe:
                     if begun is not None:
                         guarded(watch.backward_raised, begun, error)
                     raise
-                if begun is not None:
+                if begun is not None and self.postponed is not None:
+                    self.postponed.append((begun, result, args[1]))
+                elif begun is not None:
                     guarded(watch.after_backward, begun, result, args[1])
                 return result
             finally:

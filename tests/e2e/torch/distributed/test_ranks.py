@@ -211,7 +211,9 @@ def test_healthy_fsdp_is_untouched(job):
 
 def test_fsdp_bad_sample_before_a_clip(job):
     clip = ", before_update=lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0)"
-    assert_blames(run(job, SHARDED, bad_sample("sharded(mlp())", 3, clip)), "data", rank=3, samples=[5], step=3)
+    assert_blames(
+        run(job, SHARDED, bad_sample("sharded(mlp())", 3, clip)), "data", fix=False, rank=3, samples=[5], step=3
+    )
 
 
 def test_fsdp_gradient_that_is_bad_on_one_rank(job):
@@ -222,7 +224,7 @@ def test_fsdp_gradient_that_is_bad_on_one_rank(job):
             return (out - out.detach() * ((rank, step) == (1, 2))).square().sum().sqrt()  # guilty
         loop(rank, model, loss_of)
     """
-    assert_blames(run(job, SHARDED, work), "math", "sqrt", rank=1, step=2)
+    assert_blames(run(job, SHARDED, work), "math", "sqrt", fix=False, rank=1, step=2)
 
 
 def test_fsdp_mixed_precision(job):
@@ -232,14 +234,7 @@ def test_fsdp_mixed_precision(job):
             return (model(x).abs() + 12 * ((rank, step) == (2, 2))).exp().log().mean()  # guilty
         loop(rank, model, loss_of)
     """
-    assert_blames(run(job, SHARDED, work), "precision", "exp", rank=2, step=2)
-
-
-def test_other_sharded_engine_gets_the_rank_and_no_guess(job):
-    engine = "from torch.distributed.fsdp import FullyShardedDataParallel\n"
-    ran = run(job, engine, bad_sample("FullyShardedDataParallel(mlp(), device_id=torch.device('cpu'))"))
-    assert (ran.finding["cause"], ran.finding["rank"], ran.finding["step"]) == ("unknown", 2, 3), ran.stderr
-    assert set(ran.outcomes.values()) == {"not_run"}
+    assert_blames(run(job, SHARDED, work), "precision", "exp", fix=False, rank=2, step=2)
 
 
 def test_nan_that_a_rank_dies_of(job):

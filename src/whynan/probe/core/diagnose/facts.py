@@ -167,6 +167,7 @@ class Facts:
     # In a job of several ranks: what they agreed on, and the collective that merges their gradients.
     faulty_rank: FaultyRank | None = None
     reduction: str = ""
+    stage: tuple[int, int] | None = None
     # In a process with several devices: a copy that arrives damaged, and a replica with its count of samples.
     bad_link: OpCheck | None = None
     thin_shard: tuple[int, int] | None = None

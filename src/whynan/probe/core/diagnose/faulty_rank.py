@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 _PHASES = ("forward", "backward", "update")
 # The lead rank's own step is at fault; the reduction is; or no rank can be named.
@@ -49,9 +49,14 @@ class FaultyRank:
     measured: bool = False
     faulty: list[int] = field(default_factory=list)
     unheard: list[int] = field(default_factory=list)
+    present: list[int] = field(default_factory=list)
 
 
 def rule(heard: Sequence[RankReport], size: int) -> FaultyRank:
+    return replace(_blame(heard, size), present=[each.rank for each in heard if each.present])
+
+
+def _blame(heard: Sequence[RankReport], size: int) -> FaultyRank:
     present = [each for each in heard if each.present]
     unheard = sorted(set(range(size)) - {each.rank for each in heard})
     together, first = len(present) == size, min(each.rank for each in present)

@@ -99,7 +99,13 @@ def _is_bad_weight(origin: Origin | None) -> bool:
 def _whose(facts: Facts, op: Op | None, cause: str) -> dict[str, Any]:
     faulty_rank = facts.faulty_rank
     replica = op.replica if op is not None and cause != "distributed" else None
-    fields: dict[str, Any] = {"rank": replica, "replica": replica, "host": None, "device_uuid": None}
+    fields: dict[str, Any] = {
+        "rank": replica,
+        "replica": replica,
+        "stage": facts.stage and facts.stage[0],
+        "host": None,
+        "device_uuid": None,
+    }
     if faulty_rank is not None:
         fields["rank"] = faulty_rank.lead_rank if faulty_rank.kind == OWN else next(iter(faulty_rank.faulty), None)
         if faulty_rank.kind == REDUCTION:
@@ -172,6 +178,8 @@ def _remarks_on_ranks(facts: Facts) -> list[str]:
         )
     if faulty_rank is not None and faulty_rank.unheard and faulty_rank.faulty:
         remarks.append(f"Nothing was heard from {listed(faulty_rank.unheard)}.")
+    if facts.stage is not None:
+        remarks.append("It began in stage {} of the pipeline, on microbatch {}.".format(*facts.stage))
     if facts.thin_shard is not None:
         replica, samples = facts.thin_shard
         remarks.append(f"Replica {replica} got {'one sample' if samples else 'no samples'} of this batch.")

@@ -102,7 +102,7 @@ class ExperimentRunner:
         except NotRun as reason:
             self.record(TRACE, NOT_RUN, str(reason))
             return
-        self.ops, self.facts.bad_state = trace.ops, trace.bad_state
+        self.ops, self.facts.bad_state, self.facts.stage = trace.ops, trace.bad_state, trace.stage
         if trace.is_approximate:
             self.facts.symptom = replace(self.facts.symptom, approximate=True)
         self.facts.origin = origin = find_origin(trace.symptom) if trace.symptom else None

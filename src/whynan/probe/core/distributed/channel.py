@@ -47,6 +47,8 @@ class Peers(Protocol):
     timeout_seconds: float
     # The collective that merges gradients.
     reduction: str
+    # It is amid a step whose other ranks may have finished, as a pipeline's first stage is.
+    is_finishing_step: bool
 
     def store(self) -> Store:
         """Never kept: a reference would hold the store's port after the script has closed it."""
@@ -60,8 +62,14 @@ class Peers(Protocol):
     def try_alone(self, recorded: RecordedStep) -> tuple[bool | None, bool]:
         """Whether the step fails without the other ranks, and whether it reads their values."""
 
-    def gather_weights(self, recorded: RecordedStep, keep: bool) -> None:
-        """All ranks call this together, so that one of them can replay a sharded model."""
+    def lead(self, recorded: RecordedStep, lockstep: Any) -> None:
+        """From now on its replays may call on the other ranks, as those of a sharded model must."""
+
+    def serve(self, recorded: RecordedStep, lockstep: Any) -> Any:
+        """Do as the lead rank asks, until it ends that. Returns its last word."""
+
+    def first_to_fail(self, recorded: RecordedStep, lockstep: Any) -> list[int]:
+        """Among the ranks that work on one batch with this one, by a replay of them all. Empty if there are none."""
 
     def test_reduction(self, recorded: RecordedStep, own_norm: float | None) -> list[Experiment]:
         """All ranks call this together."""
@@ -138,7 +146,7 @@ class RankChannel:
             self._hear_the_others()
             heard = (self.read(f"testimony/{rank}") for rank in range(self.size))
             self.put("ruling", asdict(rule([RankReport(**each) for each in heard if each], self.size)))
-        faulty_rank = FaultyRank(**next(self._follow("ruling", self.within_timeout(4 * _PATIENCE_SECONDS, 0.3))))
+        faulty_rank = FaultyRank(**next(self.follow("ruling", self.within_timeout(4 * _PATIENCE_SECONDS, 0.3))))
         self._leading = faulty_rank.lead_rank == self.rank
         return faulty_rank
 
@@ -160,18 +168,22 @@ class RankChannel:
         any(self._add(topic, 0) == self.size for _ in self._ticks(self.within_timeout(_PATIENCE_SECONDS, 0.1)))
         return [self.read(f"{topic}/{rank}") for rank in range(self.size)]
 
-    def vote(self, is_for: bool, seconds: float) -> bool:
+    def vote(self, is_for: bool, seconds: float, topic: str = "", voters: int | None = None) -> bool:
         """Whichever rank first sees every vote in favour, one against, or the deadline, settles it for all."""
-        is_carried = is_for and self._add("votes") > 0
+        votes, decision, voters = f"{topic}votes", f"{topic}decision", voters or self.size
+        is_carried = is_for and self._add(votes) > 0
         for _ in self._ticks(seconds) if is_for else ():
-            is_carried = self._add("votes", 0) == self.size
-            if is_carried or self._has("decision"):
+            is_carried = self._add(votes, 0) == voters
+            if is_carried or self._has(decision):
                 break
-        return bool(self._call("compare_set", "decision", "", "yes" if is_carried else "no") == b"yes")
+        return bool(self._call("compare_set", decision, "", "yes" if is_carried else "no") == b"yes")
+
+    def hand_over(self, lead_rank: int) -> None:
+        self._leading = lead_rank == self.rank
 
     def listen(self, seconds: float) -> Iterator[dict[str, Any]]:
         """The lead rank's finding as it grows, up to the one with no activity."""
-        for word in self._follow("finding", seconds):
+        for word in self.follow("finding", seconds):
             yield word
             if word["activity"] is None:
                 return
@@ -266,7 +278,7 @@ class RankChannel:
     def _report_for_stuck_rank(self) -> None:
         with self._lock:
             step = None if self._present or self._has_heard else self.read("summons")
-            if step is None:
+            if step is None or (self.peers.is_finishing_step and self.account_of(step).step is None):
                 return
             if not self._has_reported:
                 self._add("expected")
@@ -276,7 +288,7 @@ class RankChannel:
                 self._has_heard = True
                 self._on_finding(word["finding"])
 
-    def _follow(self, key: str, seconds: float) -> Iterator[Any]:
+    def follow(self, key: str, seconds: float) -> Iterator[Any]:
         """Each new value of a key, for as long as the leading rank shows a pulse."""
         last, pulse, pulse_at = None, None, 0.0
         for waited in self._ticks(seconds):
@@ -298,7 +310,7 @@ class RankChannel:
         started = time.monotonic()
         yield 0.0
         while time.monotonic() - started < seconds and not signals.is_urgent():
-            time.sleep(self._pause)
+            time.sleep(min(self._pause, max(self._pause / 100, (time.monotonic() - started) / 4)))
             yield time.monotonic() - started
 
     def put(self, key: str, value: Any) -> None:

@@ -14,6 +14,7 @@ from ..diagnose.faulty_rank import OWN, REDUCTION, UNPLACED, FaultyRank, RankRep
 from ..diagnose.runner import ExperimentRunner
 from ..replay.changes import AsItWas
 from .channel import RankChannel, RankTimeout
+from .lockstep import Lockstep
 
 # One kernel or one compilation can overrun the lead rank's budget.
 _OVERRUN_SECONDS = 60.0
@@ -25,6 +26,8 @@ class Consensus:
         self._seconds = runner.seconds_left
         self.rank_report = RankReport(channel.rank)
         self.faulty_rank = FaultyRank(UNPLACED, channel.rank, channel.size)
+        self._lockstep = Lockstep(channel, (), 0)
+        self._silence: RankTimeout | None = None
 
     def open(self, is_proven: bool) -> bool:
         """Whether this rank is the one to explain the step. `is_proven`: its own experiments have shown a fault."""
@@ -50,9 +53,46 @@ class Consensus:
             others = [rank for rank in range(channel.size) if rank != channel.rank]
             kind, faulty = (OWN, [channel.rank]) if self.rank_report.is_faulty else (UNPLACED, [])
             self.faulty_rank = FaultyRank(kind, channel.rank, channel.size, faulty=faulty, unheard=others)
-        self._runner.facts.faulty_rank, self._runner.facts.reduction = self.faulty_rank, channel.peers.reduction
         self._runner.recorded.deadline = time.monotonic() + self._seconds
+        self._lockstep = Lockstep(channel, self.faulty_rank.present, self._longest_wait())
+        self._find_first_to_fail()
+        self._runner.facts.faulty_rank, self._runner.facts.reduction = self.faulty_rank, channel.peers.reduction
+        if self.leads:
+            channel.peers.lead(self._runner.recorded, self._lockstep)
         return self.leads
+
+    def _find_first_to_fail(self) -> None:
+        """Ranks that work on one batch all see the bad value that one of them made."""
+        if self.faulty_rank.kind != OWN or self._seconds <= 0:
+            return
+        first: list[int] = []
+        if self.leads:
+            try:
+                with contextlib.suppress(RankTimeout):
+                    first = self._channel.peers.first_to_fail(self._runner.recorded, self._lockstep)
+            finally:
+                self.release(first)
+        else:
+            first = self._serve() or []
+        if first:
+            self.faulty_rank = replace(self.faulty_rank, lead_rank=first[0], faulty=first)
+            self._channel.hand_over(first[0])
+
+    def release(self, word: Any = None) -> None:
+        """The lead rank needs the others no longer. Each call ends one of their `_serve`."""
+        with contextlib.suppress(RankTimeout):
+            self._lockstep.end(word)
+
+    def finish_experiments(self) -> None:
+        self.release()
+        self._lockstep.close()
+
+    def _serve(self) -> Any:
+        try:
+            return None if self._silence else self._channel.peers.serve(self._runner.recorded, self._lockstep)
+        except RankTimeout as silence:
+            self._silence = silence
+            return None
 
     @property
     def leads(self) -> bool:
@@ -61,30 +101,33 @@ class Consensus:
     def experiment_together(self, on_overrun: Callable[[], None]) -> None:
         """Every rank calls this. The collectives run only if all of them wait at the same point."""
         channel, runner, faulty_rank = self._channel, self._runner, self.faulty_rank
+        if faulty_rank.kind != REDUCTION:
+            return
         leads = self.leads
+        if leads:
+            runner.experiment(REPLAY, "replaying the step on this rank alone", AsItWas())
+            self.release()
+        else:
+            self._serve()
         obstacle = self._obstacle()
         if obstacle is not None:
-            if faulty_rank.kind == REDUCTION and leads:
-                runner.experiment(REPLAY, "replaying the step on this rank alone", AsItWas())
-                runner.record("collective", NOT_RUN, obstacle)
+            runner.record("collective", NOT_RUN, obstacle)
             return
         channel.overrun = time.monotonic() + self._longest_wait(), on_overrun
         try:
-            channel.peers.gather_weights(runner.recorded, keep=leads)
-            if faulty_rank.kind != REDUCTION:
-                return
             if leads:
-                runner.experiment(REPLAY, "replaying the step on this rank alone", AsItWas())
                 runner.announce("testing the collective with known values")
             own = channel.peers.test_reduction(runner.recorded, self.rank_report.gradient_norm)
             pooled = channel.pool("reduction", {done.name: [done.outcome, done.detail] for done in own})
             runner.facts.experiments += [_worst_of(done.name, pooled) for done in own if leads]
         except (NotRun, RankTimeout) as reason:
-            runner.record("collective" if faulty_rank.kind == REDUCTION else "gather", NOT_RUN, str(reason))
+            runner.record("collective", NOT_RUN, str(reason))
         finally:
             channel.overrun = None
 
     def _obstacle(self) -> str | None:
+        if self._silence is not None:
+            return "the lead rank stopped answering"
         if self._seconds <= 0:
             return "the time budget ran out"
         return None if self.faulty_rank.together else "not every rank stopped at this step"
@@ -109,6 +152,10 @@ class Consensus:
     def listen(self, adopt: Callable[[Finding, str | None, dict[str, Any] | None], None]) -> str | None:
         """Returns what went wrong, if the lead rank did not finish."""
         try:
+            self._serve()
+            self._lockstep.close()
+            if self._silence is not None:
+                raise self._silence
             for word in self._channel.listen(self._longest_wait()):
                 adopt(word["finding"], word["activity"], word["remedy"])
         except RankTimeout as silence:

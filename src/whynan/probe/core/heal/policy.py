@@ -220,7 +220,10 @@ class Healer:
 
     def rate_limit(self, remedy_plan: RemedyPlan, step: int) -> RemedyPlan:
         """The remedy to give now, which may be a stronger one."""
-        if remedy_plan.remedy.action == SKIP and self._skipped >= _FREE_SKIPS + _SHARE_SKIPPED * step:
+        if (
+            remedy_plan.remedy.action in (SKIP, WITHOUT_SAMPLES)
+            and self._skipped >= _FREE_SKIPS + _SHARE_SKIPPED * step
+        ):
             raise Refusal(f"{self._skipped} of {step} steps were skipped already, so the fault is not rare")
         if (
             remedy_plan.remedy.action == WITHOUT_SAMPLES

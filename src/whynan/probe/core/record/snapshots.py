@@ -77,7 +77,9 @@ class Snapshots:
         room = SHARE_OF_MEMORY * (self._free_memory + sum(each.size for each in self.kept))
         while self.kept and (len(self.kept) >= _MOST_KEPT or size + sum(each.size for each in self.kept) > room):
             del self.kept[least_needed([each.step for each in self.kept], step)]
-        self._due_at_update = updates + max(_FEWEST_UPDATES_APART, self.are_in_step * size // _BYTES_AN_UPDATE)
+        # At multiples of a power of two, so that ranks whose shards differ in size still have snapshots in common.
+        apart = max(_FEWEST_UPDATES_APART, 1 << (self.are_in_step * size // _BYTES_AN_UPDATE).bit_length())
+        self._due_at_update = updates + apart - self.are_in_step * updates % apart
         if size > room:
             self._paused_until = began + _NO_ROOM_PAUSE_SECONDS
             self._note(

@@ -158,3 +158,5 @@ class Trace:
     is_approximate: bool = False
     # The names of all the weights and buffers that hold NaN.
     bad_state: list[str] = field(default_factory=list)
+    # In a pipeline: the stage, and the microbatch.
+    stage: tuple[int, int] | None = None

@@ -56,6 +56,10 @@ class _PaddedStore:
         return value.ljust(self._PADDED_BYTES)
 
 
+def group_named(name: str) -> Any:
+    return _C10D._resolve_process_group(name)
+
+
 def usual_backend(device_type: str) -> str:
     backends = getattr(torch.distributed.Backend, "default_device_backend_map", {"cuda": "nccl"})
     return str(backends.get(device_type, "gloo"))
@@ -139,26 +143,6 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     if not names.isdisjoint(("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")):
         return module.module  # type: ignore[return-value]
     return module._modules.get("_orig_mod") if "OptimizedModule" in names else None
-
-
-def sharded_parameters(module: Any) -> list[tuple[Tensor, torch.dtype]]:
-    """Each with the dtype that it computes in. Those split by tensor parallelism too are left out."""
-    state = module._get_fsdp_state()
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    parameters = [each for group in groups if group for each in group.fsdp_params if not each.is_dtensor]
-    return [(each.sharded_param, each.param_dtype or each.sharded_param.dtype) for each in parameters]
-
-
-def remove_sharding_hooks(module: Any) -> Any:
-    """Returns the module's mixed precision policy, which those hooks applied."""
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key in [key for key, hook in hooks.items() if _is_sharding_hook(hook)]:
-            del hooks[key]
-    return module._get_fsdp_state()._mp_policy
-
-
-def _is_sharding_hook(hook: Any) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith(("torch.distributed.fsdp", *_FSDP_PACKAGES))
 
 
 def identity_across_replicas(module: nn.Module) -> int:

@@ -198,9 +198,13 @@ def scale_of(scaler: Any) -> Tensor | None:
     return scale
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def dense_part(tensor: Tensor) -> Tensor | None:
     """The values that this process holds, as a plain tensor."""
-    tensor = getattr(tensor, "_local_tensor", tensor)
+    tensor = local_part(tensor)
     if nn.parameter.is_lazy(tensor) or tensor.is_meta or type(tensor).__name__ == "FakeTensor":
         return None
     # The derivative of `sgn`, and so the second of `abs`, is a tensor of zeros that has no memory.

@@ -27,6 +27,10 @@ class Numbers(NamedTuple):
     gradients: Norms
     buffers: Norms
 
+    @property
+    def is_sound(self) -> bool:
+        return self.gradients_finite and math.isfinite(self.loss or 0)
+
 
 def read(
     step: Step,
@@ -34,12 +38,14 @@ def read(
     own: list[Tensor] | None,
     buffers: list[Tensor],
     is_reduced: bool,
+    merged: Sequence[Tensor] = (),
 ) -> Numbers:
-    """`returned` holds the gradients where `.grad` does not."""
+    """`returned` holds the gradients where `.grad` does not. `merged` has those that an engine has reduced."""
     held = returned or [leaf.grad for leaf in step.leaves]
     gradients = [each for each in held if each is not None]
     scalars = [*step.losses, step.scale] if isinstance(step.scale, Tensor) else step.losses
-    values, norms = measure.read(scalars, [*gradients, *buffers, *(own or ())])
+    values, norms = measure.read(scalars, [*merged, *gradients, *buffers, *(own or ())])
+    is_merged_finite, norms = math.isfinite(sum(norms[: len(merged)])), norms[len(merged) :]
     scale = None if step.scale is None else (values.pop() if isinstance(step.scale, Tensor) else step.scale) or 1.0
     loss = sum(values) / (scale if scale and step.is_loss_scaled else 1) if values else None
     norm, others = measure.total(norms[: len(gradients)]), norms[len(gradients) :]
@@ -51,7 +57,7 @@ def read(
     is_bad_loss = scale is not None and not math.isfinite(loss or 0)
     if is_bad_loss and (inherits_an_overflow(step.calls) or (step.is_loss_scaled and math.isinf(loss or 0))):
         loss, norm = None, math.inf
-    are_finite = math.isfinite(norm) and not (step.is_sharded and math.isnan(own_norm or 0))
+    are_finite = math.isfinite(norm) and is_merged_finite and not (step.is_sharded and math.isnan(own_norm or 0))
     trained = () if returned else tuple([id(leaf) for leaf, each in zip(step.leaves, held) if each is not None])
     by_weight = Norms(
         trained, norms[: len(trained)] if scale is None else [each / scale for each in norms[: len(trained)]]

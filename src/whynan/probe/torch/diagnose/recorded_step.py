@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Callable
 
@@ -49,17 +51,18 @@ from ...core.trace.origin import Origin, find_origin
 from ..base import devices, internals, measure
 from ..base.code_templates import templates
 from ..capsule import write
-from ..record.calls import modules_of
+from ..record.calls import modules_of, roots_of
 from ..record.optimizers import Optimizers
 from ..record.program import Program
 from ..record.recent_calls import RecentCalls
 from ..record.update_program import Update
-from ..replay import corrupted_state, refetch
+from ..replay import corrupted_state, refetch, sharding
 from ..replay.intervention import Intervention, Result
 from ..replay.isolated_op import IsolatedOp
+from ..replay.other_ranks import OtherRanks
 from ..replay.random_draws import Draws
 from ..replay.replay import Replay
-from . import fix_text, set_up_fixes
+from . import fix_text, set_up_fixes, shared_changes
 from .experiments import guards, kernels, other_batch, replicas
 from .experiments.audit import Auditor, run_again
 from .experiments.miscompile import CandidateOps
@@ -148,7 +151,8 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
 
     def trace_of(self, batch: OtherBatch) -> Trace:
         tracer = Tracer(self._describe_state)
-        self._on_batch(batch, lambda _: self.run(tracer))
+        with self._shared(batch):
+            self._on_batch(batch, lambda _: self.run(tracer))
         return tracer.trace
 
     def save_samples(self, stem: str, samples: list[int]) -> str:
@@ -213,8 +217,50 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
         if self._program is not None:
             self._program.extend = partial(refetch.follow_bad_batches, earlier=self._recent_calls.calls())
 
-    def use_whole_weights(self, whole: dict[int, Tensor]) -> None:
-        self._replay.world.whole_weights = whole
+    @property
+    def is_split(self) -> bool:
+        """Whether its replays need other ranks."""
+        return any(map(sharding.splits_weights, roots_of(self._program.calls if self._program else [])))
+
+    @property
+    def other_ranks(self) -> OtherRanks:
+        return self._replay.world.split.others
+
+    def follow(self, change: dict[str, Any], is_traced: bool) -> Trace | None:
+        """Replay along with the lead rank."""
+        if is_traced:
+            return self.trace_once()
+        own = shared_changes.from_json(change, self._traced.ops)
+        if isinstance(own, GuardOp) and guards.guard_for(own.op, own.variant) is None:
+            own = AsItWas()
+        if isinstance(own, WithoutSamples):
+            intervention: Intervention = SamplesReplaced(self._layout, own.samples)
+        else:
+            intervention = self._intervention(own)
+        intervention.differentiates_bad_loss, intervention.prepares_batch = True, False
+        self._check(intervention)
+        return None
+
+    def trace_once(self) -> Trace:
+        """In exactly one replay, which the partners can match."""
+        tracer = Tracer(self._describe_state)
+        tracer.op_hooks, tracer.prepares_batch = [*tracer.op_hooks, self._draws.record], False
+        self._replay.saves_activations()
+        self._check(tracer)
+        self._traced = tracer.trace
+        return tracer.trace
+
+    def redo_live(self, batch: Change | None, backward: Callable[[list[Tensor], Any], None]) -> Result:
+        run = partial(self._replay.run_live, backward=backward)
+        return self._on_batch(batch, run) if isinstance(batch, (WithoutSamples, OtherBatch)) else run(Intervention())
+
+    @contextlib.contextmanager
+    def _shared(self, change: Change) -> Iterator[None]:
+        self.other_ranks.change = shared_changes.to_json(change)
+        try:
+            yield
+        finally:
+            self.other_ranks.change = {}
 
     @property
     def communicates(self) -> bool:
@@ -233,13 +279,18 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
             *(kernels.PinnedToCpu(on_cpu, self.deadline).op_hooks if on_cpu else ()),
         ]
         self.run(tracer)
+        if tracer.trace.symptom is None and self.program.alternatives:
+            following, *rest = self.program.alternatives
+            self._program = self._replay.program = replace(following, is_to_blame=True, alternatives=rest)
+            return self.trace(on_cpu)
         may_rewind = not (self._tried_rewinding or self.program.is_update) and tracer.trace.symptom is not None
         self._tried_rewinding = True
         if may_rewind and corrupted_state.rewind(self._replay, tracer.was_read_corrupted):
             tracer.isolated_ops.clear()
             return self.trace(on_cpu)
         tracer.trace.bad_state = list(set_up_fixes.bad_state(self._replay.world)) if not self._step else []
-        tracer.trace.is_approximate = bool(self._replay.rewound)
+        tracer.trace.is_approximate = bool(self._replay.rewound) or self.other_ranks.were_imitated
+        tracer.trace.stage = self.program.stage
         self._traced, self._raw_kernels = tracer.trace, tracer.raw_kernels.names
         vars(self).pop("_widening", None)
         self._origin = find_origin(tracer.trace.symptom) if tracer.trace.symptom else None
@@ -367,7 +418,13 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
         return self._layout.describe()
 
     def attempt(self, change: Change) -> Outcome:
+        with self._shared(change):
+            return self._attempt(change)
+
+    def _attempt(self, change: Change) -> Outcome:
         if isinstance(change, LowerRate):
+            if self._replay.world.split.is_in_use or self.program.stage:
+                raise NotRun("the updates of a model that is split among ranks cannot be repeated")
             return self._retraining.attempt(change.divisor)
         remark = ""
         if isinstance(change, OptimizerEpsilon):
@@ -487,7 +544,7 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
 
     def save_capsule(self, folder: str, op: Op | None, manifest: dict[str, Any]) -> dict[str, Any]:
         isolated = self._isolated_ops.get(op) if op else None
-        run = None if self._raw_kernels else self.run
+        run = None if self._raw_kernels or self.is_split else self.run
         return write.save(folder, manifest, self.program, isolated, run, self.accelerator())
 
 

@@ -15,13 +15,14 @@ from torch import Tensor, nn
 
 from ...core.base.errors import NotRun
 from ...core.diagnose.facts import Experiment
+from ...core.distributed.lockstep import Lockstep
 from ...core.replay.protocols import RecordedStep
-from ..base import distributed_internals, global_state, measure
+from ..base import distributed_internals, engines, global_state, measure
 from ..diagnose.recorded_step import TorchRecordedStep
-from ..record.calls import modules_of
+from ..record.calls import modules_of, roots_of
 from ..record.step import Step
 from ..replay import sharding
-from . import collective_check
+from . import collective_check, joint_replay
 
 _USUAL_TIMEOUT_SECONDS = 600.0
 _BLOCKING_CODE = tuple(
@@ -34,7 +35,7 @@ class TorchPeers:
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.timeout_seconds = distributed_internals.timeout_of(dist.group.WORLD) or _USUAL_TIMEOUT_SECONDS
-        self.reduction = "all_reduce"
+        self.reduction, self.is_finishing_step = "all_reduce", False
         self._thread = threading.get_ident()
         self._is_asynchronous = "ccl" in dist.get_backend_config()
 
@@ -60,6 +61,10 @@ class TorchPeers:
     def try_alone(self, recorded: RecordedStep) -> tuple[bool | None, bool]:
         assert isinstance(recorded, TorchRecordedStep)
         try:
+            if recorded.program.is_to_blame is not None:
+                return recorded.program.is_to_blame, True
+            if recorded.is_split:
+                return None, False
             result = recorded.run()
         except NotRun:
             return None, recorded.communicates
@@ -67,13 +72,17 @@ class TorchPeers:
         is_same_fault = not recorded.communicates or recorded.had_finite_loss == math.isfinite(result.loss or 0)
         return not result.finite and is_same_fault, recorded.communicates
 
-    def gather_weights(self, recorded: RecordedStep, keep: bool) -> None:
+    def lead(self, recorded: RecordedStep, lockstep: Lockstep) -> None:
         assert isinstance(recorded, TorchRecordedStep)
-        sharded = sharding.sharded_modules(recorded.modules())
-        if sharded:
-            whole = sharding.gather(sharded, keep)
-            if keep:
-                recorded.use_whole_weights(whole)
+        joint_replay.lead(recorded, lockstep)
+
+    def serve(self, recorded: RecordedStep, lockstep: Lockstep) -> Any:
+        assert isinstance(recorded, TorchRecordedStep)
+        return joint_replay.serve(recorded, lockstep)
+
+    def first_to_fail(self, recorded: RecordedStep, lockstep: Lockstep) -> list[int]:
+        assert isinstance(recorded, TorchRecordedStep)
+        return joint_replay.first_to_fail(recorded, lockstep)
 
     def test_reduction(self, recorded: RecordedStep, own_norm: float | None) -> list[Experiment]:
         assert isinstance(recorded, TorchRecordedStep)
@@ -86,7 +95,7 @@ class OwnGradients:
     def __init__(self, peers: TorchPeers, guarded: Callable[..., Any]) -> None:
         self._peers, self._guarded = peers, guarded
         self._norms: list[Tensor] | None = None
-        self._hook: Any = None
+        self._hooks: list[Any] = []
         self._sees_sharding = False
 
     def expect(self, step: Step, root: Tensor) -> bool:
@@ -94,13 +103,19 @@ class OwnGradients:
         self._norms = None
         modules = modules_of(step.calls)
         wrappers = [module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel)]
-        if any(map(distributed_internals.is_sharded_module, modules)):
+        if self.expect_shards(step, modules):
+            return True
+        if wrappers and not any(wrapper.gradient_as_bucket_view for wrapper in wrappers) and root.requires_grad:
+            self._hooks = [distributed_internals.after_gradients_before_reduction(root, lambda: self._see_leaves(step))]
+        return bool(wrappers) or any(map(sharding.is_foreign_engine, roots_of(step.calls)))
+
+    def expect_shards(self, step: Step, modules: list[nn.Module]) -> bool:
+        flat = engines.flat_weights(modules) if "torch.distributed.fsdp" in sys.modules else []
+        if flat or any(map(distributed_internals.is_sharded_module, modules)):
             self._sees_sharding = self._sees_sharding or distributed_internals.on_sharded_reduction(self._see)
-            self._peers.reduction = "reduce_scatter"
-            step.is_sharded = True
-        elif wrappers and not any(wrapper.gradient_as_bucket_view for wrapper in wrappers) and root.requires_grad:
-            self._hook = distributed_internals.after_gradients_before_reduction(root, lambda: self._see_leaves(step))
-        return bool(wrappers) or step.is_sharded or any(map(sharding.is_foreign_engine, modules))
+            self._hooks += [each.register_hook(lambda own: self._see([own])) for each in flat if each.requires_grad]
+            self._peers.reduction, step.is_sharded = "reduce_scatter", True
+        return step.is_sharded
 
     def _see_leaves(self, step: Step) -> None:
         self._see([leaf.grad for leaf in step.leaves if leaf.grad is not None])
@@ -109,7 +124,7 @@ class OwnGradients:
         self._norms = [*(self._norms or ()), *(self._guarded(measure.norms_on_device, gradients) or ())]
 
     def take(self) -> list[Tensor] | None:
-        if self._hook is not None:
-            self._hook.remove()
-        norms, self._norms, self._hook = self._norms, None, None
+        while self._hooks:
+            self._hooks.pop().remove()
+        norms, self._norms = self._norms, None
         return norms

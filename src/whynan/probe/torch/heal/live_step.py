@@ -42,12 +42,6 @@ class TorchLiveStep:
         self._earlier = dict(zip(held, compat.copies_of(list(held.values())) if held else ()))
         self._result: Result | None = None
 
-    def warn_other_ranks(self, root: Tensor) -> None:
-        """A bad loss can have finite gradients, and the others would update without this rank. NaN reaches them all."""
-        if self.is_shared and root.requires_grad and root.numel() == 1:
-            zero_if_finite = root.detach() * 0
-            root.register_hook(lambda seed: seed + zero_if_finite)
-
     def tailor(self, remedy: Remedy, recorded: RecordedStep) -> Remedy | None:
         assert isinstance(recorded, TorchRecordedStep)
         if remedy.action == actions.SKIP:
@@ -91,7 +85,7 @@ class TorchLiveStep:
             for buffer in copied_buffers(self._step.calls):
                 _restore(buffer, result.buffers.get(buffer.key) if result else None)
             if result is not None:
-                self._overwrite_outputs(result)
+                overwrite_outputs(self._step, result)
             for wrapper in self._wrappers if self.is_shared else ():
                 _average_gradients(wrapper)
         if result is None:
@@ -109,16 +103,24 @@ class TorchLiveStep:
         elif leaf.grad is not None or parts:
             leaf.grad = sum(parts[1:], parts[0]) if parts else torch.zeros_like(leaf.grad)  # type: ignore[arg-type]
 
-    def _overwrite_outputs(self, result: Result) -> None:
-        pairs = [
-            (reference(), result.outputs.get(call.order, {}).get(slot))
-            for call in self._step.calls
-            for slot, reference in (call.outputs or {}).items()
-        ]
-        for live, redone in (*pairs, *zip(self._step.losses, (each for each in result.goal if each.numel() == 1))):
-            if live is not None and redone is not None and live.shape == redone.shape and not live.is_leaf:
-                with contextlib.suppress(RuntimeError):  # an expanded tensor takes no writes
-                    live.data.copy_(redone.detach())
+
+def warn_other_ranks(root: Tensor) -> None:
+    """A bad loss can have finite gradients, and the others would update without this rank. NaN reaches them all."""
+    if root.requires_grad and root.numel() == 1:
+        zero_if_finite = root.detach() * 0
+        root.register_hook(lambda seed: seed + zero_if_finite)
+
+
+def overwrite_outputs(step: Step, result: Result) -> None:
+    pairs = [
+        (reference(), result.outputs.get(call.order, {}).get(slot))
+        for call in step.calls
+        for slot, reference in (call.outputs or {}).items()
+    ]
+    for live, redone in (*pairs, *zip(step.losses, (each for each in result.goal if each.numel() == 1))):
+        if live is not None and redone is not None and live.shape == redone.shape and not live.is_leaf:
+            with contextlib.suppress(RuntimeError):  # an expanded tensor takes no writes
+                live.data.copy_(redone.detach())
 
 
 def _restore(buffer: Buffer, redone: Tensor | None) -> None:

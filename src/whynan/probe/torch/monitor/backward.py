@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Callable
@@ -17,16 +18,19 @@ from ...core.record.history import Reading
 from ...core.session import STEPS_MARKED, Session
 from ...core.trace.origin import ALLOCATIONS
 from ...core.triage import BadStep
-from ..base import devices, global_state, internals, measure
+from ..base import devices, engines, global_state, internals, measure
+from ..base.distributed_internals import is_split
 from ..base.summaries import dtype_name
 from ..detect import readings
 from ..detect.bad_gradients import BadGradients
 from ..detect.taken_gradients import TakenGradients
-from ..heal.live_step import TorchLiveStep
-from ..record.calls import Call, Link, site_key, with_ancestors
+from ..heal.joint_step import JointLiveStep
+from ..heal.live_step import TorchLiveStep, warn_other_ranks
+from ..record.calls import Call, Link, modules_of, site_key, with_ancestors
 from ..record.dataloader import Loaders
 from ..record.loss_scales import LossScales, inherits_an_overflow
 from ..record.optimizers import Optimizers
+from ..record.pipeline import PipelineStep
 from ..record.step import Step, program_for
 from ..record.tape import Tape
 from ..replay import sharding
@@ -71,8 +75,12 @@ class Watch:
         self.tape.on_inspection = self.loss_inspected
         self._is_reduced = False
         # Under healing: the step in its backward pass, and a bad loss that awaits one.
-        self._live: TorchLiveStep | None = None
+        self._live: TorchLiveStep | JointLiveStep | None = None
         self._doubted_loss: tuple[Link, Tensor] | None = None
+        self.pipeline: PipelineStep | None = None
+        # The bad pass of an accumulation that the other ranks will see only when it is reduced.
+        self._unshared: BadStep | None = None
+        self._is_split = False
         self.tape.keeps_outputs = self.session.healer is not None
 
     def release(self) -> None:
@@ -84,7 +92,7 @@ class Watch:
         self._evaluation.model_called(call, result)
 
     def report_doubted_loss(self) -> None:
-        """Under healing, a bad loss waits for its backward pass. This one never had any."""
+        """Under healing or sharding, a bad loss waits for its backward pass. This one never had any."""
         doubted, self._doubted_loss = self._doubted_loss, None
         if doubted is not None and doubted[0].call is not None:
             self.report_loss(*doubted)
@@ -96,7 +104,12 @@ class Watch:
 
     def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> Step | None:
         scaling, self._scaling = self._scaling, None
-        if not roots or not all(map(_has_values, roots)) or any(map(self._is_unwritten, seeds)):
+        if (
+            self.pipeline is not None
+            or not roots
+            or not all(map(_has_values, roots))
+            or any(map(self._is_unwritten, seeds))
+        ):
             return None
         if (bad := self.bad_steps.bad_gradients) is not None and bad.are_gone:
             self.bad_steps.settle_gradients()
@@ -118,13 +131,56 @@ class Watch:
         self._is_reduced = self.bad_steps.own_gradients is not None and self.bad_steps.own_gradients.expect(
             step, differentiated
         )
-        if self.session.healer is not None:
-            if self._doubted_loss is not None and self._doubted_loss[0].call in step.calls:
-                self._doubted_loss = None
-            self.report_doubted_loss()
+        is_in_job = self.session.rank is not None
+        self._is_split = step.is_sharded or (is_in_job and (bool(engine) or any(map(is_split, step.leaves))))
+        if self._doubted_loss is not None and self._doubted_loss[0].call in step.calls:
+            self._doubted_loss = None
+        self.report_doubted_loss()
+        if self.session.healer is not None and self._is_split:
+            holders = (
+                step.leaves if engine else engines.flat_weights(modules_of(step.calls)) or self.optimizers.weights()
+            )
+            self._live = JointLiveStep(step, self.updates.skipped, holders, engine)
+            warn_other_ranks(differentiated)
+        elif self.session.healer is not None:
             self._live = TorchLiveStep(step, self.updates.skipped)
-            self._live.warn_other_ranks(differentiated)
+            if self._live.is_shared:
+                warn_other_ranks(differentiated)
         return step
+
+    def before_schedule(self, again: Callable[[Callable[[Tensor], Tensor]], float | None]) -> None:
+        self.bad_steps.join_job()
+        self.pipeline = PipelineStep(self.tape, self.optimizers)
+        self._set_finishing(True)
+        if self.session.healer is not None and self.session.rank is not None:
+            self._live = JointLiveStep(self.pipeline, self.updates.skipped, self.optimizers.weights())
+            self._live.schedule = again
+
+    def before_microbatch(self, stage: Any, results: Any, seeds: Any, inputs: Any) -> None:
+        if self.pipeline is not None:
+            self.pipeline.add_pass(stage, results, seeds, inputs)
+            if self.bad_steps.own_gradients is not None:
+                self.bad_steps.own_gradients.expect_shards(self.pipeline, [stage.submod])
+
+    def after_schedule(self, is_whole: bool) -> None:
+        step, self.pipeline = self.pipeline, None
+        self._set_finishing(False)
+        if step is not None and is_whole and step.close():
+            self._is_reduced = self._is_split = True
+            self.after_backward(step, None, False)
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """For a step that healing takes again."""
+        self.session.active = False
+        try:
+            yield
+        finally:
+            self.session.active = True
+
+    def _set_finishing(self, is_finishing: bool) -> None:
+        if self.session.channel is not None:
+            self.session.channel.peers.is_finishing_step = is_finishing
 
     def _is_unwritten(self, seed: Any) -> bool:
         """The warm-up before a CUDA graph is captured starts from such memory, and throws its gradients away."""
@@ -146,7 +202,7 @@ class Watch:
     def after_backward(self, step: Step, returned: Sequence[Any] | None, keeps_graph: bool) -> None:
         session, number, bad_steps = self.session, self.session.steps, self.bad_steps
         read = self._read(step, returned)
-        is_bad = not (read.gradients_finite and math.isfinite(read.loss or 0))
+        is_bad = not read.is_sound
         if is_bad and not read.loss_scale:
             self.optimizers.measure_all()  # L-BFGS moves the weights between the calls of its closure
         weight_norm, corrupted_weights = self.updates.weigh(step)
@@ -161,7 +217,11 @@ class Watch:
         if corrupted_weights:
             self.updates.weights_corrupted_by_hand(corrupted_weights[0], step.where, number - 1)
         live, self._live = self._live, None
-        if live is not None and not returned and not step.is_sharded and (live.is_ddp or not self._is_reduced):
+        if (
+            live is not None
+            and not returned
+            and (isinstance(live, JointLiveStep) or live.is_ddp or not self._is_reduced)
+        ):
             live.loss_scale, session.live = read.loss_scale, live
         self._judge(step, read, number)
         if read.has_bad_buffer:
@@ -169,9 +229,11 @@ class Watch:
         if bad_steps.bad_gradients and session.has_healed(number):
             bad_steps.bad_gradients = None
         session.live, pending = None, self._triage.pending
-        is_own = not keeps_graph and (pending is None or pending.symptom.step != number)
+        is_own = not keeps_graph and all(
+            each is None or each.symptom.step != number for each in (pending, self._unshared)
+        )
         is_sound = is_own and not (is_bad or returned or session.has_healed(number))
-        if not self.past.keep(step, number, objective, is_sound) and is_own:
+        if not self.past.keep(step, number, objective, is_sound, self._is_split) and is_own:
             step.forget()
         self.tape.end_step()
         session.end_step()
@@ -180,15 +242,39 @@ class Watch:
         if step.is_sharded:
             step.find_shards()
         own = self.bad_steps.own_gradients.take() if self.bad_steps.own_gradients else None
-        if self._taken is not None:
+        merged: list[Tensor] = []
+        if self._taken is not None and self._engine is not None:
             own = returned = self._taken.norms()
+            merged = engines.taken_gradients(self._engine()) or [w.grad for w in step.leaves if w.grad is not None]
             self._taken = None
-        return readings.read(step, returned, own, self._buffers.to_check(step), self._is_reduced)
+        read = readings.read(step, returned, own, self._buffers.to_check(step), self._is_reduced, merged)
+        if isinstance(step, PipelineStep):
+            step.has_bad_gradients = not math.isfinite(read.gradient_norm if own is None else read.own_norm or 0)
+        return read
+
+    def _is_held_for_others(self, step: Step, read: readings.Numbers, number: int) -> bool:
+        """A replay needs the other ranks' shards, and they stop only once the bad gradients have reached them."""
+        if not self._is_split or self.session.finding is not None or (self._unshared is None and read.is_sound):
+            return False
+        if self._unshared is None and not math.isfinite(read.loss or 0):
+            self._unshared = self._bad_step(step, number, "forward", f"the loss was {read.loss}")
+            self._unshared.symptom = replace(self._unshared.symptom, loss=read.loss)
+        if not all(map(engines.reduces_this_pass, modules_of(step.calls))):
+            return True
+        unshared, self._unshared = self._unshared, None
+        if unshared is None or unshared.symptom.step == number:
+            return False
+        if isinstance(self.session.live, JointLiveStep):
+            self.session.live.can_redo = False
+        self._triage.report(unshared)
+        return True
 
     def _judge(self, step: Step, read: readings.Numbers, number: int) -> None:
         session, bad_steps = self.session, self.bad_steps
         if not read.gradients_finite:
             bad_steps.bad_gradients = BadGradients(step.leaves, self._engine and self._engine())
+        if self._is_held_for_others(step, read, number):
+            return
         # Healing cannot wait for the update: a gradient clip before it must see the corrected gradients.
         can_wait = bool(self.optimizers) and session.live is None
         norm = read.gradient_norm if read.gradients_finite else math.nan
@@ -198,11 +284,14 @@ class Watch:
         if bad_steps.bad_gradients and not bad_steps.bad_gradients.engine:  # an engine may still hold them
             bad_steps.settle_gradients()
         step.add_loss_sites(self.loss_sites)
-        if session.finding is None and session.experiments_allowed:
+        if session.finding is None and session.experiments_allowed and not isinstance(step, PipelineStep):
             self.spot_checks.after_sound_step(step, number, read.loss, norm, self._is_reduced)
 
     def _bad_step(self, step: Step, number: int, phase: str, what: str) -> BadStep:
-        made = self.bad_steps.make(step.program(self.tape), phase, what, step.where, number)
+        program = step.program(self.tape)
+        if program is not None and program.stage is not None and program.seeds is None:
+            phase, what = "forward", f"the result of stage {program.stage[0]} was not finite"
+        made = self.bad_steps.make(program, phase, what, step.where, number)
         if phase == "backward":
             is_half_sum = not self._is_reduced and step.has_infinite_half_sums()
             made.symptom = replace(made.symptom, is_reduced=self._is_reduced, is_half_sum=is_half_sum)
@@ -235,6 +324,8 @@ class Watch:
                 self.tape.resume(paused)
 
     def _bad_loss_inspected(self, link: Link, call: Call, value: Tensor) -> None:
+        if self._unshared is not None:
+            return
         calls = with_ancestors([call])
         if any(each.order == self._inspected_bad for each in calls) or (
             self._triage.policy.scale and inherits_an_overflow(calls)
@@ -244,9 +335,9 @@ class Watch:
             self._count_skipped_loss(None)
         self._inspected_bad = call.order
         self.bad_steps.models.note(calls, is_bad=self.session.stopping.weights_finite)
-        if self.session.healer is not None and self.session.finding is None:
+        if (self.session.healer is not None or self._is_split) and self.session.finding is None:
             self.report_doubted_loss()
-            self._doubted_loss = link, value  # the backward pass can heal it, if the script gets that far
+            self._doubted_loss = link, value  # the backward pass can heal it, and brings it to the other ranks
         elif self.session.wants_diagnosis:
             self.report_loss(link, value)
         else:

@@ -69,12 +69,12 @@ class PastWatch:
         if self._optimizers:
             self._trained.update(fresh)
 
-    def keep(self, step: Step, number: int, objective: Hashable, is_sound: bool) -> bool:
+    def keep(self, step: Step, number: int, objective: Hashable, is_sound: bool, is_split: bool) -> bool:
         """Whether the log has taken over the step's calls."""
         if not self._optimizers or not self._session.experiments_allowed:
             return False
         program = step.bare_program(self._tape) if is_sound else None
-        if is_sound and (program is None or step.is_sharded or active_remedies.in_force):
+        if is_sound and (program is None or step.is_sharded or is_split or active_remedies.in_force):
             self._log.clear()
             return False
         return self._log.add(number, program, objective, step.gradients_were_fresh)

@@ -220,6 +220,10 @@ def modules_of(calls: Iterable[Call]) -> list[nn.Module]:
     return [module for call in calls if call.modules is not None for module in call.modules.modules()]
 
 
+def roots_of(calls: Iterable[Call]) -> list[nn.Module]:
+    return [root for call in calls if call.modules is not None for root in call.modules.modules()[:1]]
+
+
 def size_in_bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 

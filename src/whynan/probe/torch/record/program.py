@@ -71,6 +71,10 @@ class Program:
     is_first_step: bool = False
     without_data: dict[Held, Made] = field(default_factory=dict)
     uniform_draws: set[Held] = field(default_factory=set)
+    # In a pipeline: the stage and the microbatch, whether the fault began on this rank, and the other microbatches.
+    stage: tuple[int, int] | None = None
+    is_to_blame: bool | None = None
+    alternatives: list[Program] = field(default_factory=list)
     # Finds more of the data code by running it. The first replay that needs it calls this, inside its sandbox.
     extend: Callable[[Program], None] | None = None
 

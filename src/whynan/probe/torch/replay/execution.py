@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
@@ -50,10 +50,12 @@ class Run:
         self._interceptor = None
         self._is_whole = False
         # With no mode at all, the replay runs the very kernels, compiled ones too, that the step ran.
-        must_watch = self.world.written is None or self.world.communicates
+        split = world.split if world.split.is_in_use else None
+        must_watch = not intervention.is_live and (world.written is None or world.communicates or split)
         if intervention.op_hooks or intervention.function_mode or intervention.uncompiled or must_watch:
             undo.enter_context(compat.uncompiled())
-            self._interceptor = Interceptor(intervention.op_hooks, deadline, undo)
+            self._interceptor = Interceptor(intervention.op_hooks, deadline, undo, split)
+            world.split.begin(intervention.gathered, undo)
 
     def close(self) -> None:
         if self._interceptor is not None and self._interceptor.met_collective:
@@ -70,7 +72,8 @@ class Run:
         paths = [self.world.path_of(module) for module in modules]
         return internals.LOCATOR.locate(frame, _OWN_FRAMES), paths
 
-    def to_goal(self) -> Result:
+    def to_goal(self, backward: Callable[[list[Tensor], Any], None] | None = None) -> Result:
+        """`backward` takes the place of the replay's own pass."""
         program = self.program
         calls = program.with_makers(program.calls) if self._prepares else program.calls
         escapes = [link for call in calls for link in call.links] + _links_in(program.goal)
@@ -93,7 +96,9 @@ class Run:
         bad = next((tensor for tensor in (goal if seeds is None else losses) if not measure.is_finite(tensor)), None)
         result = Result(loss)
         differentiates = self._intervention.differentiates_bad_loss if bad is not None else True
-        if seeds is not None and differentiates and not self._intervention.forward_only:
+        if backward is not None:
+            backward(goal, seeds)
+        elif seeds is not None and differentiates and not self._intervention.forward_only:
             result = self._differentiate(goal, seeds, loss)
             self._is_whole = True
         if bad is not None:
@@ -109,7 +114,8 @@ class Run:
         factor = self._intervention.seed_factor
         seeds = [torch.ones_like(root) if seed is None else seed.to(root) for root, seed in zip(roots, seeds)]
         seeds = [seed * factor for seed in seeds]
-        collectors = [self._intervention.stand_in(self._leaves.get(id(leaf), leaf)) for leaf in self.program.leaves]
+        leaves = [leaf for leaf in self.program.leaves if id(leaf) not in self.world.split.managed]
+        collectors = [self._intervention.stand_in(self._leaves.get(id(leaf), leaf)) for leaf in leaves]
         if not self._intervention.keeps_gradients and self.program.gradient_ceiling is None:
             low_memory.drop_finite_gradients(collectors, self.undo)
         with self._modes():
@@ -117,10 +123,12 @@ class Run:
                 tuple(roots), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True
             )
         gradients = []
-        for leaf in self.program.leaves:
+        for leaf in leaves:
             gradient = self._intervention.stand_in(self._leaves.get(id(leaf), leaf)).grad
             gradients.append(leaf.grad if gradient is None else gradient)
         bad = [gradient for gradient in gradients if gradient is not None and not measure.is_finite(gradient)]
+        if self.world.split.bad_gradients:
+            return Result(loss, self.world.split.bad_gradients[0], "a gradient is not finite", gradients)
         if bad:
             return Result(loss, bad[0], f"{len(bad)} of {len(gradients)} gradients not finite", gradients)
         ceiling = self.program.gradient_ceiling
@@ -171,7 +179,9 @@ class Run:
         args, kwargs = rebuild(call.template, self._fill)
         if call.modules is not None:
             args = (args[0]() if type(args[0]) is weakref.ref else args[0], *args[1:])
+        if call.modules is not None and not self._intervention.is_live:
             call.modules.install(self._fill_attribute, self._adapt_buffer)
+            self.world.split.uncover()
             self._intervention.installed(call)
         global_state.set_random_state(call.random_state)
         if self._intervention.seed is not None:

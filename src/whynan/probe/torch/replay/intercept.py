@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from ...core.base.errors import NotRun
-from ..base import compat, global_state, internals
+from ..base import compat, engines, global_state, internals
 from .sandbox import preserve_values
+from .sharding import SplitModel
 
 Run = Callable[[Any, Tuple[Any, ...], Dict[str, Any]], Any]
 # Called with the rest of the chain, then the op and its arguments.
@@ -63,9 +64,12 @@ def only_reshapes(op: Any) -> bool:
 class Interceptor(internals.DispatchMode):
     """Runs the hooks, keeps to the deadline, and undoes writes to memory that the replay did not allocate."""
 
-    def __init__(self, hooks: Sequence[OpHook], deadline: float, undo: contextlib.ExitStack) -> None:
+    def __init__(
+        self, hooks: Sequence[OpHook], deadline: float, undo: contextlib.ExitStack, split: SplitModel | None = None
+    ) -> None:
         super().__init__()
-        self._run: Run = run_op
+        self._split = split
+        self._run: Run = partial(split.run_op, run_op) if split else run_op
         for hook in reversed(hooks):
             self._run = partial(hook, self._run)
         self._deadline = deadline
@@ -84,11 +88,18 @@ class Interceptor(internals.DispatchMode):
         kwargs = kwargs or {}
         if not isinstance(func, internals.Op) or func.namespace == "profiler" or compat.tensors_are_fake(args):
             return func(*args, **kwargs)
+        if engines.wraps_local_tensors(types):  # they come back as ops on this rank's parts, and as collectives
+            return NotImplemented
+        is_exchange = self._split is not None and func.namespace == engines.FUNCTIONAL_COLLECTIVES
+        if is_exchange and name_of(func) in ("wait_tensor", "wrap_tensor_autograd"):
+            return func(*args, **kwargs)
         self.ops_begun += 1
-        if "c10d" in func.namespace:
+        if "c10d" in func.namespace and not is_exchange:
             self.met_collective = True
             raise NotRun("the step communicates with other processes")
         with internals.no_function_modes():
+            if self._split is not None:
+                self._split.check_operands(tensors_of((args, kwargs)))
             for tensor in written_by(func, args, kwargs):
                 if internals.storage_of(tensor) not in self._own:
                     self.written.append(tensor)
@@ -114,6 +125,8 @@ class Interceptor(internals.DispatchMode):
             if not internals.in_backward() and threading.get_ident() == self._thread:
                 raise
             self._postponed = error
+        if "c10d" in func.namespace:  # the other ranks have not agreed to it
+            raise self._postponed
         return func(*args, **kwargs)
 
     def __exit__(self, *error: Any) -> None:

@@ -46,6 +46,8 @@ class Intervention:
     forward_only = False
     keeps_effects = False
     keeps_gradients = True
+    # It runs on the script's modules and engine as they are.
+    is_live = False
     # Cuts each input down to a few samples.
     narrow: Callable[[Tensor], Tensor] | None = None
 
@@ -67,6 +69,10 @@ class Intervention:
         return tensor
 
     def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def gathered(self, tensor: Tensor, module: nn.Module, name: str) -> Tensor:
+        """A sharded weight has been made whole, for one use."""
         return tensor
 
     def stand_in(self, leaf: Tensor) -> Tensor:

@@ -25,7 +25,12 @@ _MOVES_NO_NUMBERS = ("resize", "set", "record_stream", "local_scalar_dense", "pi
 
 def is_repeatable(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     name = intercept.name_of(func)
-    if name in ALLOCATIONS or name.startswith(("resize", "amp_")) or name in _MOVES_NO_NUMBERS:
+    if (
+        name in ALLOCATIONS
+        or name.startswith(("resize", "amp_"))
+        or name in _MOVES_NO_NUMBERS
+        or "c10d" in func.namespace
+    ):
         return False
     plain = all(internals.storage_of(tensor) is not None for tensor in intercept.tensors_of((args, kwargs)))
     return plain and not intercept.draws_random(func, args, kwargs)

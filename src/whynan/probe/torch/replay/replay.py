@@ -6,11 +6,13 @@ import contextlib
 import gc
 import math
 from collections.abc import Iterator
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
 from ...core.base.errors import NotRun
+from ..base import global_state
 from ..base.arguments import Placeholder, strangers_in
 from ..base.ordinary_values import ordinary_where_lost
 from ..record.calls import modules_of
@@ -39,6 +41,7 @@ class Replay:
                 for value in (call.func, *call.template[0], *call.template[1].values(), *strangers_in(call.template))
                 if not isinstance(value, Placeholder)
             ],
+            in_graph=modules_of(program.calls),
         )
         # Live tensors that the step itself has corrupted.
         self.rewound: list[Tensor] = []
@@ -62,10 +65,12 @@ class Replay:
 
     def run(self, intervention: Intervention | None = None) -> Result:
         intervention = intervention or Intervention()
-        self.world.check_replayable()
+        self.world.split.check_replayable()
         if self._ran_out:
             self._ran_out = False
             gc.collect()  # the error's frames hold what that replay had made
+        if not self.world.split.others.leads:
+            self.saves_activations()
         if self._saves_nothing is None:
             self._try_saving_nothing()
         try:
@@ -90,6 +95,20 @@ class Replay:
                 raise OutOfMemory from None
             raise NotRun(f"the replay raised {type(error).__name__}: {error}".splitlines()[0][:200]) from None
 
+    def run_live(self, intervention: Intervention, backward: Callable[[list[Tensor], Any], None]) -> Result:
+        """Outside the sandbox, so that the script's engine takes part. Every rank must do so at once."""
+        intervention.is_live = intervention.keeps_effects = True
+        with contextlib.ExitStack() as undo:
+            undo.callback(global_state.set_random_state, global_state.random_state_now())
+            undo.callback(setattr, active, "run", None)
+            active.run = run = Run(self.program, self.world, intervention, math.inf, undo)
+            intervention.begin(run)
+            return run.to_goal(backward)
+
+    def saves_activations(self) -> None:
+        """Spares the replay that would find out whether it needs to, which other ranks would not expect."""
+        self._saves_nothing = False
+
     def _try_saving_nothing(self) -> None:
         """A script that looks at its loss before the backward pass still holds the live step's activations."""
         program = self.program
@@ -107,6 +126,7 @@ class Replay:
         calls = self.program.with_makers(self.program.calls)
         leaves = [held.tensor for call in calls for held in call.held if held.tensor.requires_grad]
         with self.world.sandbox([*self.program.leaves, *leaves]) as undo:
+            self.world.split.others.begin_replay()
             active.run = run = Run(self.program, self.world, intervention, self.deadline, undo)
             try:
                 if self._saves_nothing:

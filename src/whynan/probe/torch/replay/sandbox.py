@@ -14,19 +14,19 @@ import torch
 from torch import Tensor, nn
 
 from ...core.base import signals
-from ...core.base.errors import NotRun
 from ...core.replay.muting import muted
 from ...core.replay.object_state import ObjectState
 from ..base import compat, distributed_internals, global_state, internals
 from . import fake_collectives, sharding
 
 _LONGEST_WAIT_SECONDS = 120.0
+_WRAPPERS = "", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
 
 
 class World:
     """The process's modules and generators. A replay reaches some through closures, so the tape cannot list them."""
 
-    def __init__(self, known: Iterable[nn.Module], passed: Sequence[Any]) -> None:
+    def __init__(self, known: Iterable[nn.Module], passed: Sequence[Any], in_graph: Sequence[nn.Module] = ()) -> None:
         """`passed` holds the functions that the step called, and what it gave them apart from tensors."""
         objects = gc.get_objects()
         kinds = set(map(type, objects))
@@ -41,21 +41,20 @@ class World:
         self._generators += [
             value for value in (*kept, *passed) if type(value).__name__ in global_state.GENERATOR_NAMES
         ]
+        self.is_in_job = distributed_internals.is_in_job()
+        self.split = sharding.SplitModel(*((list(in_graph), self.modules) if self.is_in_job else ([], [])))
         self.parameters: list[Tensor] = [
             parameter
             for module in self.modules
             for _, parameter in internals.parameters_of(module).items()
-            if parameter is not None and not nn.parameter.is_lazy(parameter)
+            if parameter is not None and not nn.parameter.is_lazy(parameter) and id(parameter) not in self.split.managed
         ]
         hooks = [*internals.global_module_hooks(), *(h for w in self.parameters for h in internals.gradient_hooks(w))]
         self._objects = ObjectState([*self.modules, *passed, *hooks], (nn.Module,), "torch")
         self.paths = self._name_modules()
         # Live tensors that the step writes in place, learned from the first replay that watches every op.
         self.written: list[Tensor] | None = None
-        self.is_in_job = distributed_internals.is_in_job()
         self.communicates = False
-        # For a sharded model: the whole weights, by the id of this rank's shard.
-        self.whole_weights: dict[int, Tensor] = {}
         # While a sandbox stands: the leaves that take the parameters' places, by the id of the parameter.
         self.stand_ins: dict[int, Tensor] = {}
 
@@ -72,7 +71,7 @@ class World:
         for root in (*used, *roots):
             label = variables.get(id(root), type(root).__name__)
             for path, module in root.named_modules(prefix=label if len(used) > 1 else ""):
-                path = ".".join(part for part in path.split(".") if part not in ("", "_orig_mod"))
+                path = ".".join(part for part in path.split(".") if part not in _WRAPPERS)
                 paths.setdefault(distributed_internals.identity_across_replicas(module), path or label)
         return paths
 
@@ -88,30 +87,18 @@ class World:
     def path_of(self, module: nn.Module) -> str:
         return self.paths.get(distributed_internals.identity_across_replicas(module), type(module).__name__)
 
-    def check_replayable(self) -> None:
-        engine = next(filter(sharding.is_foreign_engine, self.modules), None)
-        if engine is not None:
-            raise NotRun(f"whynan cannot replay a model that {type(engine).__name__} manages")
-        weights = (w for module in self._called.values() for _, w in internals.parameters_of(module).items())
-        scattered = any(
-            distributed_internals.is_distributed_tensor(w) and id(w) not in self.whole_weights for w in weights
-        )
-        if scattered or (sharding.sharded_modules(self._called.values()) and not self.whole_weights):
-            raise NotRun("the model is sharded, and its weights could not be gathered on one rank")
-
     def _stand_apart(self, undo: contextlib.ExitStack) -> None:
         """A backward pass through the parameters themselves would call the hooks that DDP has on them."""
         fake_collectives.isolate(undo, lambda: setattr(self, "communicates", True))
         undo.callback(self.stand_ins.clear)
         for module in self._called.values():
-            if distributed_internals.is_sharded_module(module):
-                sharding.unshard(module)
             parameters = internals.parameters_of(module)
             held: list[tuple[str, Tensor]] = list(parameters.items()) if isinstance(parameters, dict) else []
             for name, weight in held:
-                if id(weight) in self.whole_weights or (type(weight) is nn.Parameter and weight.requires_grad):
-                    values = self.whole_weights.get(id(weight), weight).detach()
-                    parameters[name] = self.stand_ins.setdefault(id(weight), nn.Parameter(values, weight.requires_grad))
+                if type(weight) is nn.Parameter and weight.requires_grad and id(weight) not in self.split.managed:
+                    parameters[name] = self.stand_ins.setdefault(id(weight), nn.Parameter(weight.detach()))
+        if self.split.is_in_use:
+            self.split.stand_in(undo)
 
     @contextlib.contextmanager
     def sandbox(self, leaves: list[Tensor]) -> Iterator[contextlib.ExitStack]:
@@ -123,8 +110,9 @@ class World:
             undo.enter_context(self._objects.preserved())
             for module in self.modules:
                 _prepare_module(module, undo)
-            for leaf in {id(leaf): leaf for leaf in (*self.parameters, *leaves)}.values():
-                preserve_leaf(leaf, undo)
+            for key, leaf in {id(leaf): leaf for leaf in (*self.parameters, *leaves)}.items():
+                if key not in self.split.managed:
+                    preserve_leaf(leaf, undo)
             if self.is_in_job:
                 self._stand_apart(undo)
             for tensor in self.written or ():

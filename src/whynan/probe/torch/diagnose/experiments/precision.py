@@ -56,6 +56,9 @@ class Precision(Intervention, Casting):
     def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
         return self._convert(tensor) if self._everywhere else tensor
 
+    def gathered(self, tensor: Tensor, module: nn.Module, name: str) -> Tensor:
+        return self._convert(tensor) if self._everywhere else tensor
+
     def stand_in(self, leaf: Tensor) -> Tensor:
         return self._stand_ins.get(id(leaf), leaf)
 

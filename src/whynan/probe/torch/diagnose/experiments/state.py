@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ....core.trace.graph import Input, Role
 from ....core.trace.origin import ALLOCATIONS
-from ...base import distributed_internals, internals, measure
+from ...base import internals, measure
 from ...base.ordinary_values import ORDINARY
 from ...record.calls import Held
 from ...replay import intercept
@@ -28,8 +28,9 @@ class StateReset(Intervention):
         super().begin(run)
         buffers = [buffer for module in run.world.modules for _, buffer in internals.buffers_of(module).items()]
         for tensor in (*run.world.parameters, *run.program.leaves, *run.world.stand_ins.values(), *buffers):
-            if tensor is None or nn.parameter.is_lazy(tensor) or distributed_internals.is_distributed_tensor(tensor):
+            if tensor is None or nn.parameter.is_lazy(tensor) or id(tensor) in run.world.split.managed:
                 continue
+            tensor = internals.local_part(tensor)
             if _is_corrupted(tensor):
                 preserve_values(tensor, run.undo)
                 tensor.data.copy_(_filled(tensor.data))
@@ -41,6 +42,9 @@ class StateReset(Intervention):
         if given.is_negative_square:
             return torch.zeros_like(tensor)
         return _filled(tensor) if given.role in (Role.SLOT, Role.WEIGHT) and _is_corrupted(tensor) else tensor
+
+    def gathered(self, tensor: Tensor, module: nn.Module, name: str) -> Tensor:
+        return _filled(tensor) if _is_corrupted(tensor) else tensor
 
     def buffer(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
         tensor = _filled(tensor) if _is_corrupted(tensor) else tensor

@@ -54,6 +54,8 @@ class Training:
 
     @contextlib.contextmanager
     def begun(self) -> Iterator[Training]:
+        if self._replay.world.split.is_in_use or self._replay.program.stage:
+            raise NotRun("the updates of a model that is split among ranks cannot be repeated")
         weights = {id(w): w for each in self._optimizers for w in weights_of(each) if w.requires_grad}
         if not all(measure.floats_of(weight) is weight for weight in weights.values()):
             raise NotRun("its weights are not plain tensors")

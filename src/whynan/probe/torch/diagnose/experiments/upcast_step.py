@@ -40,8 +40,9 @@ class Upcasting:
         draws: Draws,
     ) -> None:
         self._run, self._make_tracer, self._layout, self._draws = run, make_tracer, layout, draws
-        self._has_large_weights = any(map(low_memory.is_large, replay.world.parameters))
-        self._is_large = sum(value.size for op in traced.ops for value in op.outputs) >= _MANY_NUMBERS
+        is_whole = not replay.world.split.is_split
+        self._has_large_weights = is_whole and any(map(low_memory.is_large, replay.world.parameters))
+        self._is_large = is_whole and sum(value.size for op in traced.ops for value in op.outputs) >= _MANY_NUMBERS
         self._faulty = _faulty_op(traced)
 
     def attempt(self, change: Upcast, had_finite_loss: bool) -> tuple[Result, str]:

@@ -58,6 +58,7 @@ class StorageMap:
         self._memories[_key(tensor)] = _Memory(given, uses_weights, uses_batch, uses_data, given.drawn_at)
 
     def value_of(self, tensor: Tensor) -> Value:
+        tensor = internals.local_part(tensor)
         memory = self._memories.setdefault(_key(tensor), _Memory())
         view = _view(tensor)
         if view not in memory.views:
@@ -112,7 +113,7 @@ def _figures(value: Value) -> tuple[float, ...]:
 
 
 def _key(tensor: Tensor) -> Any:
-    return internals.storage_of(tensor) or id(tensor)
+    return internals.storage_of(internals.local_part(tensor)) or id(tensor)
 
 
 def _view(tensor: Tensor) -> Any:

@@ -99,6 +99,12 @@ class Tracer(Intervention):
         )
         return tensor
 
+    def gathered(self, tensor: Tensor, module: nn.Module, name: str) -> Tensor:
+        tensor = self._beneath.gathered(tensor, module, name)
+        given = self._describe_state(tensor, Role.WEIGHT, self.run.world.name_of(module, name))
+        self._storage_map.register(tensor, given)
+        return tensor
+
     def stand_in(self, leaf: Tensor) -> Tensor:
         return self._beneath.stand_in(leaf)
 
