@@ -9,6 +9,16 @@ import sys
 _PACKAGE = "_whynan_probe"
 
 
+def _unpack_settings():
+    # type: () -> None
+    """On a node that got only PYTHONPATH and its like, and may not share the launcher's disk."""
+    carried = os.environ.get("PYTHON_WHYNAN")
+    if carried and "WHYNAN_RUN" not in os.environ and sys.version_info >= (3, 8):
+        options, run_folder = os.fsdecode(bytes.fromhex(carried)).split("\n", 1)
+        os.makedirs(run_folder, exist_ok=True)
+        os.environ.update(WHYNAN_RUN=run_folder, WHYNAN_OPTIONS=options)
+
+
 def _start_probe(boot_folder):
     # type: (str) -> None
     run_folder = os.environ.get("WHYNAN_RUN")
@@ -28,6 +38,7 @@ def _main():
     boot_folder = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != boot_folder]
     try:
+        _unpack_settings()
         _start_probe(boot_folder)
     except Exception as error:
         sys.stderr.write("whynan: the probe could not start, so this process runs unwatched: %r\n" % (error,))

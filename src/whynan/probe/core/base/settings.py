@@ -36,7 +36,10 @@ class Settings:
         if self.remedies:
             with open(os.path.join(self.run_folder, _REMEDIES), "w", encoding="utf-8") as file:
                 json.dump(self.remedies, file)
-        return {"WHYNAN_RUN": options.pop("run_folder"), "WHYNAN_OPTIONS": json.dumps(options)}
+        folder, text = options.pop("run_folder"), json.dumps(options)
+        # DeepSpeed's launcher gives other nodes the names that start with PYTHON, and does not escape their values.
+        carried = os.fsencode(f"{text}\n{folder}").hex()
+        return {"WHYNAN_RUN": folder, "WHYNAN_OPTIONS": text, "PYTHON_WHYNAN": carried}
 
     @classmethod
     def from_environment(cls) -> Settings:
