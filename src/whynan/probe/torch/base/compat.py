@@ -77,15 +77,33 @@ run_backward: Callable[..., Any] = _find("autograd._engine_run_backward") or _ru
 ENGINE_CODE: CodeType = run_backward.__code__
 
 
+class DirectRoots(tuple):  # type: ignore[type-arg]
+    """Of a pass that was handed straight to the engine. Megatron does so once it has freed their values."""
+
+
 def backward_patch_point(patcher: Patcher) -> tuple[Any, str]:
     """The owner and the name of the function that every backward pass goes through."""
-    if run_backward is not _run_engine:
-        return torch.autograd, "_engine_run_backward"
-    # Before 2.3 the engine is called directly. It takes no attributes, so an object that does takes its place.
-    engine = SimpleNamespace(**{name: getattr(_ENGINE, name) for name in dir(_ENGINE) if not name.startswith("__")})
-    engine.run_backward = _run_engine
-    patcher.replace(torch.autograd.Variable, "_execution_engine", engine)
-    return engine, "run_backward"
+    # Before 2.3 the engine is called directly, and there is no such function.
+    owner = SimpleNamespace(_engine_run_backward=_run_engine) if run_backward is _run_engine else torch.autograd
+
+    def run_directly(
+        tensors: Any, grad_tensors: Any, keep_graph: Any, create_graph: Any, inputs: Any = (), *rest: Any, **flags: Any
+    ) -> Any:
+        flags.update(zip(("allow_unreachable", "accumulate_grad"), rest))
+        is_foreign = type(tensors) is tuple and sys._getframe(1).f_globals is not vars(torch.autograd)
+        roots = DirectRoots(tensors) if is_foreign else tensors
+        return owner._engine_run_backward(roots, grad_tensors, keep_graph, create_graph, inputs, **flags)
+
+    def choose(engine: Any) -> Any:
+        """A pass that has been through that function is not seen twice, and gets no further frame."""
+        return _ENGINE.run_backward if sys._getframe(1).f_code is ENGINE_CODE else run_directly
+
+    never_compile(run_directly)
+    never_compile(choose)
+    # The engine takes no attributes, and the compiler knows it by its class. All its objects share one native engine.
+    kind = type(type(_ENGINE).__name__, (type(_ENGINE),), {"run_backward": property(choose)})
+    patcher.replace(torch.autograd.Variable, "_execution_engine", kind())
+    return owner, "_engine_run_backward"
 
 
 def unbound_apply() -> Callable[..., Any]:

@@ -131,3 +131,9 @@ def _careful_norm(tensor: Tensor) -> float:
 
 def total(norms: Sequence[float]) -> float:
     return math.hypot(*norms)
+
+
+def gradient_of(leaf: Tensor) -> Tensor | None:
+    """Megatron adds each gradient to `main_grad` during the pass, and clears `grad`."""
+    gradient = leaf.grad
+    return leaf.__dict__.get("main_grad") if gradient is None else gradient

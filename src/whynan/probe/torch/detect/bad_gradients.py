@@ -26,4 +26,5 @@ class BadGradients:
 
 
 def has_bad_gradient(leaf: Tensor) -> bool:
-    return leaf.grad is not None and not measure.is_finite(leaf.grad)
+    gradient = measure.gradient_of(leaf)
+    return gradient is not None and not measure.is_finite(gradient)

@@ -36,7 +36,7 @@ def read(
     is_reduced: bool,
 ) -> Numbers:
     """`returned` holds the gradients where `.grad` does not."""
-    held = returned or [leaf.grad for leaf in step.leaves]
+    held = returned or [measure.gradient_of(leaf) for leaf in step.leaves]
     gradients = [each for each in held if each is not None]
     scalars = [*step.losses, step.scale] if isinstance(step.scale, Tensor) else step.losses
     values, norms = measure.read(scalars, [*gradients, *buffers, *(own or ())])

@@ -36,6 +36,7 @@ class RecentCalls:
         self._corrupted_in_setup: list[Call] = []
         # Until the first step: which call last wrote the memory at an address. It explains bad initial weights.
         self._setup_writers: dict[int, tuple[str, Where]] = {}
+        self._received_in_setup: set[int] = set()
         # For the latest steps, the id and size of each gradient read. A weak reference would bar `swap_tensors`.
         self._gradients: deque[set[tuple[int, int]]] = deque([set()], maxlen=3)
         self.lineage = Lineage()
@@ -45,6 +46,11 @@ class RecentCalls:
         if len(self._gradients[-1]) < _MOST_CALLS:
             self._gradients[-1].add((id(gradient), gradient.numel()))
 
+    def note_received(self, tensor: Tensor) -> None:
+        """A pipeline's stage receives its gradients into memory that `empty` made, and no call shows the write."""
+        if self.is_in_setup and len(self._received_in_setup) < _MOST_WRITERS:
+            self._received_in_setup.add(_address(tensor))
+
     def gradients_read(self) -> set[tuple[int, int]]:
         return set().union(*self._gradients)
 
@@ -52,6 +58,7 @@ class RecentCalls:
         if self.is_in_setup and len(self._setup_writers) < _MOST_WRITERS:
             for address in _addresses_written(call):
                 self._setup_writers[address] = (call.name, call.where)
+                self._received_in_setup.discard(address)
             self.chance.note_setup(call)
         if call.opaque or self.lineage.marks:
             self.lineage.note_call(call)
@@ -137,6 +144,8 @@ class RecentCalls:
         call = self.last_write(tensor)
         if not self.is_in_setup:  # later on, a module may have written it since, unseen
             return (call.name, call.where) if call and call.writes else None
+        if _address(tensor) in self._received_in_setup:
+            return None
         return (call.name, call.where) if call else self._setup_writers.get(_address(tensor))
 
 

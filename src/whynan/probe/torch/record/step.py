@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...core.base.locations import Where
-from ..base import distributed_internals, internals, measure
+from ..base import compat, distributed_internals, internals, measure
 from .calls import Call, Link, site_key, with_ancestors
 from .loss_scales import LossScales
 from .optimizers import Optimizers
@@ -32,7 +32,7 @@ class Step:
         self.losses: list[Tensor] = []
         self._makers: list[Call | None] = []
         for root in roots:
-            if root.numel() == 1:
+            if root.numel() == 1 and type(roots) is not compat.DirectRoots:
                 self.losses.append(root)
             if self._enclosing is None and (link := tape.link_to(root)) is not None:
                 self._makers.append(link.call)
@@ -44,7 +44,7 @@ class Step:
         # What the loss was multiplied by, and whether `losses` still has that in it.
         self.scale: float | Tensor | None = None
         self.is_loss_scaled = False
-        self.gradients_were_fresh = not [leaf for leaf in self.leaves if leaf.grad is not None]
+        self.gradients_were_fresh = not [leaf for leaf in self.leaves if measure.gradient_of(leaf) is not None]
 
     @property
     def where(self) -> Where:

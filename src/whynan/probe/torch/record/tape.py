@@ -81,6 +81,7 @@ class Tape(TorchFunctionMode):
         return bool(self._received) and internals.storage_of(tensor) in self._received
 
     def _remember_received(self, tensor: Tensor) -> None:
+        self.recent_calls.note_received(tensor)
         memory = internals.storage_of(tensor)
         if memory is not None and not tensor.requires_grad:
             self._received.pop(memory, None)
