@@ -31,6 +31,7 @@ class Report(TypedDict):
     dead: bool
     weights_finite: bool
     rescue: Part
+    suspects: Part
     kept_checkpoints: dict[str, str]
     activity: str | None
     unwatched_because: str | None

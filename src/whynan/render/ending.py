@@ -40,6 +40,8 @@ def outcome(report: Report) -> list[str]:
     ]
     for path, copy in report.get("kept_checkpoints", {}).items():
         sentences.append(f"The script then replaced or deleted {path}; the old one is kept as {copy}.")
+    if suspects := report.get("suspects"):
+        sentences.append(f"The hosts and cards for a scheduler to exclude are in {suspects['file']}.")
     return sentences + _rescued(report)
 
 

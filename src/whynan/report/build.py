@@ -1,6 +1,7 @@
 """Merge the evidence of a run's processes into report.json."""
 
-from pathlib import PurePath
+import os
+from pathlib import Path, PurePath
 from typing import Literal, cast
 
 from whynan import __version__
@@ -8,6 +9,7 @@ from whynan.base.schema import REPORT_FORMAT, Json, Report, Saved
 from whynan.probe.core.base.evidence import FRAMEWORK_MARK, UNSAVED_MARK
 from whynan.probe.core.base.formats import Evidence, Finding
 from whynan.probe.core.base.stop_policy import FOUND_EXIT_STATUS
+from whynan.probe.core.stop.rescue_parts import INDEX_NAME
 from whynan.report import healing
 
 _NOTHING: Saved = {}
@@ -27,7 +29,7 @@ def build_report(processes: list[Evidence], marks: set[str], command: list[str],
     found = "unstable" if guilty and guilty["finding"] and guilty["finding"].get("unstable") else "nonfinite"
     status = found if guilty else "healthy" if steps and not failure and not is_lost else "unwatched"
     reason = next(filter(None, (p.get("stopped") for p in processes)), None)
-    heal = healing.merge(processes, main)
+    heal, rescue = healing.merge(processes, main), _rescue(processes, main)
     if status == "healthy" and heal and heal["actions"]:
         status = "healed" if heal["check"]["loss_finite"] and heal["check"]["weights_finite"] else "nonfinite"
     return {
@@ -47,7 +49,8 @@ def build_report(processes: list[Evidence], marks: set[str], command: list[str],
         "stopped_because": reason,
         "dead": any(p.get("dead") for p in processes),
         "weights_finite": all(p.get("weights_finite", True) for p in processes),
-        "rescue": _rescue(processes, main),
+        "rescue": rescue,
+        "suspects": None,
         "kept_checkpoints": {path: copy for p in processes for path, copy in p.get("kept_checkpoints", {}).items()},
         "activity": main.get("activity"),
         "unwatched_because": _why_unwatched(marks, failure, exit_status) if status == "unwatched" else None,
@@ -58,7 +61,7 @@ def build_report(processes: list[Evidence], marks: set[str], command: list[str],
         # Another machine's rank made the finding, and its launcher shows it in full.
         "hearsay": main.get("hearsay", False),
         "probe_failure": failure,
-        "notes": list(dict.fromkeys(note for p in processes for note in p["notes"])),
+        "notes": list(dict.fromkeys(note for p in processes for note in p["notes"])) + _unfinished(processes, rescue),
         "command": command,
         "exit_status": exit_status,
         "environment": main.get("environment"),
@@ -75,9 +78,19 @@ def _precedence(process: Evidence) -> tuple[bool, bool, float]:
 
 def _rescue(processes: list[Evidence], main: Saved) -> Json | None:
     by_urgency = sorted(processes, key=lambda p: (not p.get("stopped"), not p.get("dead"), p is not main))
-    rescue = next(filter(None, (p.get("rescue") for p in by_urgency)), None)
-    # The output folder holds `runs`, which holds the run's folder.
+    rescue = next(filter(_is_whole, (p.get("rescue") for p in by_urgency)), None)
+    # The output folder holds `runs`, which holds the run's folder; and `rescues`, which holds the job's.
     return rescue and {**rescue, "path": "/".join(PurePath(rescue["path"]).parts[-3:])}
+
+
+def _is_whole(rescue: Json | None) -> bool:
+    """A rank that wrote its part early may never learn that the others did."""
+    return rescue is not None and (not rescue.get("sharded") or os.path.isfile(Path(rescue["path"], INDEX_NAME)))
+
+
+def _unfinished(processes: list[Evidence], rescue: Json | None) -> list[str]:
+    begun = None if rescue else next(filter(None, (p.get("rescue") for p in processes)), None)
+    return [f"No rescue file is whole: {begun['path']} lacks some rank's part."] if begun else []
 
 
 def _failure_in(processes: list[Evidence]) -> Json | None:

@@ -18,7 +18,7 @@ from whynan.probe.core.heal import remedy
 
 REPORT_NAME = "report.json"
 PAGE_NAME = "report.html"
-RECORDS_NAME, PATCH_NAME = "bad-records.txt", "fix.patch"
+RECORDS_NAME, PATCH_NAME, SUSPECTS_NAME = "bad-records.txt", "fix.patch", "suspects.tsv"
 
 
 class RunFolder:
@@ -87,6 +87,10 @@ class RunFolder:
         shutil.copy(self.path / name, latest)
         return str(self.out / name)
 
+    def _shares_job_with_writer(self, name: str) -> bool:
+        jobs = [mark.name for mark in self.path.glob(f"{evidence.JOB_MARK}*{evidence.MARK_SUFFIX}")]
+        return any(file.with_name(job).exists() for file in self.path.parent.glob(f"*/{name}") for job in jobs)
+
     def publish(self, report: Saved, draw_page: Callable[[Saved], str] | None = None) -> Path | OSError:
         """A full disk must not cost the verdict on the screen, so the error is returned."""
         folders = self.path, self.path.parents[1]
@@ -96,6 +100,9 @@ class RunFolder:
             for name in (RECORDS_NAME, PATCH_NAME):
                 if report.get("finding") and not (self.path / name).exists():
                     _drop_stale(folders[1] / name)
+            # A job script acts on this one. Another machine's launcher may have just written it, for this same job.
+            if not (self.path / SUSPECTS_NAME).exists() and not self._shares_job_with_writer(SUSPECTS_NAME):
+                _drop_stale(folders[1] / SUSPECTS_NAME)
             if draw_page is None:
                 _drop_stale(folders[1] / PAGE_NAME)
                 return self.out / REPORT_NAME

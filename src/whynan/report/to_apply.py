@@ -7,7 +7,8 @@ import shlex
 
 from whynan.base.schema import Json, Report
 from whynan.report.patch import patch_of
-from whynan.report.run_folder import PATCH_NAME, RECORDS_NAME, RunFolder
+from whynan.report.run_folder import PATCH_NAME, RECORDS_NAME, SUSPECTS_NAME, RunFolder
+from whynan.report.suspects import suspects_in
 
 
 def with_files(report: Report, folder: RunFolder) -> Report:
@@ -29,6 +30,10 @@ def with_files(report: Report, folder: RunFolder) -> Report:
     if scan and scan["records"]:
         with contextlib.suppress(OSError):
             scan["file"] = folder.save_file(RECORDS_NAME, _table_of(scan["records"]).encode(errors="surrogateescape"))
+    if suspects := suspects_in(report, folder.processes()):
+        table = "".join(f"{each['host']}\t{each['uuid'] or '-'}\t{each['device'] or '-'}\n" for each in suspects)
+        with contextlib.suppress(OSError):
+            report["suspects"] = {"file": folder.save_file(SUSPECTS_NAME, table.encode()), "devices": suspects}
     return report
 
 

@@ -19,6 +19,7 @@ class Rewind:
         # Set by an adapter that can put a snapshot back while the script runs. It is called after that.
         self.after_rollback: Callable[[], None] | None = None
         self._rescue = rescue
+        rescue.snapshots = lambda: {each.updates: each.state for each in self.snapshots.kept}
 
     def add(self, moment: Moment) -> None:
         self.timeline.moments.append(moment)

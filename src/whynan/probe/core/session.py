@@ -29,6 +29,7 @@ from .incident import HEALING, Experiments, Incident
 from .record.history import History, Reading
 from .replay.protocols import DeviceChecks, RecordedStep
 from .rewind import Rewind
+from .stop.rescue_parts import RescueParts
 from .stop.stopping import Stopping
 
 _MOST_BAD_STEPS_LISTED = 1000
@@ -107,6 +108,7 @@ class Session:
             self.channel = RankChannel(peers, attempt, self._hear_while_stuck, self.stopping.prepare_to_stop)
             self.stopping.channel = self.channel
             self.rank["job"] = self.channel.job
+            self.stopping.rescue.parts = RescueParts(self.settings.run_folder, self.channel.job, peers.rank, peers.size)
             evidence.leave_mark(self.settings.run_folder, evidence.JOB_MARK + self.channel.job)
 
     def add_step(self, reading: Reading, own_gradient_norm: float | None = None) -> None:
@@ -350,6 +352,7 @@ class Session:
                 )
             for refusal in left_out.refusals(only_if_met=False):
                 self.note(refusal, refusal)
+            self.stopping.finish_rescue()
             self.save(finished=True)
         self.active = False
         self.stopping.old_checkpoints.switch(False)

@@ -130,11 +130,23 @@ class Stopping:
         if self.rescue.write(is_last_chance) and not self.policy.weights_finite:
             self.rescue.is_final, self._sound_updates = True, 0
 
+    def finish_rescue(self) -> None:
+        """That of a sharded model needs every rank's part, even of one that NaN has not reached."""
+        if self.rescue.parts.is_begun:
+            before = self.rescue.file
+            if before is None:
+                self._write_rescue(is_last_chance=True)
+            self.rescue.complete()
+            if self.rescue.file != before:
+                self._publish()
+
     def _after_update(self) -> None:
         self._review()
         if not self.is_dead:
             return
         self._rounds += 1
+        if not self._rounds & (self._rounds - 1):  # ever less often, since it asks a shared disk
+            self.finish_rescue()
         reason = self.policy.why_stop(time.monotonic())
         if self.channel is not None and self.policy.mode != NEVER:
             # Each rank has its own clock. They all stop at the update after the first one's time is up.

@@ -135,6 +135,8 @@ class Optimizers:
         """Returns the weights that have gone bad."""
         known = self._known[id(optimizer)]
         trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+        if not trained:  # ZeRO 3 takes its weights out of the groups between updates
+            trained = [weight for weight in optimizer.state if isinstance(weight, Tensor) and weight.requires_grad]
         trained.reverse()  # the last to be updated are still in the processor's cache, and the first are needed next
         is_partial = after_update and [w for w in trained if (gradient := w.grad) is None or gradient.is_sparse]
         known.touched = (known.touched or Touched(optimizer)) if is_partial and follows_gradients(optimizer) else None

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...core.stop.rescue import NoRescue
-from ..base import compat, distributed_internals, internals, measure
+from ..base import compat, distributed_internals, internals, measure, shard_internals
 from ..detect.buffers import copied_buffers
 from ..record.calls import Call, size_in_bytes
 from ..record.optimizers import Optimizers, weights_of
 from ..replay import sharding
+from .sharded_rescue import Model, SavedOptimizer, ShardedRescue
 
 # Finds a tensor of the script's again, without keeping its model alive. A weak reference would bar `swap_tensors`.
 _Finder = Callable[[], Optional[Tensor]]
@@ -88,26 +89,36 @@ class State:
     ) -> None:
         self._roots, self._optimizers = list(map(weakref.ref, roots)), list(map(weakref.ref, optimizers))
         found: dict[int, tuple[_Finder, Tensor]] = {}
-        for module in {id(module): module for root in roots for module in root.modules()}.values():
+        modules = {id(module): module for root in roots for module in root.modules()}.values()
+        shards, sharded_members = shard_internals.lasting_shards(modules)
+        found.update({id(shard): (finder, shard) for finder in shards if (shard := finder()) is not None})
+        for module in modules:
             _, parameters, buffers = internals.members_of(module)
             for name, tensor in (*parameters.items(), *buffers.items()):
+                if (id(module), name) in sharded_members:
+                    continue
                 if tensor is not None and (tensor.requires_grad or name in buffers) and not _is_lazy(tensor):
                     before = earlier_buffers.get((id(module), name))
                     value = tensor if before is None or measure.is_finite(tensor) else before
                     found.setdefault(id(tensor), (partial(_member, weakref.ref(module), name), value))
         in_modules = len(found)
-        for optimizer in self._optimizers:
-            for index, weight in enumerate(weights_of(optimizer())):  # type: ignore[arg-type]
-                if weight.requires_grad and not _is_lazy(weight):
-                    found.setdefault(id(weight), (partial(_weight, optimizer, index), weight))
+        self._weight_lists = [
+            shard_internals.masters_of(roots, each) or partial(_weights_of, weakref.ref(each)) for each in optimizers
+        ]
+        for weights in self._weight_lists:
+            for index, weight in enumerate(weights()):
+                if weight.requires_grad and not _is_lazy(weight) and not shard_internals.is_flattened(weight):
+                    found.setdefault(id(weight), (partial(_weight, weights, index), weight))
         for weight in updated_by_hand:
             found.setdefault(id(weight), (partial(_itself, weight), weight))
         self._finders = [finder for finder, _ in found.values()]
         self._values = [_local(value) for _, value in found.values()]
         self._loose_from = in_modules
         self._others: list[tuple[_Finder, Tensor | None]] = []
-        self._optimizer_states = list(map(_state_of, optimizers))
+        self._optimizer_states = [_state_of(each, weights()) for each, weights in zip(optimizers, self._weight_lists)]
         self._is_sharded = any(map(sharding.splits_weights, roots))
+        if self._is_sharded:
+            self.add([partial(shard_internals.gathered_copy, finder) for finder in self._finders])
         self._is_copy_of_rank_0 = _is_copy_of_rank_0(roots)
         self.on_accelerator = any(value is not None and not value.is_cpu for value in self._values)
         self._names: list[tuple[int, str] | None] = []
@@ -138,7 +149,8 @@ class State:
             if whole
             else []
         )
-        return sum(map(size_in_bytes, (*self._tensors(), *frozen)))
+        shares = (share for weight in frozen if (share := _local(weight)) is not None)
+        return sum(map(size_in_bytes, (*self._tensors(), *shares)))
 
     def copy_to_host(self) -> None:
         def copy(value: Any) -> Any:
@@ -151,9 +163,36 @@ class State:
             for state in self._optimizer_states
         ]
 
+    def shards(self) -> ShardedRescue | None:
+        """None unless the model is split among ranks."""
+        roots = _alive(self._roots)
+        trained = {id(module) for root in roots for module in root.modules()}
+        stages = {
+            at: stage
+            for at, stage in shard_internals.pipeline_stages().items()
+            if not roots or any(id(module) in trained for module in stage.modules())
+        }
+        self._is_sharded = self._is_sharded or bool(stages)
+        if not self._is_sharded:
+            return None
+        live = [finder() for finder in self._finders]
+        if not roots or any(tensor is None for tensor in live):
+            raise NoRescue("the model no longer exists")
+        self._drop_bad_optimizer_states()
+        variables = _variables()
+        models = [Model(stages[at], None, at) for at in sorted(stages)]
+        models = models or [Model(owner, variables.get(id(owner)), None) for owner in _outermost(roots)]
+        optimizers = [
+            SavedOptimizer(weights(), state, variables.get(id(reference())))
+            for reference, weights, state in zip(self._optimizers, self._weight_lists, self._optimizer_states)
+        ]
+        saved = self.saved_values()
+        return ShardedRescue(models, optimizers, roots, lambda tensor: saved.get(id(tensor), _local(tensor)), _plain)
+
     def write(self, file: BinaryIO) -> None:
-        if self._is_sharded:
-            raise NoRescue("the model is sharded")
+        if self._is_sharded:  # only for `move_to_file`
+            internals.save([self._values, [value for _, value in self._others], self._optimizer_states], file)
+            return
         if self._is_copy_of_rank_0:
             raise NoRescue
         live = [finder() for finder in self._finders]
@@ -191,6 +230,10 @@ class State:
 
     def move_to_file(self, path: str) -> None:
         saved = compat.load_lazily(path)
+        if self._is_sharded:
+            self._values, others, self._optimizer_states = saved
+            self._others = [(finder, value) for (finder, _), value in zip(self._others, others)]
+            return
         self._values = [name and saved["models"][name[0]][name[1]] for name in self._names]
         self._optimizer_states = saved["optimizers"]
 
@@ -206,9 +249,9 @@ class State:
                 target = None if tensor is None else _local(tensor)
                 if target is not None and value is not None and target.shape == value.shape:
                     restored.append(target.copy_(value))
-            for reference, state in zip(self._optimizers, self._optimizer_states):
+            for reference, weights, state in zip(self._optimizers, self._weight_lists, self._optimizer_states):
                 if (optimizer := reference()) is not None:
-                    _put_back_slots(optimizer, state["state"])
+                    _put_back_slots(optimizer, weights(), state["state"])
         return bool(restored) and not any(map(measure.has_nan, restored))
 
 
@@ -218,9 +261,13 @@ def _member(module: weakref.ref[nn.Module], name: str) -> Tensor | None:
     return next((table[name] for table in tables if name in table), None)
 
 
-def _weight(optimizer: weakref.ref[Optimizer], index: int) -> Tensor | None:
+def _weights_of(optimizer: weakref.ref[Optimizer]) -> list[Tensor]:
     owner = optimizer()
-    return None if owner is None else next(iter(weights_of(owner)[index:]), None)
+    return [] if owner is None else weights_of(owner)
+
+
+def _weight(weights: Callable[[], list[Tensor]], index: int) -> Tensor | None:
+    return next(iter(weights()[index:]), None)
 
 
 def _scale(scaler: weakref.ref[Any]) -> Tensor | None:
@@ -238,6 +285,7 @@ def _alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
 
 def _local(tensor: Tensor) -> Tensor | None:
     """This process's values. Writing to them does not count as a change, so a graph that holds them stays valid."""
+    tensor = shard_internals.own_part(tensor)
     if tensor.layout is not torch.strided and not tensor.is_meta:
         return tensor.detach()
     values = internals.dense_part(tensor)
@@ -246,13 +294,13 @@ def _local(tensor: Tensor) -> Tensor | None:
     return values.data
 
 
-def _state_of(optimizer: Optimizer) -> dict[str, Any]:
+def _state_of(optimizer: Optimizer, weights: list[Tensor]) -> dict[str, Any]:
     """As `state_dict` gives it. That method may run the user's hooks, or talk to other ranks."""
-    places = {id(weight): at for at, weight in enumerate(weights_of(optimizer))}
+    places = {id(weight): at for at, weight in enumerate(weights)}
     groups = [
         {
             **_plain({**group, "params": None}, Tensor.clone),
-            "params": [places[id(weight)] for weight in group["params"]],
+            "params": [places[id(weight)] for weight in group["params"] if id(weight) in places],
         }
         for group in optimizer.param_groups
     ]
@@ -274,8 +322,8 @@ def _plain(value: Any, convert: Callable[[Any], Any] = _itself) -> Any:
     return value if type(value) in (bool, int, float, str, torch.dtype) else None
 
 
-def _put_back_slots(optimizer: Optimizer, saved: dict[int, Any]) -> None:
-    for at, weight in enumerate(weights_of(optimizer)):
+def _put_back_slots(optimizer: Optimizer, weights: list[Tensor], saved: dict[int, Any]) -> None:
+    for at, weight in enumerate(weights):
         slots = optimizer.state.get(weight)
         if at not in saved:
             optimizer.state.pop(weight, None)
@@ -312,11 +360,13 @@ def _outermost(roots: list[nn.Module]) -> list[nn.Module]:
     return list(owners.values())
 
 
+def _variables() -> dict[int, str]:
+    """What the script calls its objects, by their ids."""
+    return {id(value): name for name, value in [*vars(sys.modules["__main__"]).items()][::-1] if name.isidentifier()}
+
+
 def _load_statements(models: list[nn.Module], optimizers: list[weakref.ref[Any]], has_loose: bool) -> list[str]:
-    variables = {
-        id(value): name for name, value in [*vars(sys.modules["__main__"]).items()][::-1] if name.isidentifier()
-    }
-    lines = []
+    variables, lines = _variables(), []
     for kind, members in (("model", models), ("optimizer", [each() for each in optimizers])):
         for at, member in enumerate(members):
             name = variables.get(id(member)) or kind + f"_{at}" * (len(members) > 1)
