@@ -103,7 +103,7 @@ def test_settings_reach_the_nodes_of_deepspeeds_launcher(job):
     assert "kept None" in ran.stdout
 
 
-def test_megatrons_backward_pass_is_seen_once(job):
+def test_megatrons_backward_pass_is_seen_once_and_the_stage_that_sent_nan_is_blamed(job):
     ran = job.write(SCRIPTS / "megatron_style.py").by_default(environment=LOOPBACK)
-    assert_blames(ran, "math", "sqrt", rank=0, module="root", step=3)
+    assert_blames(ran, "math", "sqrt", rank=1, module="root", step=3)
     assert [row["steps"] for row in ran.report["ranks"]] == [6, 6]

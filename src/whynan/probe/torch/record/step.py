@@ -127,7 +127,10 @@ class Step:
                 return None
             program = Program(self.calls, leaves=self.leaves, goal_is_inside=True)
         else:
-            goal, seeds = tape.capture((self._roots, self._seeds), Call(None, "backward", 0, self.where, True))
+            call, sent = Call(None, "backward", 0, self.where, True), _from_next_stage(self._seeds)
+            goal, seeds = tape.capture((self._roots, [sent.get(id(seed), seed) for seed in self._seeds]), call)
+            for held in call.held:
+                held.received = held.received or any(held.tensor is seed for seed in sent.values())
             program = Program(self.calls, goal, seeds, self.leaves)
         program.objective = self.objective
         program.losses = [loss.detach() for loss in self.losses]
@@ -147,6 +150,12 @@ class Step:
         for call in self.calls:
             if call is not self._enclosing:
                 call.forget()
+
+
+def _from_next_stage(seeds: Sequence[Any]) -> dict[int, Tensor]:
+    """Megatron receives them into leaves that need a gradient. What is bad in them is the sender's to answer for."""
+    leaves = [seed for seed in seeds if type(seed) is Tensor and seed.requires_grad and seed.is_leaf]
+    return {id(seed): seed.detach() for seed in leaves} if distributed_internals.is_in_job() else {}
 
 
 def _weights_in(calls: list[Call]) -> dict[int, Tensor]:

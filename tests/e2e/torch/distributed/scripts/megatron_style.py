@@ -11,7 +11,7 @@ from torch.autograd.variable import Variable
 
 class Root(nn.Module):
     def forward(self, x, floor):
-        return x + (x.detach() * 0 + floor + 0 * x).sqrt()  # guilty
+        return x + (floor + 0 * x).sqrt()  # guilty
 
 
 class Stage(nn.Module):
@@ -37,7 +37,7 @@ def work(rank):
         weight.main_grad = torch.zeros_like(weight)
         weight.register_post_accumulate_grad_hook(move_to_main_grad)
     for step in range(5):
-        floor = 0.0 if (rank, step) == (0, 3) else 1.0
+        floor = 0.0 if (rank, step) == (1, 3) else 1.0
         if rank == 0:
             output = stage(torch.randn(4, 6), floor)
             dist.send(output.detach(), 1)
