@@ -57,7 +57,7 @@ def left(job, name):
 def test_shards_are_put_back_and_load_on_other_ranks(job, python, engine, loaders, environment):
     rescue = die(job, python, engine, **environment).report["rescue"]
     good = left(job, "good")
-    assert (rescue["updates"], len(good[0]), len(good[1])) == (3, 9, 6)
+    assert (rescue["updates"], len(good[0]), len(good[1])) == (3, 11, 7)
     assert left(job, "put-back") == good
     for loader in loaders:
         assert load(job, python, loader) == good

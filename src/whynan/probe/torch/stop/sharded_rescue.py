@@ -112,7 +112,7 @@ class ShardedRescue:
                 yield from _slots((optimizer_key, "state"), optimizer, named)
                 for group in optimizer.state["param_groups"]:
                     members = {id(optimizer.weights[index]) for index in group["params"]}
-                    names = [share.name for share in shares if id(_known_as(share)) in members]
+                    names = [share.name for share in named if id(_known_as(share)) in members]
                     # ZeRO's groups hold no weights between its updates.
                     content = {
                         key: value for key, value in {**group, "params": names}.items() if names or key != "params"

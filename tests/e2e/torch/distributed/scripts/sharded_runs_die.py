@@ -24,13 +24,15 @@ class Net(nn.Module):
         super().__init__()
         self.conv, self.norm = nn.Conv1d(3, 5, 2), nn.LayerNorm(15)
         self.up, self.down = nn.Linear(15, 12), nn.Linear(12, 7)
+        self.first, self.tied = nn.Linear(7, 7, bias=False), nn.Linear(7, 7, bias=False)
+        self.tied.weight = self.first.weight
         self.norm.requires_grad_(False).weight.uniform_(1, 2)
         self.register_buffer("shift", torch.rand(7))
 
     def forward(self, x):
         if self.conv is not None:
             x = self.norm(self.conv(x).flatten(1))
-        return x if self.up is None else self.down(self.up(x).tanh()) + self.shift
+        return x if self.up is None else self.tied(self.first(self.down(self.up(x).tanh()))) + self.shift
 
 
 def fsdp2_and_tp(model):
@@ -65,7 +67,7 @@ def stage_of(model):
     if dist.get_rank():
         model.conv = model.norm = None
     else:
-        model.up = model.down = model.shift = None
+        model.up = model.down = model.first = model.tied = model.shift = None
     return PipelineStage(model, dist.get_rank(), 2, torch.device("cpu"))
 
 
