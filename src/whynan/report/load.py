@@ -30,6 +30,7 @@ def open_report(places: list[Path]) -> Json:
         raise UsageError(f"There is no report or evidence in {runs[0]}.")
     processes = [cast(Evidence, load_json(file, "evidence", evidence.FORMAT)) for file in files]
     report = dict(build_report(processes, set(), [], None))
+    report["suspects"] = next(filter(None, (each.get("suspects") for each in launches)), None)
     launch = min(launches, key=lambda each: each["hearsay"], default=None)
     return {**report, **{field: launch[field] for field in _OF_THE_LAUNCH}} if launch else report
 

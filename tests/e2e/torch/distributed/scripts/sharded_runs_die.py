@@ -103,7 +103,7 @@ def work(rank):
     stage = stage_of(model) if ENGINE == "pipeline" else None
     model = {"fsdp2": fsdp2, "tp": fsdp2_and_tp, "fsdp1": fsdp1, "fsdp1-views": fsdp1}.get(ENGINE, lambda m: m)(model)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    shape = trained[0].shape
+    shape = trained[0].shape if trained[0].numel() else (1,)  # a rank may have none of it
     groups = [trained[:2], trained[2:]] if ENGINE.startswith("zero") else [trained]
     optimizer = torch.optim.Adam([{"params": group} for group in groups], 0.01)
     engine = zero(model, optimizer) if ENGINE.startswith("zero") else None
