@@ -41,7 +41,7 @@ def read(
     merged: Sequence[Tensor] = (),
 ) -> Numbers:
     """`returned` holds the gradients where `.grad` does not. `merged` has those that an engine has reduced."""
-    held = returned or [leaf.grad for leaf in step.leaves]
+    held = returned or [measure.gradient_of(leaf) for leaf in step.leaves]
     gradients = [each for each in held if each is not None]
     scalars = [*step.losses, step.scale] if isinstance(step.scale, Tensor) else step.losses
     values, norms = measure.read(scalars, [*merged, *gradients, *buffers, *(own or ())])

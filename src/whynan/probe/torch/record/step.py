@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...core.base.locations import Where
-from ..base import distributed_internals, internals, measure
+from ..base import compat, distributed_internals, internals, measure
 from .calls import Call, Link, site_key, with_ancestors
 from .loss_scales import LossScales
 from .optimizers import Optimizers
@@ -32,7 +32,7 @@ class Step:
         self.losses: list[Tensor] = []
         self._makers: list[Call | None] = []
         for root in roots:
-            if root.numel() == 1:
+            if root.numel() == 1 and type(roots) is not compat.DirectRoots:
                 self.losses.append(root)
             if self._enclosing is None and (link := tape.link_to(root)) is not None:
                 self._makers.append(link.call)
@@ -44,7 +44,7 @@ class Step:
         # What the loss was multiplied by, and whether `losses` still has that in it.
         self.scale: float | Tensor | None = None
         self.is_loss_scaled = False
-        self.gradients_were_fresh = not [leaf for leaf in self.leaves if leaf.grad is not None]
+        self.gradients_were_fresh = not [leaf for leaf in self.leaves if measure.gradient_of(leaf) is not None]
 
     @property
     def where(self) -> Where:
@@ -127,7 +127,10 @@ class Step:
                 return None
             program = Program(self.calls, leaves=self.leaves, goal_is_inside=True)
         else:
-            goal, seeds = tape.capture((self._roots, self._seeds), Call(None, "backward", 0, self.where, True))
+            call, sent = Call(None, "backward", 0, self.where, True), _from_next_stage(self._seeds)
+            goal, seeds = tape.capture((self._roots, [sent.get(id(seed), seed) for seed in self._seeds]), call)
+            for held in call.held:
+                held.received = held.received or any(held.tensor is seed for seed in sent.values())
             program = Program(self.calls, goal, seeds, self.leaves)
         program.objective = self.objective
         program.losses = [loss.detach() for loss in self.losses]
@@ -147,6 +150,12 @@ class Step:
         for call in self.calls:
             if call is not self._enclosing:
                 call.forget()
+
+
+def _from_next_stage(seeds: Sequence[Any]) -> dict[int, Tensor]:
+    """Megatron receives them into leaves that need a gradient. What is bad in them is the sender's to answer for."""
+    leaves = [seed for seed in seeds if type(seed) is Tensor and seed.requires_grad and seed.is_leaf]
+    return {id(seed): seed.detach() for seed in leaves} if distributed_internals.is_in_job() else {}
 
 
 def _weights_in(calls: list[Call]) -> dict[int, Tensor]:
