@@ -18,6 +18,7 @@ ENVIRONMENT = {
     **{name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"},
     "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     "OMP_NUM_THREADS": "1",
+    "DS_ACCELERATOR": "cpu",  # else DeepSpeed prints the time, wherever Accelerate imports it
     "PYTHONPATH": os.pathsep.join(
         [str(SUPPORT), *INHERITED_PATH]
     ),  # scripts import the stand-in device and the toy tasks

@@ -22,6 +22,7 @@ from torch import nn
 from whynan.probe import startup
 from whynan.probe.core.base.patcher import Halt, Patcher
 from whynan.probe.core.base.settings import Settings
+from whynan.probe.core.base.stop_policy import AT_FINDING
 
 CAUSES = ("healthy", "data", "math", "precision", "divergence", "state", "backend", "hardware")
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU, "silu": nn.SiLU}
@@ -102,7 +103,7 @@ class Trial:
     def watched(self):
         result, patcher = None, Patcher(is_temporary=True)
         with tempfile.TemporaryDirectory() as folder:
-            startup.start(Settings(folder), patcher)
+            startup.start(Settings(folder, stop=AT_FINDING), patcher)
             with contextlib.suppress(Halt):
                 result = self.train()
             patcher.leave(None)

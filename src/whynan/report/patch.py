@@ -7,14 +7,16 @@ import tokenize
 from pathlib import Path
 
 from whynan.base.schema import Json
-from whynan.probe.core.base.secrets import MASK
+from whynan.probe.core.base.secrets import MASK, mask_source
 from whynan.probe.core.patches import syntax
 
-_LINES_OF_CONTEXT = 2
+# Fewer where they would show a secret. `git apply` needs at least one.
+_LINES_OF_CONTEXT = 2, 1
+_NO_NEWLINE = b"\n\\ No newline at end of file\n"
 
 
 def patch_of(stored: list[Json]) -> bytes | None:
-    """None if a file is not below this folder, or has changed since the training read it."""
+    """None if a file is not below this folder, has changed since the training read it, or has a secret there."""
     edits = [syntax.Edit(**{**each, "start": tuple(each["start"]), "end": tuple(each["end"])}) for each in stored]
     if any(MASK in edit.text for edit in edits):
         return None
@@ -36,5 +38,9 @@ def _diff(path: Path, edits: list[syntax.Edit]) -> bytes:
     old, new = (io.BytesIO(each).readlines() for each in (before, after))
     # A tab ends a name that has spaces in it.
     a, b = (prefix + name + b"\t" * (b" " in name) for prefix in (b"a/", b"b/"))
-    diff = difflib.diff_bytes(difflib.unified_diff, old, new, a, b, n=_LINES_OF_CONTEXT)
-    return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in diff)
+    for context in _LINES_OF_CONTEXT:
+        diff = list(difflib.diff_bytes(difflib.unified_diff, old, new, a, b, n=context))
+        shown = (line[1:].decode(encoding) for line in diff[2:])
+        if all(mask_source(line) == line for line in shown):
+            return b"".join(line if line.endswith(b"\n") else line + _NO_NEWLINE for line in diff)
+    return b""

@@ -38,7 +38,7 @@ def test_an_unregularised_gram_matrix_whose_loss_recovers(job):
         SCRIPTS / "unregularised_gram_matrix_whose_loss.py",
         "--no-stop",
     )
-    assert_blames(ran, "precision", "SQRT", step=2, module="Subspace", weights_hit=False)
+    assert_blames(ran, "precision", "SQRT", fix=False, step=2, module="Subspace", weights_hit=False)
     assert [line.endswith("nan") for line in ran.stdout.splitlines()] == [step % 3 == 2 for step in range(10)]
     assert ran.finding["condition"]["op"] == "MatrixInverse" and float(ran.finding["condition"]["number"]) > 1e7
     assert "the loss can be normal again" in ran.stderr and "condition number" in ran.stderr
@@ -75,7 +75,7 @@ def test_a_bad_sample_in_a_data_set_on_the_device_with_accumulation(job):
 
 def test_float16_overflow_under_autocast_and_a_scaler(job):
     ran = job.run(SCRIPTS / "float16_overflow_under_autocast.py")
-    assert_blames(ran, "precision", "MatrixMul", step=4)
+    assert_blames(ran, "precision", "MatrixMul", fix=False, step=4)
     assert ran.outcomes["float32"] == "finite"
 
 

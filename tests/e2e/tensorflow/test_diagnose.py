@@ -112,7 +112,7 @@ def test_mixed_precision(tf_job):
     """
     ran = tf_job.run(MIXED + source)
     assert_blames(ran, "precision", "Exp")
-    assert "all of call()" in ran.working_fixes[0]
+    assert "mixed_bfloat16" in ran.working_fixes[0] and "all of call()" in ran.working_fixes[1]
 
 
 def test_loss_scaling_overflows_are_routine(tf_job):

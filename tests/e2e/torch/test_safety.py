@@ -148,7 +148,7 @@ def test_a_full_disk_costs_neither_the_training_nor_the_verdict(job):
 def test_an_output_folder_that_stops_taking_writes(job):
     # Permissions do not bind root, so the folder gives way to a file.
     source = "    import os, shutil; shutil.rmtree('whynan-out'); open('whynan-out', 'w').close()" + FAULTY
-    ran = job.write(source).execute(sys.executable, "-m", "whynan", "run", "--", *job.python, "train.py")
+    ran = job.write(source).execute(sys.executable, "-m", "whynan", "run", "--fail-fast", "--", *job.python, "train.py")
     assert ran.status == 86 and "cause: math" in ran.stderr and "Traceback" not in ran.stderr
 
 
@@ -225,3 +225,8 @@ def test_a_capsule_and_remedies_of_format_1_still_work(job):
     assert (ran.status, here["op"]["cpu_sound"], here["step"]["device"]["sound"]) == (86, False, False)
     ran = job.run("    train(m := mlp(), lambda s, x, y: m(x).sum())", "--remedies", fuzz.STORED / "remedies.json")
     assert ran.report["status"] == "healthy" and "In force" in ran.stderr
+
+
+def test_the_stopped_process_itself_exits_with_the_status(job):
+    ran = job.write(FAULTY).whynan("run", "--fail-fast", "--", "sh", "-c", f"{sys.executable} train.py; echo status $?")
+    assert ran.stdout.splitlines()[-1] == "status 86"

@@ -326,8 +326,9 @@ class Session:
         self.active = False
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
         details = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-        self._failure = {"summary": summary, "traceback": details}
-        self.save()
+        self._failure, self._is_saved = {"summary": summary, "traceback": details}, False
+        with contextlib.suppress(Exception):  # saving may be what failed
+            self.save()
         if not self._is_saved:
             process.say(f"the probe failed and has switched itself off ({summary}).")
         elif not self.patcher.is_temporary:

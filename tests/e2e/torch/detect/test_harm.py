@@ -78,7 +78,7 @@ def test_nan_is_explained_when_the_script_dies_of_it_first(job, death, bad_step)
             return loss
         train(model, loss_of)
     """)
-    assert_blames(ran, "math", "log", step=bad_step)
+    assert_blames(ran, "math", "log", fix=False, step=bad_step)
 
 
 def test_death_inside_the_model(job):

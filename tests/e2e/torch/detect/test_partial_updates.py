@@ -86,6 +86,6 @@ def test_a_lazy_layer_that_has_not_run_yet_is_passed_over(job, bad_step):
     train(model, loss_of, 8)
     """
     if bad_step < 8:
-        assert_blames(job.run(source), "math", "sqrt", step=3)
+        assert_blames(job.run(source), "math", "sqrt", fix=False, step=3)
     else:
         assert_untouched(job, source, steps=8)

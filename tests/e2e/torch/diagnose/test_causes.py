@@ -139,7 +139,7 @@ def test_hand_written_softmax(job):
 def test_adam_on_half_weights_leaves_a_finite_checkpoint(job):
     ran = job.run(SCRIPTS / "adam_on_half_weights_leaves.py")
     assert_blames(ran, "precision", "addcdiv", phase="update", weights_hit=True)
-    assert "eps=0.0001" in ran.working_fixes[0]
+    assert "eps=1e-4" in ran.working_fixes[0]
     assert ran.stdout == "True\n"
 
 

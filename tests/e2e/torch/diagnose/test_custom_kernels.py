@@ -92,7 +92,7 @@ def test_a_bad_gradient_is_followed_back_through(job, source):
 
 def test_its_own_overflow_is_laid_on_the_function_and_widened_with_its_weight(job, source):
     ran = job.run(source(OVERFLOWING, dtype="half"))
-    assert_blames(ran, "precision", "Scale", step=5, confidence="proven")
+    assert_blames(ran, "precision", "Scale", fix=False, step=5, confidence="proven")
     assert ran.outcomes.get("cpu", "not_run") == "not_run"
 
 

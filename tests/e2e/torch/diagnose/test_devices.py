@@ -89,7 +89,7 @@ def test_leap_that_never_recurs_is_not_later_called_divergence(job):
         "F.cross_entropy(model(x.to(device)), y.to(device))", "model(x.to(device)).square().mean()"
     )
     ran = run(job, "if name == 'gelu' and calls == 9: outputs[0][0] = 1e8", "", "--budget", "6", source=source)
-    assert ran.finding["cause"] == "unknown"
+    assert ran.finding["cause"] == "hardware"
     assert "at step 8" in ran.finding["summary"]
 
 

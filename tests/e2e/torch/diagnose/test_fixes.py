@@ -108,12 +108,12 @@ def test_trying_a_fix_leaves_a_graph_that_awaits_its_backward_pass_alone(job):
 
 EVALUATION = """
     from torch.utils.data import DataLoader, TensorDataset
-    model, held_out = mlp(), X.clone()
-    held_out.numpy()[77, 1] = math.nan
+    model, held_out = mlp(), X.numpy().copy()
+    held_out[77, 1] = math.nan
     train(model, lambda step, x, y: F.cross_entropy(model(x), y))
     model.eval()
     with torch.no_grad():
-        total = sum({loss} for x, y in DataLoader(TensorDataset(held_out, Y), 16))
+        total = sum({loss} for x, y in DataLoader(TensorDataset(torch.from_numpy(held_out), Y), 16))
     print(f"val {{total:.3f}}")
 """
 

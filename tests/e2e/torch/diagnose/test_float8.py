@@ -36,5 +36,5 @@ def test_an_overflow_is_laid_on_the_cast(job, device):
 def test_an_underflow_is_not_said_to_happen_in_any_dtype(job, device):
     source = LINEAR.replace("torch._scaled_mm(left, right, one, one, out_dtype=torch.float32)", "left.float()")
     ran = job.run(source.format(device=device, gain=1e-9, cast="", logarithm="# guilty"))
-    assert_blames(ran, "math", "log", confidence="possible")
+    assert_blames(ran, "math", "log", fix=False, confidence="possible")
     assert ran.outcomes["float64"] == "not_run"

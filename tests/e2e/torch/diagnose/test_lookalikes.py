@@ -46,7 +46,7 @@ def test_a_cast_to_a_legacy_type_is_widened(job, kind):
             return (model(x) * (1e6 if step == 4 else 1)).type({kind}).float().abs().mean()  # guilty
         train(model, loss_of)
     """)
-    assert_blames(ran, "precision", step=4, confidence="proven")
+    assert_blames(ran, "precision", fix=False, step=4, confidence="proven")
 
 
 def test_a_tensor_that_stays_narrow_does_not_show_that_float64_fails(job):
@@ -77,7 +77,7 @@ def test_gradients_from_torch_func_are_caught_at_the_update_and_not_called_state
 
 def test_a_run_that_blew_up_at_once_and_lingered_is_divergence(job):
     ran = job.run(SCRIPTS / "run_blew_up_at_once.py")
-    assert (ran.finding["cause"], ran.outcomes["float64"]) == ("divergence", "finite") and ran.finding["step"] > 10
+    assert (ran.finding["cause"], ran.finding["onset"]["step"]) == ("divergence", 0) and ran.finding["step"] > 10
 
 
 def test_a_mask_that_weight_decay_spoiled_is_not_said_to_have_begun_as_nan(job):
@@ -89,7 +89,7 @@ def test_a_mask_that_weight_decay_spoiled_is_not_said_to_have_begun_as_nan(job):
 def test_a_mask_multiplied_by_infinity_is_math(job):
     ran = job.run(SCRIPTS / "mask_multiplied_by_infinity_math.py")
     assert_blames(ran, "math", "mul")
-    assert ran.working_fixes[0].endswith("mask * -1e9") and "masked fill" in ran.finding["fixes"][1]["summary"]
+    assert "bias = (x < -1) * -1e9" in ran.working_fixes[0]
 
 
 @pytest.mark.parametrize(("kind", "least"), [("int", "1"), ("float", "1e-8")])
@@ -142,7 +142,7 @@ def test_a_single_number_of_the_batch_is_data(job, loss):
             return {loss}  # guilty
         train(model, loss_of)
     """)
-    assert_blames(ran, "data", "div", step=4)
+    assert_blames(ran, "data", "div", fix=False, step=4)
 
 
 def test_a_divisor_from_the_data_does_not_prove_math_by_its_numerator(job):

@@ -106,7 +106,7 @@ def test_rank_that_only_received_the_nan_is_not_blamed(job, exchange):
         loop(rank, model, loss_of)
         """,
     )
-    assert_blames(ran, "math", "log", rank=3, step=2)
+    assert_blames(ran, "math", "log", fix=False, rank=3, step=2)
 
 
 def test_gradients_that_the_script_reduces_itself(job):

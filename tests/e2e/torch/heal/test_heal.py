@@ -79,11 +79,11 @@ def test_skipping_has_a_budget(job):
     assert "so the fault is not rare" in ran.stderr
 
 
-def test_divergence_is_not_repaired(job):
+def test_divergence_of_weights_that_are_updated_by_hand_is_not_repaired(job):
     source = SCRIPTS / "divergence_not_repaired.py"
     ran = job.run(source, "--heal")
     assert (ran.status, ran.finding["cause"], ran.report["heal"]["actions"]) == (86, "divergence", [])
-    assert "has no safe repair" in ran.stderr
+    assert "not healed" in ran.stderr
 
 
 def test_a_wrong_kernel_is_moved_and_the_remedy_serves_the_next_run(job):
@@ -100,7 +100,7 @@ def test_a_wrong_kernel_is_moved_and_the_remedy_serves_the_next_run(job):
 
 
 def test_a_flaky_op_is_retried_and_then_moved(job):
-    fault = "if name == 'gelu' and calls > 5 and calls % 7 == 0: outputs[0].view(-1)[3] = math.nan"
+    fault = "if name == 'gelu' and calls > 5 and calls**3 % 101 < 15: outputs[0].view(-1)[3] = math.nan"
     ran = on_faulty_device(job, fault, source=DEVICE_TRAINING + WEIGHTS).watched("--heal")
     assert_healed(ran, "retry", "cpu")
     assert last_numbers(ran) == pytest.approx(last_numbers(job.unwatched(environment=ON_CPU)), abs=1e-5)

@@ -143,6 +143,6 @@ def test_the_probes_work_does_not_grow_with_the_batch_and_the_data_set_is_freed(
 
 def test_the_spread_of_a_short_last_batch_is_no_fault_of_its_sample(job):
     ran = job.run(SCRIPTS / "spread_short_last_batch.py")
-    assert_blames(ran, "data", "std", step=4)
+    assert_blames(ran, "data", "std", fix=False, step=4)
     assert ran.finding["summary"].startswith("The batch has only one sample")
-    assert ran.finding["fixes"][-1]["summary"] == "If this is the last, short batch of an epoch, drop it."
+    assert ran.finding["fixes"][0]["summary"] == "If this is the last, short batch of an epoch, drop it."

@@ -219,7 +219,7 @@ def script(style, bad_from):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_fault_is_explained(job, style):
-    assert_blames(job.run(script(style, bad_from=5)), "math", "sqrt", weights_hit=False)
+    assert_blames(job.run(script(style, bad_from=5)), "math", "sqrt", fix=style != "closure", weights_hit=False)
 
 
 @pytest.mark.parametrize("style", STYLES)

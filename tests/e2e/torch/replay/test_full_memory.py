@@ -57,7 +57,7 @@ def run(request, cold_job):
 @pytest.mark.parametrize("look", ["pass", "loss.item()"])
 def test_an_overflow_in_the_forward_pass(run, look):
     ran = run("half", 300, last="h = (h * gains).square().sqrt()  # guilty", look=look)
-    assert_blames(ran, "precision", "pow", step=3)
+    assert_blames(ran, "precision", "pow", fix=False, step=3)
 
 
 def test_a_singular_derivative(run):

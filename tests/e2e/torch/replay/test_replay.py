@@ -88,7 +88,7 @@ TARGET = """
 
 @pytest.mark.parametrize("work", ["target = target.data", "target = target.T.T"])
 def test_a_models_output_is_followed_through_attributes(job, work):
-    assert_blames(job.run(TARGET.format(work=work, in_graph=False)), "math", "log", step=3)
+    assert_blames(job.run(TARGET.format(work=work, in_graph=False)), "math", "log", fix=False, step=3)
 
 
 @pytest.mark.parametrize(

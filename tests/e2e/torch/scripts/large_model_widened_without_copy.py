@@ -1,9 +1,8 @@
 import ctypes
 import resource
 
-import torch
 from torch import nn
-from toy_torch import train
+from toy_torch import batch
 
 ctypes.CDLL(None).mallopt(-3, 1 << 20)  # M_MMAP_THRESHOLD, so that the peak counts tensors and no holes in the heap
 model = nn.Sequential(nn.Linear(8, 2000), *(nn.Linear(2000, 2000) for _ in range(12)))
@@ -17,5 +16,8 @@ def loss_of(step, x, y):
     return (tiny * tiny).sqrt()  # guilty
 
 
-train(model, loss_of, 3, torch.optim.SGD(model.parameters(), 1e-3))
+# With no optimizer, a fix is not tried with updates, which takes copies where there is room for them.
+for step in range(3):
+    model.zero_grad()
+    loss_of(step, *batch(step)).backward()
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

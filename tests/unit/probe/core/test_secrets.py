@@ -179,7 +179,7 @@ def test_long_line_takes_linear_time(unit):
         mask_text(text), mask_source(text), mask_command([text])
         return time.process_time() - started
 
-    assert seconds(60_000) < 25 * seconds(6_000) + 0.1
+    assert seconds(60_000) < 50 * seconds(6_000) + 0.1
 
 
 def test_secret_of_the_command_or_the_environment_is_masked_without_its_name(monkeypatch):

@@ -25,6 +25,10 @@ class Halt(BaseException):
 class StoppedByWhynan(KeyboardInterrupt, SystemExit):
     """The script's handlers take it for Ctrl-C. If none does, Python exits with its status and no traceback."""
 
+    def __init__(self, status: int) -> None:
+        super().__init__(status)
+        self.code = status  # the first base's constructor knows of none
+
 
 class TaskStoppedByWhynan(Exception):
     """A `multiprocessing.Pool` waits for ever for a task that ends in anything but an Exception."""

@@ -24,6 +24,7 @@ _JUMP, _KICK, _POISONED = 3.0, 10.0, 100.0
 # A change of the script's counts as the trigger up to this many updates before the numbers show it.
 _LEAD = 10
 _CALM_UPDATES = 12
+_BLOWN_UP = 1e4
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ def _first_lasting_jump(moments: list[Moment], stride: int) -> tuple[int, float]
     peaks = [sorted(map(_loss, moments[at : at + calm]))[-stride] for at in range(len(moments) - calm + 1)]
     for at in range(_FEWEST_PAST, len(moments)):
         past = moments[max(0, at - _PAST * stride) : at]
+        if _loss(past[-1]) > _BLOWN_UP * _loss(moments[0]) > 0 and at < _PAST * stride:
+            return 0, 1.0  # it left its first level at once, and no later step has a sound past to stand out from
         factor = max(
             _ratio(moments[at], past, lambda each: _size(each.gradient_norm)), _ratio(moments[at], past, _loss)
         )

@@ -207,7 +207,9 @@ def _sample_guesses(origin: Origin, batch: Batch) -> list[list[int]]:
     by_position = samples_where_it_broke(op, batch.size)
     if op.prepares_batch:
         return [holding_bad, by_position]
-    return [batch.outliers, by_position]
+    # Under tensor parallelism, other ranks' bad samples show once their results have joined this one's.
+    on_any_rank = {sample for later in origin.path for sample in samples_where_it_broke(later, batch.size)}
+    return [batch.outliers, by_position, sorted(on_any_rank.union(by_position))]
 
 
 def samples_where_it_broke(op: Op, batch_size: int) -> list[int]:

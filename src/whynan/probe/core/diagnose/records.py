@@ -108,7 +108,8 @@ class RecordSearch:
                 self._can_repeat_one = self.size > 1 and not self.fails(self.filler[:1] * self.size)
             return not self._can_repeat_one or self.fails([key] * self.size)
         origin = self.runner.facts.origin
-        came_with_batch = origin is not None and (origin.mask or origin.value).producer is None
+        maker = (origin.mask or origin.value).producer if origin else None
+        came_with_batch = origin is not None and (maker is None or maker.prepares_batch)
         return not came_with_batch or not all(map(fields.is_finite, self.ask("batch", [key] * self.size)))
 
     def always_failing(self, keys: list[Any], by_loading: bool) -> list[Any]:

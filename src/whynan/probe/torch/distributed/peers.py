@@ -46,12 +46,17 @@ class TorchPeers:
         """Asking a store whose host has exited prints a warning, so a rank that is merely busy does not ask."""
         if not distributed_internals.is_in_job():
             return False
-        frame = sys._current_frames().get(self._thread)
+        frame = self._innermost_frame()
         # NCCL's collectives return at once, and the rank then waits wherever it next reads a result.
         return self._is_asynchronous or (frame is not None and frame.f_code.co_filename.startswith(_BLOCKING_CODE))
 
-    def is_blocked(self) -> bool:
+    def _innermost_frame(self) -> Any:
+        """A DTensor's collectives are waited for as ops."""
         frame = sys._current_frames().get(self._thread)
+        return frame.f_back if frame is not None and frame.f_globals.get("__name__") == "torch._ops" else frame
+
+    def is_blocked(self) -> bool:
+        frame = self._innermost_frame()
         if frame is not None and frame.f_code.co_filename.startswith(_BLOCKING_CODE):
             return os.path.join("distributed", "checkpoint") not in frame.f_code.co_filename
         # The stream of a rank that waits for NCCL never empties.

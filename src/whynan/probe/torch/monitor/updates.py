@@ -139,6 +139,7 @@ class UpdateWatch:
             self._triage.update_takes_bad_gradients()
         # What is bad in a sharded gradient may all have landed on other ranks.
         elif pending is not None and self._triage.is_asked_to_join(wait=pending.symptom.is_reduced):
+            self._keep(is_last_chance=True)
             self._triage.report(pending)
         own_ids = set(map(id, own))
         if not any(has_bad_gradient(weight) for weight in self.optimizers.weights() if id(weight) not in own_ids):

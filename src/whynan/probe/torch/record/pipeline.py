@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...core.data.sources import Delivery
 from ..base import measure
 from ..base.arguments import tensors_in
 from .optimizers import Optimizers
@@ -90,7 +91,25 @@ class PipelineStep(Step):
         program = replace(each.program, stage=(each.stage, each.microbatch))
         if has_bad_result and not each.is_last:
             program.seeds = None
-        return program.add_preparation(tape.recent_calls)
+        program.add_preparation(tape.recent_calls)
+        self._narrow_deliveries(program, each.microbatch)
+        return program
+
+    def _narrow_deliveries(self, program: Program, microbatch: int) -> None:
+        """The schedule has cut the loader's batch, so its microbatch is a delivery of some of the records."""
+        parts: dict[Delivery, Delivery] = {}
+        for held, (maker, _) in list(program.from_batch.items()):
+            whole = maker.held[0].source if maker.name == "tensor_split" and maker.held else None
+            if (
+                whole is None
+                or whole.slot is None
+                or len(whole.delivery.indices) != len(held.tensor) * self.microbatches
+            ):
+                continue
+            indices = whole.delivery.indices[microbatch * len(held.tensor) :][: len(held.tensor)]
+            part = parts.setdefault(whole.delivery, Delivery(whole.delivery.source, indices, None))
+            held.source = whole._replace(delivery=part)
+            del program.from_batch[held]
 
     def bad_samples(self, of_program: Program, samples: list[int], size: int) -> list[int]:
         """By their places in the whole batch, given those in one microbatch of that `size`."""

@@ -162,7 +162,7 @@ class Tracer(Intervention):
         self.trace.ops.append(op)
         if op.name == "where":
             _recognise_logdet(op)
-        if op.makes_new_harm:
+        if op.makes_new_harm or ("c10d" in func.namespace and any(value.bad for value in op.outputs)):
             _locate_failure(op, isolated, outputs)
         if is_matrix_op(op.name):
             op.condition = _condition_number(isolated.inputs[0])
