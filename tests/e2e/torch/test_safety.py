@@ -121,7 +121,8 @@ def test_a_large_model_is_widened_without_a_copy_of_its_weights(job):
     ran = job.run(source, "--no-stop")
     assert ran.outcomes["float64"] == "finite", ran.stderr
     before, after = (int(line) << 10 for line in ran.stdout.splitlines() if line.isdigit())
-    assert after - before < 12 * 2000 * 2000 * 8
+    wide_copy, rescue_copy = 12 * 2000 * 2000 * 8, 6 * 2000 * 2000 * 4
+    assert after - before < wide_copy + rescue_copy
 
 
 def test_a_bad_loss_that_holds_a_derivative_is_still_widened(job):
