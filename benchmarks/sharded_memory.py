@@ -42,7 +42,12 @@ def work(rank, size):
 
 
 def run(size, *prefix):
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "MALLOC_MMAP_THRESHOLD_": "1048576"}
+    environment = {
+        **os.environ,
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "MALLOC_MMAP_THRESHOLD_": "1048576",
+    }
     with tempfile.TemporaryDirectory() as folder:
         command = [*prefix, sys.executable, Path(__file__).resolve(), "--train", str(size)]
         printed = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True).stdout
@@ -55,7 +60,7 @@ def main(*sizes):
         plain, _ = run(size)
         watched, found = run(size, sys.executable, "-m", "whynan", "run", "--no-stop", "--")
         print(f"{size} ranks: {found['cause']} ({found['confidence']}), {found['op']} on rank {found['rank']}")
-        for (rank, _, _, unwatched), (_, idle, before, during) in zip(plain, watched):
+        for (rank, _, _, unwatched), (_, idle, before, during) in zip(plain, watched, strict=True):
             print(
                 f"  rank {rank}: {unwatched:.0f} MB unwatched, {before:.0f} MB watched, {during:.0f} MB with the"
                 f" diagnosis ({during / unwatched:.2f}x); {idle:.0f} MB of each are the libraries"

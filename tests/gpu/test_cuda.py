@@ -233,8 +233,8 @@ COUNTED = """
 """
 
 
-def test_a_step_costs_two_synchronisations_and_a_fixed_count_of_kernels(job):
+def test_a_step_costs_one_synchronisation_and_a_fixed_count_of_kernels(job):
     job.write(ON_CUDA + COUNTED)
     plain, watched = (json.loads(ran.stdout) for ran in (job.unwatched(), job.watched()))
     small, large = ([ours - its for ours, its in zip(*pair, strict=True)] for pair in zip(watched, plain, strict=True))
-    assert small == large and small[0] == 2 and 0 < small[1] <= 12, (plain, watched)
+    assert small == large and small[0] == 1 and 0 < small[1] <= 12, (plain, watched)

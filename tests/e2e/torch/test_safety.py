@@ -199,7 +199,7 @@ def test_work_on_the_device_does_not_grow_with_the_model(job):
         for ours, its in zip(plain, watched, strict=True)
     )
     assert small == large and sum(small.values()) <= 12
-    assert small["download"] + small.get("_local_scalar_dense", 0) <= 2
+    assert small["download"] + small.get("_local_scalar_dense", 0) <= 1
 
 
 def test_planted_faults_are_named(job):

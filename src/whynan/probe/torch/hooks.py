@@ -206,6 +206,12 @@ class _Probe:
         except Exception as error:
             self._fail(error)
 
+    @compat.hidden_from_compiler
+    def settle_late_checks(self) -> None:
+        """Before the script changes or saves what they are about."""
+        if self.watch.bad_steps.late:
+            self.guarded(self.watch.bad_steps.late.settle)
+
     def apply_given_remedies(self) -> None:
         """An out-of-tree device exists only once the script has loaded it, so what fails now waits for the model."""
         waiting = self.session.given_remedies
@@ -314,6 +320,7 @@ class _Probe:
     def optimizer_made(self, original: Function) -> Function:
         def patch_step(optimizer: Any) -> None:
             original(optimizer)
+            self.settle_late_checks()
             self._adopt(optimizer)
             self.guarded(self.tape.weaken_models)  # a new fold or trial may be starting
             self.guarded(self.watch.updates.optimizer_made)
@@ -405,11 +412,17 @@ class _Probe:
 
     def clipping(self, original: Function) -> Function:
         def clip(*args: Any, **kwargs: Any) -> Any:
-            if not is_compiling() and not self.tape.thread.busy:
-                rest = args[1:]
-                options = {name: value for name, value in kwargs.items() if name != "parameters"}
-                self.watch.bad_steps.log.clipped(lambda weights: original(weights, *rest, **options))
-            return original(*args, **kwargs)
+            if is_compiling() or self.tape.thread.busy:
+                return original(*args, **kwargs)
+            if self.watch.bad_steps.late.has_backward_pass:
+                self.settle_late_checks()
+            rest, recent_calls = args[1:], self.tape.recent_calls
+            options = {name: value for name, value in kwargs.items() if name != "parameters"}
+            self.watch.bad_steps.log.clipped(lambda weights: original(weights, *rest, **options))
+            reads = recent_calls.gradient_reads
+            norm = original(*args, **kwargs)
+            recent_calls.gradient_reads = reads  # a clip leaves sound gradients sound
+            return norm
 
         return clip
 
@@ -452,6 +465,7 @@ class _Probe:
 
         def save(*args: Any, **kwargs: Any) -> Any:
             if not is_compiling():
+                self.settle_late_checks()
                 self.guarded(self._before_save, args, kwargs)
             return unrecorded(*args, **kwargs)
 
@@ -478,6 +492,8 @@ class _Probe:
 
     def module_loading(self, original: Function) -> Function:
         def load_state_dict(module: Any, *args: Any, **kwargs: Any) -> Any:
+            if not is_compiling():
+                self.settle_late_checks()
             result = original(module, *args, **kwargs)
             if not is_compiling():
                 self.guarded(self.watch.checkpoints.module_loaded, module)
@@ -537,6 +553,7 @@ class _Probe:
 
     def finish(self) -> None:
         self.session.stopping.begin_ending()
+        self.settle_late_checks()
         self.guarded(crash.examine, self.watch)
         self.tape.stop()
         self.session.finish()

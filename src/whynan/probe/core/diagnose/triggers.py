@@ -69,7 +69,9 @@ class _Trials:
         ) < 30 * level, f"loss {late:.4g} after {len(values)} steps from update {since}"
 
     def _cures(self, name: str, change: Rerun, how: str, trigger: str | None = None) -> bool:
-        is_sound, detail = self._judge(self._losses(change))
+        is_sound, detail = self._judge(losses := self._losses(change))
+        if is_sound and change.clip and (spike := self._facts.growth.usual.objection(max(losses.values()))):
+            is_sound, detail = False, f"it recovers, but the batch still gives {spike}"
         self._runner.record(name, FINITE if is_sound else NONFINITE, f"{how}: {detail}")
         if is_sound:
             self._facts.cures.append(change)

@@ -21,6 +21,7 @@ from . import compat
 
 _C: Any = torch._C
 _PLAIN = Tensor, nn.Parameter
+_NEVER_RANDOM = frozenset({nn.Linear, nn.Embedding, nn.LayerNorm, nn.RNNCell, nn.GRUCell, nn.LSTMCell})
 
 LOCATOR = Locator(os.path.dirname(torch.__file__), generated_code=("torchinductor_", "<eval_with_key>"))
 MODULE_CALL_CODE: CodeType = nn.Module._call_impl.__code__
@@ -64,6 +65,19 @@ def members_of(module: nn.Module) -> tuple[Any, Any, Any]:
         return fields["_modules"], fields["_parameters"], fields["_buffers"]
     except KeyError:  # a subclass of ScriptModule keeps them in another module
         return children_of(module), parameters_of(module), buffers_of(module)
+
+
+def draws_nothing(module: nn.Module) -> bool:
+    """One of PyTorch's plain layers, with no hook. Keeping the generators' state would take longer than its call."""
+    if type(module) not in _NEVER_RANDOM or "forward" in vars(module):
+        return False
+    shared = nn.modules.module
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+    )
 
 
 def has_dispatch_mode() -> bool:

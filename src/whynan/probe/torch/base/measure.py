@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
+from itertools import islice
+from typing import Any, List, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -18,6 +20,7 @@ _MEASURABLE = _REAL | {torch.complex64, torch.complex128}
 GARBAGE_FROM = 1e12
 _LARGE = 1 << 18
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_Part = Tuple[Optional[List[int]], Tensor]
 _KIND = operator.attrgetter("dtype", "layout", "device", "is_nested")
 
 
@@ -58,17 +61,56 @@ def looks_unwritten(weight: Tensor) -> bool:
     return GARBAGE_FROM <= max(high, -low) < math.inf and low < 1 and high > -1
 
 
-def read(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[float], list[float]]:
-    """The value of each scalar and the norm of each tensor. A norm is finite exactly when its tensor is."""
-    with compat.no_autograd(), compat.no_autocast():
-        numbers = _read_alike(scalars, tensors) or _read_mixed(scalars, tensors)
-        values, norms = numbers[: len(scalars)], numbers[len(scalars) :]
+class Measurement:
+    """The value of each scalar and the norm of each tensor, computed on their devices and not yet read."""
+
+    __slots__ = ("_count", "_tensors", "numbers", "parts")
+
+    def __init__(self, scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+        self._count, self._tensors = len(scalars), tensors
+        self.numbers = [0.0] * (len(scalars) + len(tensors))
+        with compat.no_autograd(), compat.no_autocast():
+            alike = _stack_alike(scalars, tensors)
+            # Each is a vector, with the places of its numbers unless it has them all.
+            self.parts: list[_Part] = _stack_mixed(scalars, tensors) if alike is None else [(None, alike)]
+
+    def take(self, places: list[int] | None, numbers: list[Any]) -> None:
+        if places is None:
+            self.numbers = numbers
+        for place, number in zip(places or (), numbers):
+            self.numbers[place] = number.real
+
+    def result(self) -> tuple[list[float], list[float]]:
+        """A norm is finite exactly when its tensor is."""
+        while self.parts:
+            places, vector = self.parts.pop()
+            self.take(places, vector.tolist())
+        values, norms = self.numbers[: self._count], self.numbers[self._count :]
         if not sum(norms) < math.inf:
-            norms = [norm if math.isfinite(norm) else _careful_norm(t) for norm, t in zip(norms, tensors)]
-    return values, norms
+            with compat.no_autograd(), compat.no_autocast():
+                norms = [_careful_norm(t) if norm == math.inf else norm for norm, t in zip(norms, self._tensors)]
+        return values, norms
 
 
-def _read_alike(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[float] | None:
+def fetch(measurements: Sequence[Measurement]) -> None:
+    """With one synchronisation for each device."""
+    by_device: dict[torch.device, list[tuple[Measurement, _Part]]] = {}
+    for each in measurements:
+        for part in each.parts:
+            by_device.setdefault(part[1].device, []).append((each, part))
+        each.parts = []
+    for found in by_device.values():
+        with compat.no_autocast():
+            numbers = iter(torch.cat([vector for _, (_, vector) in found]).tolist())
+        for each, (places, vector) in found:
+            each.take(places, [number.real for number in islice(numbers, len(vector))])
+
+
+def read(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[list[float], list[float]]:
+    return Measurement(scalars, tensors).result()
+
+
+def _stack_alike(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> Tensor | None:
     """The usual case, with no Python for each tensor: all are plain, and of one dtype and device."""
     everything = (*scalars, *tensors)
     kinds = set(map(_KIND, everything)) if tensors and _PLAIN.issuperset(map(type, everything)) else ()
@@ -79,13 +121,12 @@ def _read_alike(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[fl
         return None
     if not all(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, everything))):  # see `dense_part`
         return None
-    return list(torch.stack((*scalars, *compat.norms_of(tensors, _ACCUMULATE_IN.get(dtype)))).tolist())
+    return torch.stack((*scalars, *compat.norms_of(tensors, _ACCUMULATE_IN.get(dtype))))
 
 
-def _read_mixed(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[float]:
+def _stack_mixed(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[_Part]:
     groups: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]] = {}
     pending: dict[torch.device, tuple[list[int], list[Tensor]]] = {}
-    numbers = [0.0] * (len(scalars) + len(tensors))
     for index, tensor in enumerate((*scalars, *tensors)):
         values = floats_of(tensor)
         if values is None:
@@ -101,10 +142,7 @@ def _read_mixed(scalars: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[fl
         places, results = pending.setdefault(device, ([], []))
         places += indices
         results += compat.norms_of(members, _ACCUMULATE_IN.get(dtype))
-    for places, results in pending.values():
-        for index, number in zip(places, torch.stack(results).tolist()):
-            numbers[index] = number.real
-    return numbers
+    return [(places, torch.stack(results)) for places, results in pending.values()]
 
 
 def norms_on_device(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -193,6 +193,7 @@ class Watch:
             self._triage.update_skipped(self.optimizers.key_of(None))
 
     def backward_raised(self, step: Step, error: BaseException) -> None:
+        self.bad_steps.late.settle()
         if self._taken is not None:
             self._taken.norms()
         self.session.stopping.stop_if_others_have()
@@ -200,8 +201,30 @@ class Watch:
             self._triage.pending = self.bad_steps.make(step.program(self.tape), "backward", BAD_GRADIENT, step.where)
 
     def after_backward(self, step: Step, returned: Sequence[Any] | None, keeps_graph: bool) -> None:
+        reading, late = self._begin_reading(step, returned), self.bad_steps.late
+        if late.count_pass() and not (returned or keeps_graph) and self._may_wait(step):
+            step.check_later()
+            conclude = partial(self._conclude, step, reading, None, False, self.tape.next_order())
+            late.add(reading.measurement, conclude, step.bytes_held(), is_pass=True)
+            return
+        if late:
+            late.settle(reading.measurement)
+        self._conclude(step, reading, returned, keeps_graph)
+
+    def _may_wait(self, step: Step) -> bool:
+        """Until the update, the weights stay those that the pass saw. Ranks have to meet at a bad pass at once."""
+        is_alone = self.session.rank is None and self._engine is None and not step.is_inside_a_call
+        if not (is_alone and step.leaves and self.optimizers) or step.leaves[0].is_cpu:
+            return False
+        return self.bad_steps.may_check_late and self.bad_steps.late.has_room(step.bytes_held())
+
+    def _conclude(
+        self, step: Step, reading: readings.Reading, returned: Any, keeps_graph: bool, ended_at: int | None = None
+    ) -> None:
         session, number, bad_steps = self.session, self.session.steps, self.bad_steps
-        read = self._read(step, returned)
+        read = reading.numbers(self._is_reduced)
+        if isinstance(step, PipelineStep):
+            step.has_bad_gradients = not math.isfinite((read.own_norm or 0) if reading.has_own else read.gradient_norm)
         is_bad = not read.is_sound
         if is_bad and not read.loss_scale:
             self.optimizers.measure_all()  # L-BFGS moves the weights between the calls of its closure
@@ -211,7 +234,7 @@ class Watch:
         rate = self.optimizers.learning_rate()
         session.add_step(Reading(number, read.loss, read.gradient_norm, weight_norm, rate), read.own_norm)
         self.past.add(step, read, number, rate, objective := step.objective)
-        self._evaluation.suspect = None
+        self._evaluation.forget()
         self.checkpoints.step_taken()
         self.updates.keep_state(step, read.gradient_norm, is_bad or read.has_bad_buffer)
         if corrupted_weights:
@@ -235,10 +258,10 @@ class Watch:
         is_sound = is_own and not (is_bad or returned or session.has_healed(number))
         if not self.past.keep(step, number, objective, is_sound, self._is_split) and is_own:
             step.forget()
-        self.tape.end_step()
+        self.tape.end_step(ended_at)
         session.end_step()
 
-    def _read(self, step: Step, returned: Sequence[Any] | None) -> readings.Numbers:
+    def _begin_reading(self, step: Step, returned: Sequence[Any] | None) -> readings.Reading:
         if step.is_sharded:
             step.find_shards()
         own = self.bad_steps.own_gradients.take() if self.bad_steps.own_gradients else None
@@ -247,10 +270,7 @@ class Watch:
             own = returned = self._taken.norms()
             merged = engines.taken_gradients(self._engine()) or [w.grad for w in step.leaves if w.grad is not None]
             self._taken = None
-        read = readings.read(step, returned, own, self._buffers.to_check(step), self._is_reduced, merged)
-        if isinstance(step, PipelineStep):
-            step.has_bad_gradients = not math.isfinite(read.gradient_norm if own is None else read.own_norm or 0)
-        return read
+        return readings.Reading(step, returned, own, self._buffers.to_check(step), merged)
 
     def _is_held_for_others(self, step: Step, read: readings.Numbers, number: int) -> bool:
         """A replay needs the other ranks' shards, and they stop only once the bad gradients have reached them."""
@@ -324,6 +344,7 @@ class Watch:
                 self.tape.resume(paused)
 
     def _bad_loss_inspected(self, link: Link, call: Call, value: Tensor) -> None:
+        self.bad_steps.late.settle()
         if self._unshared is not None:
             return
         calls = with_ancestors([call])

@@ -16,7 +16,7 @@ from ...core.detect.symptom import Symptom
 from ...core.diagnose import finding
 from ...core.diagnose.facts import Facts
 from ...core.diagnose.fix_trials import try_fixes
-from ...core.session import Session
+from ...core.session import STEPS_MARKED, Session
 from ...core.trace.failure_kinds import Kind
 from ...core.triage import BadStep, Triage
 from ..base import distributed_internals
@@ -30,6 +30,7 @@ from ..record.program import Program
 from ..record.step_log import StepLog
 from ..record.tape import Tape
 from ..stop.training_state import Models
+from .late_checks import LateChecks
 
 
 class TorchBadStep(BadStep):
@@ -46,6 +47,15 @@ class BadSteps:
         self.corrupted_buffers: dict[str, Facts] = {}
         self.own_gradients: OwnGradients | None = None
         self.models = Models(optimizers)
+        self.late = LateChecks()
+
+    @property
+    def may_check_late(self) -> bool:
+        """Only while nothing is wrong, and nothing is to be done with a step as soon as it ends."""
+        session, settings = self.session, self.session.settings
+        is_wanted_at_once = session.healer or settings.recheck or settings.audit or settings.steps
+        is_calm = session.finding is None and self.bad_gradients is None and not session.is_device_suspect
+        return is_calm and session.steps >= STEPS_MARKED and not is_wanted_at_once
 
     def join_job(self) -> None:
         if self.session.rank is None and distributed_internals.is_in_job() and torch.distributed.get_world_size() > 1:

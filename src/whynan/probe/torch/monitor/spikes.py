@@ -8,9 +8,10 @@ from typing import Callable
 from torch.optim import Optimizer
 
 from ...core import spot_checks
+from ...core.base.locations import Where
 from ...core.heal.policy import HealedStep
 from ...core.session import Session
-from ..base import internals, measure
+from ..base import measure
 from ..record import update_program
 from ..record.optimizers import weights_of
 from ..record.partial_updates import follows_gradients
@@ -57,7 +58,9 @@ class SpotChecks:
         else:
             self._core.examine_gradient_spike(bad_step.recorded, replace(bad_step.symptom, loss=loss))
 
-    def after_weights_doubled(self, optimizer: Optimizer, before: float, after: float, had_state: bool) -> None:
+    def after_weights_doubled(
+        self, optimizer: Optimizer, before: float, after: float, had_state: bool, where: Where
+    ) -> None:
         number, weights = self._session.steps - 1, [w for w in weights_of(optimizer) if w.grad is not None]
         rate = max(
             (group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)), default=None
@@ -68,7 +71,6 @@ class SpotChecks:
         if not (is_bound and weights and self._core.spikes.weights_spike(number, before, after, rate, size)):
             return
         norms = measure.read([], weights)[1]
-        where = internals.LOCATOR.here()
         program = update_program.of_optimizer(self._tape, optimizer, weights[norms.index(max(norms))], where, had_state)
         what = f"the weight norm leapt from {before:.3g} to {after:.3g}"
         bad_step = self._bad_step(program, "update", what, where, number)

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ...core.base.locations import Where
 from ...core.heal.policy import SkippedUpdates
+from ...core.session import Session
 from ..base import internals, measure
 from ..base.arguments import tensors_in
 from ..detect.bad_gradients import has_bad_gradient
 from ..record import update_program
+from ..record.calls import size_in_bytes
 from ..record.optimizers import Record, weights_of
+from ..record.partial_updates import follows_gradients
 from ..record.step import Step
 from ..stop.training_state import State
 from .bad_steps import BadSteps
@@ -33,6 +39,7 @@ class UpdateWatch:
         self.skipped = SkippedUpdates()
         self._unchecked_weights: list[Tensor] = []
         self._updates_at_last_step = -1
+        self._is_next_ordinary = False
         # Names the weights that the script updates by hand, for the stop policy.
         self._by_hand = object()
         self._stopping = self.session.stopping
@@ -60,6 +67,7 @@ class UpdateWatch:
         )
         self._updates_at_last_step = updates
         is_risky = not is_bad and not abs(self.optimizers.learning_rate() or 0) * gradient_norm < _RISKY_MOVE
+        self._is_next_ordinary = not (is_bad or is_risky)
         if not (is_bad or is_risky or is_due) or not self._stopping.weights_finite:
             return
         self.bad_steps.models.note(step.calls, is_bad)
@@ -128,6 +136,8 @@ class UpdateWatch:
         self.bad_steps.triage.report(bad_step, weights_hit=True, approximate=True)
 
     def before_update(self, optimizer: Optimizer) -> None:
+        if self.bad_steps.late.has_backward_pass:
+            self.bad_steps.late.settle()
         if self.skipped:
             self.skipped.withhold(weights_of(optimizer))
         # A fused optimizer is told of overflows by the scaler, and skips them itself.
@@ -148,7 +158,7 @@ class UpdateWatch:
     @property
     def is_idle(self) -> bool:
         """Then `before_update` has nothing to do."""
-        return not (self.bad_steps.bad_gradients or self.session.healer)
+        return not (self.bad_steps.bad_gradients or self.session.healer or self.bad_steps.late.has_backward_pass)
 
     def begin_update(self, optimizer: Optimizer, record: Record, has_closure: bool) -> tuple[bool, bool]:
         """Whether the optimizer has state from before, and whether that is bad: a checkpoint may have brought it."""
@@ -165,27 +175,75 @@ class UpdateWatch:
         session, optimizers = self.session, self.optimizers
         if session.healer is not None and self.skipped.give_back():
             return
-        before = optimizers.weight_norm
-        bad = optimizers.measure(optimizer, after_update=True)
         record = optimizers.record_of(optimizer)
         assert record is not None
+        self.bad_steps.late.count_update()
+        if had_state and not state_was_bad and self._checks_late(optimizer, record):
+            return
+        if self.bad_steps.late:
+            self.bad_steps.late.settle()
+        before = optimizers.weight_norm
+        bad = optimizers.measure(optimizer, after_update=True)
         record.is_corrupted = bool(bad and session.steps)
         if bad or not (self.bad_steps.bad_gradients and hasattr(optimizer, "found_inf")):
             optimizers.note_update(record)
             self.bad_steps.log.updated(optimizer)
             self._triage.update_made(record.key, not record.is_corrupted)
+        self._judge(optimizer, record, bad, before, (had_state, state_was_bad), None)
+        session.updates += 1
+
+    def _checks_late(self, optimizer: Optimizer, record: Record) -> bool:
+        """One of PyTorch's own rules, on gradients that were found sound, spoils a weight only by a rare fault."""
+        weights, session = optimizer.param_groups[0]["params"], self.session
+        if not weights or weights[0].is_cpu or not (self._is_next_ordinary and self.bad_steps.may_check_late):
+            return False
+        weights = [weight for weight in weights_of(optimizer) if weight.requires_grad]
+        gradients = [each for weight in weights if (each := weight.grad) is not None and not each.is_sparse]
+        is_own_work = self.tape.recent_calls.gradient_reads or not follows_gradients(optimizer)
+        if is_own_work or len(gradients) < len(weights) or any(each.dtype is torch.float16 for each in weights):
+            return False
+        size = sum(map(size_in_bytes, gradients))
+        # They explain a fault, and a large model has no room for them.
+        kept = [(each, internals.version_of(each)) for each in gradients] if self.bad_steps.late.has_room(size) else []
+        measurement, finish = self.optimizers.begin_measuring(optimizer)
+
+        def conclude() -> None:
+            before, bad = self.optimizers.weight_norm, finish()
+            if bad or self.optimizers.weight_norm >= 2 * before:
+                with _as_after_update(session, weights, kept):
+                    self._judge(optimizer, record, bad, before, SOUND_STATE, record.stepped_at)
+
+        self.bad_steps.late.add(measurement, conclude, size * bool(kept), is_pass=False)
+        self.optimizers.note_update(record)
+        self.bad_steps.log.updated(optimizer)
+        self._triage.update_made(record.key, True)
+        session.updates += 1
+        return True
+
+    def _judge(
+        self,
+        optimizer: Optimizer,
+        record: Record,
+        bad: list[Tensor],
+        before: float,
+        state: tuple[bool, bool],
+        where: Where | None,
+    ) -> None:
+        session, optimizers = self.session, self.optimizers
         if (bad or optimizers.weight_norm >= 2 * before) and session.finding is None:
+            where = where or internals.LOCATOR.here()
             # With no step seen, the gradient may be from `torch.func`, or zeros that only set up the optimizer's state.
             if bad and (session.steps or (bad[0].grad is not None and not measure.is_finite(bad[0].grad))):
                 record.is_corrupted = True
                 self._stopping.measured(record.key, False)
-                self._blame_update(optimizer, bad[0], had_state, state_was_bad)
+                self._blame_update(optimizer, bad[0], where, *state)
             elif session.steps and session.experiments_allowed:
-                self.spot_checks.after_weights_doubled(optimizer, before, optimizers.weight_norm, had_state)
-        session.updates += 1
+                self.spot_checks.after_weights_doubled(optimizer, before, optimizers.weight_norm, state[0], where)
 
-    def _blame_update(self, optimizer: Optimizer, weight: Tensor, had_state: bool, state_was_bad: bool) -> None:
-        where, gradient, program = internals.LOCATOR.here(), weight.grad, None
+    def _blame_update(
+        self, optimizer: Optimizer, weight: Tensor, where: Where, had_state: bool, state_was_bad: bool
+    ) -> None:
+        gradient, program = weight.grad, None
         if gradient is None or measure.is_finite(gradient):
             if gradient is not None:
                 was_zero = id(weight) in self.optimizers.all_zeros
@@ -204,3 +262,19 @@ class UpdateWatch:
         step = self.session.steps - 1 if self.session.steps else self.session.updates
         bad_step = self.bad_steps.make(program, "update", what, where, step)
         self.bad_steps.triage.report(bad_step, weights_hit=True, approximate=had_state, is_reduced=is_reduced)
+
+
+@contextlib.contextmanager
+def _as_after_update(session: Session, weights: list[Tensor], kept: list[tuple[Tensor, int]]) -> Iterator[None]:
+    """The weights have the gradients of that update again, where those were kept and not overwritten."""
+    now = [weight.grad for weight in weights]
+    then = [each if internals.version_of(each) == version else None for each, version in kept] or [None] * len(now)
+    session.updates -= 1
+    try:
+        for weight, gradient in zip(weights, then):
+            weight.grad = gradient
+        yield
+    finally:
+        session.updates += 1
+        for weight, gradient in zip(weights, now):
+            weight.grad = gradient

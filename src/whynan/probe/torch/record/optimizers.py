@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Callable
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -131,6 +131,19 @@ class Optimizers:
                 if all(map(_is_plain, weights)) and sum(map(size_in_bytes, weights)) <= _MOST_BYTES_REMEMBERED:
                     known.first_weights = {id(weight): weight.detach().to("cpu", copy=True) for weight in weights}
 
+    def begin_measuring(self, optimizer: Optimizer) -> tuple[measure.Measurement, Callable[[], list[Tensor]]]:
+        """As `measure`, in two halves. The second reads."""
+        known = self._known[id(optimizer)]
+        weights = [w for w in reversed(weights_of(optimizer)) if w.requires_grad and id(w) not in self.bad_from_start]
+        measurement = measure.Measurement([], weights)
+
+        def finish() -> list[Tensor]:
+            known.weight_norm, bad = self._judge(weights, measurement.result()[1])
+            self._sum_norms()
+            return bad[::-1]
+
+        return measurement, finish
+
     def measure(self, optimizer: Optimizer, after_update: bool = False) -> list[Tensor]:
         """Returns the weights that have gone bad."""
         known = self._known[id(optimizer)]
@@ -148,7 +161,9 @@ class Optimizers:
     def check(self, weights: Sequence[Tensor], touched: Touched | None = None) -> tuple[float, list[Tensor]]:
         if self.bad_from_start:
             weights = [weight for weight in weights if id(weight) not in self.bad_from_start]
-        norms = touched.norms_of(weights) if touched else measure.read([], weights)[1]
+        return self._judge(weights, touched.norms_of(weights) if touched else measure.read([], weights)[1])
+
+    def _judge(self, weights: Sequence[Tensor], norms: Sequence[float]) -> tuple[float, list[Tensor]]:
         norm, self.latest_norms = math.hypot(*norms), (tuple(map(id, weights)), norms)
         if norm < math.inf:
             if self.all_zeros or 0.0 in norms:

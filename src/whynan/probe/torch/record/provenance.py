@@ -6,6 +6,7 @@ A rollout or a table of pseudo-labels is read many steps later, and would pass f
 from __future__ import annotations
 
 import weakref
+from typing import Any
 
 from torch import Tensor
 
@@ -48,6 +49,12 @@ class Lineage:
                 self._mark(internals.base_of(result.tensor), model)
             if call.writes or result.identity not in read:
                 self._mark(result.tensor, model)
+
+    def note_unrecorded(self, operands: tuple[Any, ...], result: Tensor) -> None:
+        for mark in map(self.marks.get, map(id, operands)):
+            if mark is not None and mark() is not None:
+                self._mark(result, mark.model)
+                return
 
     def _mark(self, tensor: Tensor | None, model: Where) -> None:
         if type(tensor) is not Tensor or not tensor.is_floating_point() or tensor.requires_grad:

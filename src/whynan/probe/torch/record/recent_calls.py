@@ -39,10 +39,13 @@ class RecentCalls:
         self._received_in_setup: set[int] = set()
         # For the latest steps, the id and size of each gradient read. A weak reference would bar `swap_tensors`.
         self._gradients: deque[set[tuple[int, int]]] = deque([set()], maxlen=3)
+        # Since the last backward pass.
+        self.gradient_reads = 0
         self.lineage = Lineage()
         self.chance = Chance()
 
     def note_gradient(self, gradient: Tensor) -> None:
+        self.gradient_reads += 1
         if len(self._gradients[-1]) < _MOST_CALLS:
             self._gradients[-1].add((id(gradient), gradient.numel()))
 
@@ -128,6 +131,7 @@ class RecentCalls:
             self._drop(oldest)
         self._expired_before, self._step_began_at = self._step_began_at, order
         self._gradients.append(set())
+        self.gradient_reads = 0
 
     def is_since_last_step(self, call: Call) -> bool:
         return call.order > self._step_began_at

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...core.base.locations import Where
 from ..base import compat, distributed_internals, internals, measure
-from .calls import Call, Link, site_key, with_ancestors
+from .calls import Call, Link, site_key, size_in_bytes, with_ancestors
 from .loss_scales import LossScales
 from .optimizers import Optimizers
 from .program import Program
@@ -41,6 +41,7 @@ class Step:
         self.calls = with_ancestors(self._makers or [self._enclosing])
         self.leaves = self._find_leaves(optimizers, roots)
         self.is_sharded = False
+        self._left_at: Where | None = None
         # What the loss was multiplied by, and whether `losses` still has that in it.
         self.scale: float | Tensor | None = None
         self.is_loss_scaled = False
@@ -49,7 +50,19 @@ class Step:
     @property
     def where(self) -> Where:
         """The script is still inside its call of the pass, so a sound step need not look."""
-        return internals.LOCATOR.here()
+        return self._left_at or internals.LOCATOR.here()
+
+    def check_later(self) -> None:
+        """The script goes on, and adds to the gradients, before the probe looks at this pass."""
+        self._left_at = self.where
+
+    def bytes_held(self) -> int:
+        held = (each.tensor for call in self.calls for each in call.held)
+        return sum(size_in_bytes(tensor) for tensor in held if not isinstance(tensor, nn.Parameter))
+
+    @property
+    def is_inside_a_call(self) -> bool:
+        return self._enclosing is not None
 
     def take_out_scale(self, scales: LossScales) -> None:
         """From here on, the step is that of the loss itself."""
@@ -135,7 +148,9 @@ class Step:
         program.objective = self.objective
         program.losses = [loss.detach() for loss in self.losses]
         # Across processes, a gradient is the work of all the ranks.
-        program.gradients_were_fresh = self.gradients_were_fresh and not distributed_internals.is_in_job()
+        program.gradients_were_fresh = self.gradients_were_fresh and not (
+            self._left_at or distributed_internals.is_in_job()
+        )
         return program.add_preparation(tape.recent_calls)
 
     def has_infinite_half_sums(self) -> bool:

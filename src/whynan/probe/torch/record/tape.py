@@ -13,6 +13,7 @@ import threading
 import weakref
 from collections import deque
 from functools import partial
+from types import FrameType
 from typing import Any, Callable
 
 import torch
@@ -36,6 +37,8 @@ ORDERS_APART = 1 << 13
 # How many further calls a result that nothing refers to is kept for.
 _LINGER = 64 * ORDERS_APART
 _MOST_RECEIVED = 4096
+# More are a rollout or a generation, which no replay repeats.
+_INFERENCES_IN_FULL = 8
 # At least this many frames lie between the opening of a call and the script.
 _OWN_FRAMES = 4
 
@@ -71,6 +74,8 @@ class Tape(TorchFunctionMode):
         self._lingering: deque[Call] = deque(maxlen=2)
         self._last_graph_order = 0
         self._traits: dict[str, Traits] = {}
+        # Calls of a model without gradients, since the last step.
+        self._inferences = 0
         self._received: dict[Any, None] = {}
 
     def note_received(self, tensor: Tensor) -> None:
@@ -103,10 +108,13 @@ class Tape(TorchFunctionMode):
         self.recent_calls = RecentCalls()
         self._release()
 
-    def end_step(self) -> None:
+    def end_step(self, order: int | None = None) -> None:
+        """Given the `order` at which it ended, the step is an earlier one."""
         with self._lock:
-            self.recent_calls.end_step(self.next_order())
-            self._release()
+            self.recent_calls.end_step(order or self.next_order())
+            self._inferences = 0
+            if order is None:
+                self._release()
 
     def weaken_models(self) -> None:
         """A model that keeps its own output keeps its call, through a node that the garbage collector cannot enter."""
@@ -137,6 +145,11 @@ class Tape(TorchFunctionMode):
         kwargs = kwargs or {}
         if compat.is_compiling() or not self.on or self.thread.busy:
             return func(*args, **kwargs)
+        if self._inferences > _INFERENCES_IN_FULL and _is_sampling(sys._getframe(1)):
+            result = func(*args, **kwargs)
+            if type(result) is Tensor:
+                self.recent_calls.lineage.note_unrecorded(args, result)
+            return result
         name = getattr(func, "__name__", "function")
         is_recorded, inspects, writes, draws = self._traits.get(name) or self._traits.setdefault(name, traits_of(name))
         writes = writes or ("inplace" in kwargs and bool(kwargs["inplace"]))
@@ -286,7 +299,9 @@ class Tape(TorchFunctionMode):
             call.modules = ModuleState(module, self._stand_in_for_attribute, call.grad_enabled or module.training)
             call.links += call.modules.links
         call.autocast = global_state.autocast_now()  # only now: the module's weights may be the first sign of a device
-        call.random_state = global_state.random_state_now()
+        self._inferences += module is not None and not call.grad_enabled
+        if module is None or not internals.draws_nothing(module):
+            call.random_state = global_state.random_state_now()
         call.nodes = range(compat.next_node_number(), 1 << 62)
         return call
 
@@ -397,6 +412,11 @@ class Tape(TorchFunctionMode):
             link.weaken()
         call.weaken_model()
         self.recent_calls.add(call)
+
+
+def _is_sampling(caller: FrameType) -> bool:
+    """A policy's distribution makes a dozen calls for each action, and none of them can reach a gradient."""
+    return caller.f_globals.get("__package__") == "torch.distributions" and not torch.is_grad_enabled()
 
 
 def _is_view_attribute(name: str, owner: Any, result: Any) -> bool:

@@ -23,6 +23,8 @@ from .sharded_rescue import Model, SavedOptimizer, ShardedRescue
 
 # Finds a tensor of the script's again, without keeping its model alive. A weak reference would bar `swap_tensors`.
 _Finder = Callable[[], Optional[Tensor]]
+# A state this small leaves its device in one piece. In a larger one, the copying outweighs the waits.
+_MOST_BYTES_JOINED = 8 << 20
 _is_lazy = nn.parameter.is_lazy
 # The modules that were made by copying, by their ids.
 copied: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -153,14 +155,17 @@ class State:
         return sum(map(size_in_bytes, (*self._tensors(), *shares)))
 
     def copy_to_host(self) -> None:
+        joined = _copied_together(self._tensors()) if self.size(whole=False) <= _MOST_BYTES_JOINED else {}
+
         def copy(value: Any) -> Any:
-            return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+            if not isinstance(value, Tensor):
+                return value
+            return joined.pop(id(value)) if id(value) in joined else value.to("cpu", copy=True)
 
         self._values = list(map(copy, self._values))
         self._others = [(finder, copy(value)) for finder, value in self._others]
         self._optimizer_states = [
-            {**state, "state": {at: _plain(slots, copy) for at, slots in state["state"].items()}}
-            for state in self._optimizer_states
+            {**state, "state": internals.tree_map(copy, state["state"])} for state in self._optimizer_states
         ]
 
     def shards(self) -> ShardedRescue | None:
@@ -253,6 +258,18 @@ class State:
                 if (optimizer := reference()) is not None:
                     _put_back_slots(optimizer, weights(), state["state"])
         return bool(restored) and not any(map(measure.has_nan, restored))
+
+
+def _copied_together(tensors: list[Tensor]) -> dict[int, Tensor]:
+    groups: dict[Any, list[Tensor]] = {}
+    for each in tensors:
+        if not each.is_cpu and internals.storage_of(each) is not None:
+            groups.setdefault((each.device, each.dtype), []).append(each)
+    copies = {}
+    for members in groups.values():
+        parts = torch.cat([each.reshape(-1) for each in members]).cpu().split([each.numel() for each in members])
+        copies.update({id(each): part.view(each.shape).clone() for each, part in zip(members, parts)})
+    return copies
 
 
 def _member(module: weakref.ref[nn.Module], name: str) -> Tensor | None:
