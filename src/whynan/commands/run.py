@@ -27,6 +27,12 @@ def run(
     remedies: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Apply the remedies that an earlier run saved, from step 0.")
     ] = None,
+    on_finding: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Run this shell command at each finding, rollback and stop.")
+    ] = None,
+    log_findings: Annotated[
+        bool, typer.Option("--log-findings", help="Log findings to the script's TensorBoard, W&B or MLflow run.")
+    ] = False,
 ) -> None:
     """Watch a training run, and explain its first harmful NaN or Inf.
 
@@ -48,4 +54,5 @@ def run(
     stop = AT_FINDING if fail_fast else NEVER if no_stop else WHEN_DEAD
     given = read_remedies(remedies) if remedies else []
     choices = {"stop": stop, "budget_seconds": budget, "audit": audit, "heal": heal, "remedies": given}
-    exit_as(run_watched(resolve(command), out, scan_all=scan_all, recheck=recheck, **choices))
+    choices |= {"scan_all": scan_all, "recheck": recheck, "log_findings": log_findings}
+    exit_as(run_watched(resolve(command), out, on_finding, **choices))

@@ -10,7 +10,7 @@ from rich.status import Status
 
 from whynan.base.schema import Json, Report, finding_of
 from whynan.probe.core.diagnose.facts import SCANNING
-from whynan.render import ending, heal_summary, terminal
+from whynan.render import ending, heal_summary, rows, terminal
 from whynan.render.console import console, plain, say, show
 from whynan.render.tables import table
 
@@ -49,7 +49,7 @@ class LiveView:
         if self._activity is None:
             self._leave_progress_bar()
             finding = finding_of(report)
-            where = f"at step {finding['step']}" + f" on rank {finding['rank']}" * (finding["rank"] is not None)
+            where = f"at {rows.moment(finding)}" + f" on rank {finding['rank']}" * (finding["rank"] is not None)
             symptom = "the loss has stayed high: " * finding["unstable"] + finding["symptom"]
             say(f"{where}, {symptom}. Experimenting for up to {self._budget_seconds:g} s.")
         self._activity = activity

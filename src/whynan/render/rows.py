@@ -32,10 +32,28 @@ def experiments(report: Report) -> Iterator[tuple[Text, ...]]:
         yield Text("the rest"), Text(*_OUTCOMES["not_run"]), plain(f"it ended while {report['activity']}")
 
 
+def moment(finding: Finding) -> str:
+    """In the numbers that the script's own log has. Updates are counted from 0, as steps are."""
+    progress = finding.get("progress") or {}
+    accumulation, updates = progress.get("accumulation"), finding["updates"]
+    if accumulation:
+        text = f"update {updates}, pass {accumulation['pass']} of {accumulation['passes']}"
+    else:
+        text = f"step {finding['step']}" + f" (after {count(updates, 'update')})" * (updates != finding["step"])
+    counters = [f"{name} {progress[name]:.10g}" for name in ("epoch", "global_step") if progress.get(name) is not None]
+    return text + f" ({', '.join(counters)})" * bool(counters)
+
+
+def _last_loss(finding: Finding) -> str | None:
+    accumulation = (finding.get("progress") or {}).get("accumulation")
+    if not accumulation or accumulation["last_loss"] is None:
+        return None
+    loss, passes = accumulation["last_loss"], accumulation["passes"]
+    return f"update {finding['updates'] - 1} had {loss:.4g} over its {passes} passes, or {loss / passes:.4g} a pass"
+
+
 def facts(finding: Finding) -> Iterator[tuple[Text, ...]]:
-    step = f"{finding['step']}, {finding['phase']}"
-    if finding["updates"] != finding["step"]:
-        step += f" (after {count(finding['updates'], 'update')})"
+    step = f"{moment(finding).removeprefix('step ')}, {finding['phase']}"
     op = finding["op"] and finding["op"] + (f" on {finding['device']}" if finding["device"] else "")
     lines_by_label: dict[str, list[Any]] = {
         "step": [f"{step}: {'the loss was ' * bool(finding.get('unstable'))}{finding['symptom']}"],
@@ -51,6 +69,7 @@ def facts(finding: Finding) -> Iterator[tuple[Text, ...]]:
         "matrix": [_condition(finding["condition"])],
         "samples": [_samples(finding)],
         "records": [records.tally(finding)],
+        "loss": [_last_loss(finding)],
         "history": [finding["growth"]],
         "weights": ["hit: some are not finite" if finding["weights_hit"] else "not hit"],
         "note": finding["remarks"],

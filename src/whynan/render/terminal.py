@@ -5,15 +5,24 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from whynan.base.schema import Report, finding_of
+from whynan.base.schema import Json, Report, finding_of
 from whynan.render import ending, heal_summary, manual, records, rows
 from whynan.render.console import count, plain
+from whynan.render.log_curve import curve
 from whynan.render.tables import indented, table, titled
 
 
 def saved_run(report: Report) -> RenderableType:
     closing = plain(f"whynan: {closing_line(report, None)}")
-    return Group(finding_in_full(report), closing, *ending.load_lines(report)) if report["finding"] else closing
+    if report["finding"]:
+        return Group(finding_in_full(report), closing, *ending.load_lines(report))
+    return Group(*_loss_so_far(report["history"] or {}), closing)
+
+
+def _loss_so_far(history: Json) -> list[Text]:
+    pairs = zip(history.get("step", ()), history.get("loss", ()), strict=True)
+    points = [{"step": step, "loss": loss, "bad": False} for step, loss in pairs if isinstance(loss, int | float)]
+    return [Text("Loss", "bold"), *curve(points), Text()] if len(points) > 1 else []
 
 
 def finding_in_full(report: Report) -> RenderableType:

@@ -11,7 +11,7 @@ import traceback
 from functools import partial
 from typing import Any, Callable
 
-from .base import evidence, process, signals
+from .base import evidence, process, signals, trackers
 from .base.formats import Evidence, Finding, fields_of
 from .base.patcher import Patcher, TaskStoppedByWhynan
 from .base.settings import Settings
@@ -27,6 +27,7 @@ from .heal.policy import HealedStep, Healer, LiveStep
 from .heal.remedy import LEAVE_OUT, Remedy, lasting_remedy
 from .incident import HEALING, Experiments, Incident
 from .record.history import History, Reading
+from .record.progress import Progress
 from .replay.protocols import DeviceChecks, RecordedStep
 from .rewind import Rewind
 from .stop.rescue_parts import RescueParts
@@ -55,6 +56,8 @@ class Session:
     def restart(self) -> None:
         """Begin afresh, as a forked child must."""
         self.history = History(self.settings.steps or 0)
+        self._progress = Progress()
+        self._logged: set[str] = set()
         self.unexplained_spike: str | None = None
         # Digests of the host's generator at the first steps. Two runs that agree on them drew the same numbers.
         self.random_marks: list[str] = []
@@ -115,6 +118,7 @@ class Session:
         if self.channel is not None:
             self.channel.record(reading.step, reading.loss, own_gradient_norm)
         self.history.add(reading)
+        self._progress.add(reading.step, self.updates, reading.loss)
         self.steps += 1
         if self.steps == 1:
             for refusal in left_out.refusals(only_if_met=True):
@@ -277,10 +281,13 @@ class Session:
         """Heal the step, or make it the run's finding. May raise the stop."""
         if runner.facts.symptom.kind not in (UNSTABLE, SAVED_COPY) and runner.facts.symptom.phase != "evaluation":
             self.count_bad_step(runner.facts.symptom.step)
+        runner.facts.progress = self._progress.at(runner.facts.symptom.step, runner.facts.symptom.updates)
         self._found_at, self._bad_count_at_finding = time.time(), self._bad_step_count
         with signals.deferred():
             try:
-                if Incident(self, runner, experiments, amend).hold():
+                is_healed = Incident(self, runner, experiments, amend).hold()
+                self._tell_trackers(runner.facts.symptom.updates)
+                if is_healed:
                     return
             except Exception as error:  # the bad step is real even if explaining it failed
                 self._activity = None
@@ -292,6 +299,16 @@ class Session:
             self.rewind.rescue_from(runner.facts.snapshot)
             self.save()
         self.stopping.found(is_before_backward=runner.facts.symptom.step >= self.steps)
+
+    def _tell_trackers(self, updates: int) -> None:
+        if not self.settings.log_findings:
+            return
+        healed = self.healer and self.healer.latest
+        text = finding.in_one_line(self.finding) if self.finding else evidence.masked(f"healed: {healed}")
+        if text not in self._logged:
+            self._logged.add(text)
+            for trouble in trackers.log(text, self.finding["updates"] if self.finding else updates):
+                self.note(trouble, trouble)
 
     def publish(self, found: Finding, activity: str | None, is_second_hand: bool = False) -> None:
         """With an `activity`, the finding is still being worked on."""

@@ -58,15 +58,15 @@ def _schedule_step(probe: Probe, original: Function) -> Function:
             changed, options = internals.tree_map(
                 lambda each: change(each) if isinstance(each, Tensor) else each, (args, {**kwargs, "losses": None})
             )
-            with probe.watch.unwatched():
+            with probe.watch.pipelines.unwatched():
                 results.append(original(schedule, *changed, **{**options, "losses": losses}))
             return float(torch.stack(losses).detach().mean()) if losses else None
 
-        probe.guarded(probe.watch.before_schedule, again)
+        probe.guarded(probe.watch.pipelines.before_schedule, again)
         try:
             results.append(original(schedule, *args, **kwargs))
         finally:
-            probe.guarded(probe.watch.after_schedule, bool(results))
+            probe.guarded(probe.watch.pipelines.after_schedule, bool(results))
         return results[-1]
 
     return step
@@ -78,7 +78,7 @@ def _microbatch(probe: Probe, original: Function) -> Function:
         given = next((each for each in (*args, *kwargs.values()) if isinstance(each, dict)), {})
         if "input_values" in given and "param_groups" not in given:
             parts = (given[name] for name in ("stage_output", "output_grads", "input_values"))
-            probe.guarded(probe.watch.before_microbatch, stage, *parts)
+            probe.guarded(probe.watch.pipelines.before_microbatch, stage, *parts)
         return original(stage, *args, **kwargs)
 
     return backward

@@ -22,6 +22,7 @@ class Finding(Place):
     rule: str | None
     step: int
     updates: int
+    progress: Json | None
     symptom: str
     phase: str
     op: str | None

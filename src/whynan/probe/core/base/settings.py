@@ -21,6 +21,7 @@ class Settings:
     audit: bool = False
     heal: bool = False
     scan_all: bool = False
+    log_findings: bool = False
     # Compute one step in so many again, and compare.
     recheck: int = 0
     # As `Remedy.to_json` gives them, to apply from the first step.

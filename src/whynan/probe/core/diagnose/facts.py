@@ -108,6 +108,7 @@ class Facts:
     symptom: Symptom
     growth: Growth
     framework: str = ""
+    progress: dict[str, Any] | None = None
     origin: Origin | None = None
     failure: Failure | None = None
     is_in_loss: bool = False

@@ -31,6 +31,7 @@ def to_json(facts: Facts) -> Finding:
         **asdict(verdict),
         "step": symptom.step,
         "updates": symptom.updates,
+        "progress": facts.progress,
         "symptom": symptom.what,
         "phase": symptom.phase,
         "op": None,
@@ -72,7 +73,7 @@ def to_json(facts: Facts) -> Finding:
     if symptom.phase == "evaluation":
         finding.update(phase=symptom.phase, summary=f"It shows in evaluation alone. {verdict.summary}")
     if facts.onset is not None and symptom.kind == UNSTABLE:
-        finding["step"], finding["updates"] = facts.onset.step, facts.onset.updates
+        finding.update(step=facts.onset.step, updates=facts.onset.updates, progress=None)
     if site and (is_of_onset(verdict) or (finding["cause"] == "divergence" and facts.growth.weights_grew)):
         # Where the overflow happened to surface is an accident. The update is what has to change.
         finding["surfaced"] = {field: finding[field] for field in _place(None)}

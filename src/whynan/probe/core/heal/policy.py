@@ -129,6 +129,8 @@ class Healer:
         self.first_finding: Finding | None = None
         self.refusal: str | None = None
         self.last_step: int | None = None
+        # The diagnosis and the remedy of the last step that was healed.
+        self.latest = ""
         self._framework = framework
         self._remedy_plans: list[RemedyPlan] = []
         self._redone = self._skipped = 0
@@ -264,6 +266,7 @@ class Healer:
         known.change, known.origin = remedy_plan.change, remedy_plan.origin or known.origin
         known.next_resort = remedy_plan.next_resort or known.next_resort
         known.count += 1
+        self.latest = f"{known.diagnosis} {known.remedy.summary}"
         self._batches_replaced += remedy_plan.share
         if remedy_plan.rate:
             limit = Remedy.from_json(remedy_plan.rate)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Callable
@@ -40,6 +39,7 @@ from .buffers import BufferWatch
 from .cuda_graphs import GraphWatch
 from .evaluation import EvaluationWatch
 from .past import PastWatch
+from .pipelines import PipelineWatch
 from .spikes import SpotChecks
 from .updates import UpdateWatch
 
@@ -77,7 +77,7 @@ class Watch:
         # Under healing: the step in its backward pass, and a bad loss that awaits one.
         self._live: TorchLiveStep | JointLiveStep | None = None
         self._doubted_loss: tuple[Link, Tensor] | None = None
-        self.pipeline: PipelineStep | None = None
+        self.pipelines = PipelineWatch(self.updates, self._after_schedule)
         # The bad pass of an accumulation that the other ranks will see only when it is reduced.
         self._unshared: BadStep | None = None
         self._is_split = False
@@ -105,7 +105,7 @@ class Watch:
     def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> Step | None:
         scaling, self._scaling = self._scaling, None
         if (
-            self.pipeline is not None
+            self.pipelines.step is not None
             or not roots
             or not all(map(_has_values, roots))
             or any(map(self._is_unwritten, seeds))
@@ -148,39 +148,10 @@ class Watch:
                 warn_other_ranks(differentiated)
         return step
 
-    def before_schedule(self, again: Callable[[Callable[[Tensor], Tensor]], float | None]) -> None:
-        self.bad_steps.join_job()
-        self.pipeline = PipelineStep(self.tape, self.optimizers)
-        self._set_finishing(True)
-        if self.session.healer is not None and self.session.rank is not None:
-            self._live = JointLiveStep(self.pipeline, self.updates.skipped, self.optimizers.weights())
-            self._live.schedule = again
-
-    def before_microbatch(self, stage: Any, results: Any, seeds: Any, inputs: Any) -> None:
-        if self.pipeline is not None:
-            self.pipeline.add_pass(stage, results, seeds, inputs)
-            if self.bad_steps.own_gradients is not None:
-                self.bad_steps.own_gradients.expect_shards(self.pipeline, [stage.submod])
-
-    def after_schedule(self, is_whole: bool) -> None:
-        step, self.pipeline = self.pipeline, None
-        self._set_finishing(False)
-        if step is not None and is_whole and step.close():
-            self._is_reduced = self._is_split = True
-            self.after_backward(step, None, False)
-
-    @contextlib.contextmanager
-    def unwatched(self) -> Iterator[None]:
-        """For a step that healing takes again."""
-        self.session.active = False
-        try:
-            yield
-        finally:
-            self.session.active = True
-
-    def _set_finishing(self, is_finishing: bool) -> None:
-        if self.session.channel is not None:
-            self.session.channel.peers.is_finishing_step = is_finishing
+    def _after_schedule(self, step: PipelineStep, live: JointLiveStep | None) -> None:
+        self._is_reduced = self._is_split = True
+        self._live = live
+        self.after_backward(step, None, False)
 
     def _is_unwritten(self, seed: Any) -> bool:
         """The warm-up before a CUDA graph is captured starts from such memory, and throws its gradients away."""
