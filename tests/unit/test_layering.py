@@ -25,7 +25,7 @@ HOST = [
 STAGES = ["base", "trace", "data", "patches", "record", "detect", "replay", "capsule", "diagnose", "distributed"]
 STAGES += ["heal", "stop", "burn"]
 CORE = [*STAGES, "rewind", "incident", "session", "triage", "spot_checks", "adapter"]
-ADAPTER = [*STAGES, "monitor", "hooks cpu_only", "adapter"]
+ADAPTER = [*STAGES, "monitor", "hooks engine_hooks cpu_only", "adapter"]
 PROBE = ["paths import_hooks", "core", "oplist", "torch torch1 tensorflow jax megengine", "adapters", "startup jobs"]
 PROBE += ["boot __init__"]
 
