@@ -8,7 +8,7 @@ CONDA_CREATE = flock Makefile micromamba create -q -y -p $(abspath $(@D)) -c con
 demo: .venv/.demo
 	$(BIN)/whynan demo
 
-test: .venv/.dev .venv-tf/.ready .venv-jax/.ready
+test: .venv/.dev .venv-tf/.ready .venv-jax/.ready .venv-jax-newest/.ready
 	$(BIN)/python -m pytest -n auto -m "not old"
 
 test-unit: .venv/.dev
@@ -17,7 +17,7 @@ test-unit: .venv/.dev
 test-old: .venv/.dev .venv-torch2.0/.ready .venv-torch1.9/.ready .venv-3.7/.ready .venv-tf23/.ready .venv-mge/.ready
 	$(BIN)/python -m pytest -n auto -m old
 
-environments: .venv/.dev .venv-pocl/.ready .venv-tf/.ready .venv-jax/.ready .venv-torch2.0/.ready .venv-torch1.9/.ready .venv-3.7/.ready .venv-tf23/.ready .venv-mge/.ready
+environments: .venv/.dev .venv-pocl/.ready .venv-tf/.ready .venv-jax/.ready .venv-jax-newest/.ready .venv-torch2.0/.ready .venv-torch1.9/.ready .venv-3.7/.ready .venv-tf23/.ready .venv-mge/.ready
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -47,6 +47,12 @@ lint: .venv/.dev
 .venv-jax/.ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q jax optax flax equinox keras
+	touch $@
+
+# JAX drops old Pythons early. Flax's NNX lags behind it, so the libraries stay in the environment above.
+.venv-jax-newest/.ready:
+	$(CONDA_CREATE) python=3.13 pip
+	$(@D)/bin/python -m pip install -q jax optax
 	touch $@
 
 .venv-tf23/.ready: .venv-3.8/.ready

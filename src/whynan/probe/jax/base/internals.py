@@ -17,7 +17,8 @@ LOCATOR = Locator(os.path.dirname(jax.__file__), generated_code=(f"-packages{os.
 Literal = core.Literal
 is_outside_any_trace = core.trace_state_clean
 # Each calls one jaxpr on its own operands.
-CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
+CALLS = ("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint", "custom_jvp_call",
+         "custom_vjp_call")  # fmt: skip
 _DIFFERENTIATOR = os.path.join("interpreters", "ad.py")
 OUTSIDE, PRIMAL, BACKWARD = "outside", "primal", "backward"
 
@@ -30,6 +31,14 @@ def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 def body_of(eqn: Any) -> Any:
     """Of a call, a scan or a shard_map."""
     return next(eqn.params[name] for name in ("jaxpr", "call_jaxpr", "fun_jaxpr") if name in eqn.params)
+
+
+def scan_sizes(eqn: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after them are its carry."""
+    if "num_consts" in eqn.params:  # before 0.11
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carry, _ = eqn.params["ft_in"].unpack()
+    return len(constants), len(carry)
 
 
 def scope_of(eqn: Any) -> str:
@@ -77,8 +86,8 @@ def overwrite(array: Any, values: Any) -> bool:
         with jax.transfer_guard("allow"):
             values = np.asarray(values).astype(array.dtype)
             new = jax.device_put(values, array.sharding) if array.committed else jax.numpy.array(values)
-        new.aval = array.aval  # which may be weakly typed
-        array._replace_with(new)
+        # With the array's own type, which may be weak.
+        array._replace_with(type(new)(array.aval, new.sharding, new._arrays, array.committed))
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return False
     return True

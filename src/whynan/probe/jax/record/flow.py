@@ -52,7 +52,7 @@ class Flows:
         elif name in (*internals.CALLS, "shard_map"):
             return self._through(internals.body_of(eqn), inputs)
         elif name == "scan":
-            return self._looping(internals.body_of(eqn), inputs, params["num_consts"], params["num_carry"])
+            return self._looping(internals.body_of(eqn), inputs, *internals.scan_sizes(eqn))
         elif name == "while":
             return self._looping(
                 params["body_jaxpr"], inputs[params["cond_nconsts"] :], params["body_nconsts"], len(eqn.outvars)

@@ -119,7 +119,7 @@ class Walker:
         return carry
 
     def _scan(self, eqn: Any, inputs: list[Cells], standing: ActiveRemedies) -> list[Cells]:
-        params, first, count = eqn.params, eqn.params["num_consts"], eqn.params["num_carry"]
+        params, (first, count) = eqn.params, internals.scan_sizes(eqn)
         carry, turns, lanes = inputs[first : first + count], {}, self._lanes
         if not params["length"]:
             raise NotRun("the step scans over nothing")
