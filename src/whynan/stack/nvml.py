@@ -76,6 +76,11 @@ def _read_card(index: int) -> Card:
     def ecc_errors(kind: int, period: int) -> Any:
         return ask(pynvml.nvmlDeviceGetTotalEccErrors, handle, kind, period)
 
+    def ask_either(new: str, old: str, *arguments: object) -> Any:
+        """Older drivers and bindings lack the new call, and those of CUDA 14 refuse the old one."""
+        answers = (ask(getattr(pynvml, name), handle, *arguments) for name in (new, old) if hasattr(pynvml, name))
+        return next((answer for answer in answers if answer is not None), None)
+
     _, remapped, remap_pending, remap_failed = ask(pynvml.nvmlDeviceGetRemappedRows, handle) or [None] * 4
     counters = {
         "ecc_corrected": ecc_errors(pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC),
@@ -84,8 +89,7 @@ def _read_card(index: int) -> Card:
         "pcie_replays": ask(pynvml.nvmlDeviceGetPcieReplayCounter, handle),
     }
     ecc_mode = ask(pynvml.nvmlDeviceGetEccMode, handle)
-    # Drivers know the older name of this call for longer than the newer one.
-    reasons = ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+    reasons = ask_either("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons") or 0
     readings = {
         "ecc_off": ecc_mode and not ecc_mode[0],
         "ecc_uncorrected_ever": ecc_errors(pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_AGGREGATE_ECC),
@@ -105,7 +109,7 @@ def _read_card(index: int) -> Card:
         name=ask(pynvml.nvmlDeviceGetName, handle) or "unreadable card",
         uuid=ask(pynvml.nvmlDeviceGetUUID, handle),
         serial=ask(pynvml.nvmlDeviceGetSerial, handle),
-        temperature=ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
+        temperature=ask_either("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU),
         error_counters={name: value for name, value in counters.items() if value is not None},
         capability=capability and "{}.{}".format(*capability),
         states=states,

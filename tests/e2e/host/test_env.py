@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -52,6 +53,27 @@ def test_faults_through_nvml(job):
     ran = job.whynan("env", "--json", environment={"LD_LIBRARY_PATH": str(job.folder)})
     found = {problem["rule"] for problem in json.loads(ran.stdout)["problems"]}
     assert found >= {"ecc-uncorrected", "remap-pending", "overclock", "card-lost"}
+
+
+OLD_CALLS = """
+int nvmlDeviceGetCurrentClocksThrottleReasons(void *card, long long *reasons) { *reasons = 0x80; return STATUS; }
+int nvmlDeviceGetTemperature(void *card, int sensor, int *degrees) { *degrees = 71; return STATUS; }
+"""
+NEW_CALLS = """
+int nvmlDeviceGetCurrentClocksEventReasons(void *card, long long *reasons) { *reasons = 0x80; return 0; }
+int nvmlDeviceGetTemperatureV(void *card, int *version_sensor_degrees) { version_sensor_degrees[2] = 71; return 0; }
+"""
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="no gcc")
+@pytest.mark.parametrize(
+    "calls", [OLD_CALLS.replace("STATUS", "0"), OLD_CALLS.replace("STATUS", "26") + NEW_CALLS], ids=["old", "cuda14"]
+)
+def test_heat_and_slowdowns_are_read_from_any_driver(job, calls):
+    job.execute("gcc", "-shared", "-fPIC", "-xc", "-", "-o", "libnvidia-ml.so.1", stdin=FAKE_NVML + calls)
+    read = "from whynan.stack import nvml; card = nvml.read_cards()[0]; print(card.temperature, *card.states)"
+    ran = job.execute(sys.executable, "-c", read, environment={"LD_LIBRARY_PATH": str(job.folder)})
+    assert {"71", "power_brake"} <= set(ran.stdout.split()), ran.stderr
 
 
 @pytest.mark.gpu
