@@ -13,7 +13,8 @@ _HEADER = struct.Struct("<QI")  # a record is its length, a checksum, the event 
 _CHECKSUM_BYTES = 4
 _LARGEST_EVENT = 1 << 30
 _LARGEST_SCALAR_EVENT = 1 << 20
-_PACKED = {1: "<f", 2: "<d", 19: "<e"}  # TensorFlow's DT_FLOAT, DT_DOUBLE and DT_HALF
+_FLOAT, _DOUBLE, _BFLOAT16, _HALF = 1, 2, 14, 19  # in TensorFlow's `DataType`
+_PACKED = {_FLOAT: "<f", _DOUBLE: "<d", _HALF: "<e"}
 _NOT_IN_A_NAME = re.compile(r"[^\w/]+")
 _MOST_TAGS_A_LINE = 100
 
@@ -66,7 +67,18 @@ def _scalar(value: Any) -> float | None:
     tensor = value.tensor
     if len(numbers := [*tensor.float_val, *tensor.double_val]) == 1:
         return float(numbers[0])
-    layout = _PACKED.get(tensor.dtype)
-    if layout and len(tensor.tensor_content) == struct.calcsize(layout):
-        return float(struct.unpack(layout, tensor.tensor_content)[0])
-    return None
+    if len(tensor.half_val) != 1:
+        return _unpacked(tensor.dtype, tensor.tensor_content)
+    # TensorFlow stores the number's own 16 bits, and PyTorch those of a float32. Of a 16-bit number, these
+    # fit in 16 bits only if it is 0.
+    bits = tensor.half_val[0]
+    if 0 <= bits < 1 << 16:
+        return _unpacked(tensor.dtype, struct.pack("<H", bits))
+    return _unpacked(_FLOAT, struct.pack("<i", bits))
+
+
+def _unpacked(dtype: int, content: bytes) -> float | None:
+    if dtype == _BFLOAT16:  # the upper half of a float32
+        dtype, content = _FLOAT, bytes(2) + content
+    layout = _PACKED.get(dtype)
+    return float(struct.unpack(layout, content)[0]) if layout and len(content) == struct.calcsize(layout) else None

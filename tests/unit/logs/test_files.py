@@ -14,6 +14,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 
 from whynan.base.errors import UsageError
+from whynan.logs.events import event_lines
 from whynan.logs.files import diagnose_file
 from whynan.logs.reader import LogReader
 
@@ -111,6 +112,27 @@ def test_an_event_file_with_tensors_as_tensorflow_2_writes(tmp_path):
         file.write(b"\xff" * 40)
     with pytest.raises(UsageError, match="damaged"):
         diagnose_file(str(tmp_path / "events"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored"),
+    [
+        (19, [0x4100, 0xC100, 0, 0x7C00, 0x7E00]),
+        (14, [0x4020, 0xC020, 0, 0x7F80, 0x7FC0]),
+        (19, [0x40200000, -0x3FE00000, 0, 0x7F800000, 0x7FC00000]),
+        (14, [0x40200000, -0x3FE00000, 0, 0x7F800000, 0x7FC00000]),
+    ],
+    ids=["tensorflow-float16", "tensorflow-bfloat16", "torch-float16", "torch-bfloat16"],
+)
+def test_an_event_file_with_16_bit_losses(tmp_path, dtype, stored):
+    writer = RecordWriter(str(tmp_path / "events"))
+    for step, bits in enumerate(stored):
+        event = Event(step=step)
+        event.summary.value.add(tag="loss", tensor={"dtype": dtype, "half_val": [bits]})
+        writer.write(event.SerializeToString())
+    writer.close()
+    with (tmp_path / "events").open("rb") as file:
+        assert [line.split()[-1] for line in event_lines(file, "events")] == ["2.5", "-2.5", "0", "inf", "nan"]
 
 
 @pytest.mark.parametrize(
