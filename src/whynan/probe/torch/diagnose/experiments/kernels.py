@@ -27,12 +27,20 @@ from ...replay.random_draws import Draws
 def _set(path: str, value: Any) -> Iterator[None]:
     owner_path, _, name = path.rpartition(".")
     owner = operator.attrgetter(owner_path)(torch.backends)
-    before = getattr(owner, name)
+    before, was_medium = getattr(owner, name), _products_are_medium()
     setattr(owner, name, value)
     try:
         yield
     finally:
         setattr(owner, name, before)
+        if was_medium and name == "allow_tf32":  # for products, True means "high"
+            torch.set_float32_matmul_precision("medium")
+
+
+def _products_are_medium() -> bool:
+    with contextlib.suppress(RuntimeError):  # as in `_is`
+        return torch.get_float32_matmul_precision() == "medium"
+    return False
 
 
 def _setting(path: str, value: Any) -> Switch:
@@ -46,10 +54,22 @@ def _is(path: str, value: Any) -> bool:
         return False
 
 
-def _without_tf32(old: str, new: str) -> Switch | None:
-    if _is(old, True):
-        return _setting(old, False)
-    return _setting(new, "ieee") if _is(new, "tf32") else None
+def _products_without_tf32() -> Switch | None:
+    """The old flag sets the new one too. Setting the new one alone would make reading the old one raise."""
+    if _is("cuda.matmul.allow_tf32", True):
+        return _setting("cuda.matmul.allow_tf32", False)
+    return _ieee("cuda.matmul.fp32_precision")
+
+
+def _cudnn_without_tf32(family: str) -> Switch | None:
+    """The old flag only makes each family inherit its precision, which may be TF32 again."""
+    if _is("cudnn.allow_tf32", True) and not _is("cudnn.fp32_precision", "tf32"):
+        return _setting("cudnn.allow_tf32", False)
+    return _ieee(f"cudnn.{family}.fp32_precision")
+
+
+def _ieee(path: str) -> Switch | None:
+    return _setting(path, "ieee") if _is(path, "tf32") else None
 
 
 def switches_for(op: Op) -> dict[str, Switch]:
@@ -63,7 +83,7 @@ def switches_for(op: Op) -> dict[str, Switch]:
                 found[f"{label}_attention"] = switch
     elif on_cuda and name in host_ops.PRODUCTS:
         if dtype == "float32":
-            found["tf32_off"] = _without_tf32("cuda.matmul.allow_tf32", "cuda.matmul.fp32_precision")
+            found["tf32_off"] = _products_without_tf32()
         short = {"float16": "fp16", "bfloat16": "bf16"}.get(dtype)
         if dtype == "float16" and _is("cuda.matmul.allow_fp16_accumulation", True):
             found["fp16_accumulation_off"] = _setting("cuda.matmul.allow_fp16_accumulation", False)
@@ -71,8 +91,7 @@ def switches_for(op: Op) -> dict[str, Switch]:
             found["reduced_precision_off"] = _setting(flag, False)
     elif on_cuda and name.startswith(("convolution", "cudnn_", "miopen_")):
         if dtype == "float32":
-            family = "rnn" if "rnn" in name else "conv"
-            found["tf32_off"] = _without_tf32("cudnn.allow_tf32", f"cudnn.{family}.fp32_precision")
+            found["tf32_off"] = _cudnn_without_tf32("rnn" if "rnn" in name else "conv")
         if _is("cudnn.benchmark", True):
             found["cudnn_benchmark_off"] = _setting("cudnn.benchmark", False)
         if _is("cudnn.enabled", True):  # this flag governs MIOpen on ROCm too
