@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,8 @@ _MOST_OBJECTS_SEARCHED, _MOST_ITEMS_SEARCHED = 1000, 32
 # The accelerators that the tape has met. Asking any other for its state could initialise it.
 _accelerators: set[torch.device] = set()
 _autocasts: dict[str, compat.AutocastSwitch] = {}
+if hasattr(os, "register_at_fork"):  # CUDA raises at any use in the child of a process that has started it
+    os.register_at_fork(after_in_child=_accelerators.clear)
 
 
 def meet(device: torch.device) -> None:
