@@ -1,10 +1,12 @@
 """A second PyTorch device, `npu`, for machines without a GPU. Its faults sit below the dispatcher, as real ones do.
 
 Its tensors live in host memory. With `rounding=True` it computes differently from the CPU, and no less rightly:
-16-bit ops work in float32, and float32 ops in float64.
+16-bit ops work in float32, and float32 ops in float64. With `float64=False` it refuses that dtype, as Apple's MPS does.
+Like CUDA, it gives no random state to a forked child.
 """
 
 import functools
+import os
 import types
 
 import torch
@@ -23,20 +25,22 @@ ONE_STEP_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, t
 registrations = []
 
 
-def install(fault=lambda name, inputs, outputs: None, rounding=False, card="card-0"):
+def install(fault=lambda name, inputs, outputs: None, rounding=False, card="card-0", float64=True):
     """`fault` may damage `outputs`, which are host views of each kernel's floating-point results."""
     backend = types.ModuleType(f"torch.{NAME}")
     backend.is_available = backend.is_initialized = lambda: True
     backend._is_in_bad_fork = lambda: False
     backend.device_count, backend.current_device = lambda: 1, lambda: 0
     backend.synchronize = backend.manual_seed_all = lambda *_: None
-    backend.get_rng_state = lambda device=None: torch.get_rng_state()
+    backend.get_rng_state = functools.partial(random_state, os.getpid())
     backend.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     backend.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     backend.get_device_properties = lambda device: types.SimpleNamespace(name="Stand-in", uuid=card)
     _setup_privateuseone_for_python_backend(NAME, backend_module=backend)
 
-    compute = functools.partial(run_on_host, fault, rounding)
+    compute, copy = functools.partial(run_on_host, fault, rounding), functools.partial(transfer, fault)
+    if not float64:
+        compute, copy = functools.partial(without_float64, compute), functools.partial(without_float64, copy)
     fallback, overrides = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     fallback.fallback(compute, "PrivateUse1")
     for name in ALIASING:
@@ -47,11 +51,28 @@ def install(fault=lambda name, inputs, outputs: None, rounding=False, card="card
     for name in (name for name in FUSED if hasattr(aten, name.partition(".")[0])):
         op = functools.reduce(getattr, name.split("."), aten)
         overrides.impl(op, functools.partial(compute, op), "PrivateUse1")
-    overrides.impl("_copy_from", functools.partial(transfer, fault), "PrivateUse1")
+    overrides.impl("_copy_from", copy, "PrivateUse1")
     overrides.impl("_thnn_fused_gru_cell", gru_cell, "AutogradPrivateUse1")
     overrides.impl("_thnn_fused_lstm_cell", lstm_cell, "AutogradPrivateUse1")
     registrations.extend([fallback, overrides])
     return torch.device(NAME, 0)
+
+
+def random_state(owner, device=None):
+    if os.getpid() != owner:
+        raise RuntimeError("Cannot re-initialize the device in a forked subprocess.")
+    return torch.get_rng_state()
+
+
+def without_float64(kernel, *args, **kwargs):
+    leaves = pytree.tree_leaves((args, kwargs))
+    # A Python number arrives as a float64 tensor with no dimensions.
+    tensors = [x for x in leaves if torch.is_tensor(x) and (x.dim() or not x.is_cpu)]
+    if any(x is torch.float64 for x in leaves) or any(x.dtype is torch.float64 for x in tensors):
+        raise TypeError("This device has no float64.")
+    if len({x.device for x in tensors if x.is_floating_point()}) > 1 and kernel.func is not transfer:
+        raise RuntimeError("Expected all tensors to be on the same device.")
+    return kernel(*args, **kwargs)
 
 
 def alias(shell, tensor):

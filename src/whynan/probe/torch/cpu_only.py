@@ -2,39 +2,24 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .base import devices, internals
+from .base import cpu_calls, internals
 
-_MOVES = ("cuda", "xpu", "mtia", "pin_memory")
-_DEVICE_NAME = re.compile(r"[a-z_]+(:\d+)?")
 # With the devices hidden these would raise, and on the CPU there is nothing for them to do.
 _IDLE = ("set_device", "synchronize", "reset_peak_memory_stats")
 
 
 class _CpuOnly(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
-        if name in _MOVES:
+        name = getattr(func, "__name__", "")
+        if name in cpu_calls.MOVES:
             return args[0]
-        if kwargs.get("device") is not None:
-            kwargs["device"] = _redirected(kwargs["device"])
-        if kwargs.get("pin_memory"):
-            kwargs["pin_memory"] = False
-        if name in ("to", "_parse_to") and len(args) > (place := int(name == "to")):
-            args = (*args[:place], _redirected(args[place]), *args[place + 1 :])
+        args, kwargs = cpu_calls.arguments_for(name, args, kwargs)
         return func(*args, **kwargs)
-
-
-def _redirected(value: Any) -> Any:
-    if isinstance(value, torch.device):
-        return devices.CPU if devices.is_accelerator(value) else value
-    is_name = isinstance(value, str) and _DEVICE_NAME.fullmatch(value) and value != "meta"
-    return devices.CPU if is_name or type(value) is int else value
 
 
 def install() -> None:

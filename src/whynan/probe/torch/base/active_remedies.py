@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Callable
 
-import torch
 from torch import nn
 
 from ...core.base.errors import NotRun
@@ -16,8 +15,8 @@ COMPILED = "compiled "
 
 
 class Unconvertible(NotRun):
-    def __init__(self, casting: object, dtype: torch.dtype) -> None:
-        super().__init__(f"a kernel that is not PyTorch's takes a {dtype} tensor that cannot be converted")
+    def __init__(self, casting: object, reason: str) -> None:
+        super().__init__(reason)
         self.casting = casting
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from ...core.base import machine
-from . import compat
+from . import compat, internals
 
 CPU = torch.device("cpu")
 AFTER_AN_ASSERTION = (
@@ -41,6 +42,19 @@ def synchronize(device: torch.device) -> None:
         torch.mps.synchronize()  # it takes no device
     elif is_accelerator(device) and hasattr(getattr(torch, device.type, None), "synchronize"):
         getattr(torch, device.type).synchronize(device)
+
+
+@functools.lru_cache(maxsize=None)
+def has_float64(device: torch.device) -> bool:
+    """Apple's MPS refuses to make such a tensor, and some of Intel's cards to compute with one."""
+    if not is_accelerator(device) or device.type == "cuda":
+        return True
+    try:
+        with internals.no_modes():
+            torch.ones(1, dtype=torch.float64, device=device).neg()
+    except (TypeError, RuntimeError):
+        return False
+    return True
 
 
 def rounding_of(dtype: torch.dtype, device: torch.device) -> float:

@@ -72,12 +72,14 @@ from .experiments.samples import InputsFilled, Layout, SamplesReplaced, Sequence
 from .experiments.stable_forms import StableForms
 from .experiments.state import StateReset
 from .experiments.upcast_step import Upcasting
+from .experiments.wide_on_cpu import PrecisionOnCpu
 from .reruns import PastSteps, names_of_state
 from .tracing.tracer import Check, Tracer
 
 # Small enough that no loss scale overflows, while 0 times Inf is still NaN.
 _TINY_SEED = 2.0**-10
 _UPLOADS_TRIED = 200
+_NO_FLOAT64 = "the device has no float64"
 
 
 class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
@@ -127,7 +129,15 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
     @cached_property
     def _widening(self) -> Upcasting:
         make_tracer = partial(Tracer, self._describe_state)
-        return Upcasting(self._replay, self.run, make_tracer, lambda: self._layout, self._traced, self._draws)
+        return Upcasting(
+            self._replay, self.run, make_tracer, lambda: self._layout, self._traced, self._draws, self._device_lacks
+        )
+
+    def _device_lacks(self, change: Change | Remedy) -> bool:
+        """Whether it asks for float64 of a device that has none."""
+        if not isinstance(change, (Upcast, Remedy)) or change.dtype != "float64":
+            return False
+        return not devices.has_float64(torch.device(self.accelerator() or "cpu"))
 
     def run(self, intervention: Intervention | None = None) -> Result:
         return self._timed().run(intervention)
@@ -144,6 +154,8 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
 
         if isinstance(batch, (WithoutSamples, OtherBatch)):
             return self._on_batch(batch, run)
+        if widening and self._device_lacks(widening):
+            raise NotRun(_NO_FLOAT64)
         return run(Precision(widening, self._draws) if widening else self._intervention(AsItWas()))
 
     def deliveries(self, load: Callable[[Delivery], list[Any]]) -> list[Delivery]:
@@ -443,6 +455,7 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
                 result, remark = self._check(_with_data_code()), f"; the inputs went up to {largest:,.0f}"
         else:
             result = self._check(self._intervention(change))
+        remark += f"; on the CPU, as {_NO_FLOAT64}" * self._device_lacks(change)
         detail = result.what or ("" if result.loss is None else f"loss {result.loss:.4g}")
         return Outcome(result.finite, detail + remark, result.loss)
 
@@ -482,6 +495,10 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
         return result, f"; left on the device: {', '.join(left)}" * bool(left)
 
     def _intervention(self, change: Change, is_other_step: bool = False) -> Intervention:
+        if isinstance(change, Upcast) and self._device_lacks(change):
+            if change.modules or change.site or is_other_step:
+                raise NotRun(_NO_FLOAT64)
+            return PrecisionOnCpu(change, self._draws)
         if isinstance(change, (Upcast, SwapDtype)):
             return Precision(change, Draws() if is_other_step else self._draws)
         if isinstance(change, GuardOp):
@@ -506,7 +523,7 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
         return plain
 
     def advise(self, change: Change) -> Advice | None:
-        if self._program is None or not self._program.calls:
+        if self._program is None or not self._program.calls or self._device_lacks(change):
             return None
         if isinstance(change, OtherKernel):
             return Advice(f"Use another kernel ({change.name}).", kernels.switches_for(change.op)[change.name].code)

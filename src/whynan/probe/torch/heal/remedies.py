@@ -18,7 +18,7 @@ from ...core.heal import remedy as actions
 from ...core.heal.remedy import Remedy
 from ...core.session import Session
 from ...core.trace.graph import Op, Value
-from ..base import active_remedies, compat, internals
+from ..base import active_remedies, compat, devices, internals
 from ..base.active_remedies import Unconvertible
 from ..diagnose.experiments import kernels
 from ..replay import intercept
@@ -101,6 +101,12 @@ class _Widening(Casting):
             patterns = (pattern, pattern.partition(".")[2])
             for module in root.modules():
                 self._modules[module] = any(fnmatchcase(world.path_of(module), each) for each in patterns)
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        """The remedy may have been found on another machine."""
+        if self._target is torch.float64 and not devices.has_float64(tensor.device):
+            raise Unconvertible(self, f"{tensor.device} has no float64")
+        return tensor
 
     def _in_scope(self) -> bool:
         frame = sys._getframe()

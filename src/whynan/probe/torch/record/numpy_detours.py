@@ -92,7 +92,7 @@ def _is_copy(tensor: Tensor, original: Tensor) -> bool:
     if (tensor.shape, tensor.dtype, tensor.device) != (original.shape, original.dtype, original.device):
         return False
     is_equal = tensor.is_floating_point() and bool(((tensor == original) | (tensor.isnan() & original.isnan())).all())
-    return is_equal and len(tensor[tensor.isfinite()][:_MOST_COMPARED].double().unique()) >= _TELLING_VALUES
+    return is_equal and len(tensor[tensor.isfinite()][:_MOST_COMPARED].cpu().double().unique()) >= _TELLING_VALUES
 
 
 def _bad_rows(tensor: Tensor) -> list[bool]:

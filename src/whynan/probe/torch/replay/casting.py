@@ -39,11 +39,16 @@ class Casting(TorchFunctionMode):
     def _in_scope(self) -> bool:
         return True
 
+    def _placed(self, tensor: Tensor) -> Tensor:
+        """On the device where it is to be converted."""
+        return tensor
+
     def _convert(self, value: Any) -> Any:
         if isinstance(value, torch.dtype):
             return self._target if value in self._replaced else value
         if not isinstance(value, Tensor):
             return value
+        value = self._placed(value)
         if value.dtype is torch.complex64 and self._target is torch.float64:
             return value.to(torch.complex128)
         return value.to(self._target) if value.dtype in self._replaced else value
@@ -79,13 +84,14 @@ class Casting(TorchFunctionMode):
             return self._convert(result) if isinstance(result, torch.dtype) and self._in_scope() else result
         if name == "data_ptr" and args[0].dtype in self._replaced and self._in_scope() and _is_for_a_kernel():
             # Told the wider dtype above, the kernel would run past the end of the tensor.
-            raise Unconvertible(self, args[0].dtype)
+            reason = f"a kernel that is not PyTorch's takes a {args[0].dtype} tensor that cannot be converted"
+            raise Unconvertible(self, reason)
         if name in _LEFT_ALONE or (name == "grad" and not self._everywhere):
             return func(*args, **kwargs)
         if not self._in_scope():
             return _call_narrowing_on_mismatch(func, args, kwargs)
         if _CASTS.get(name) in self._replaced:
-            return args[0].to(self._target)
+            return self._placed(args[0]).to(self._target)
         if name == "type" and len(args) > 1:
             args = (args[0], self._convert_legacy_type(args[1]), *args[2:])
         if writes_in_place(name, kwargs) and args and isinstance(args[0], Tensor):

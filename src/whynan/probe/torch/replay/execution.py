@@ -112,8 +112,9 @@ class Run:
 
     def _differentiate(self, roots: list[Tensor], seeds: Sequence[Tensor | None], loss: float | None) -> Result:
         factor = self._intervention.seed_factor
-        seeds = [torch.ones_like(root) if seed is None else seed.to(root) for root, seed in zip(roots, seeds)]
-        seeds = [seed * factor for seed in seeds]
+        # Moved before it is widened, since its own device may lack the root's dtype.
+        moved = [torch.ones_like(root) if seed is None else seed.to(root.device) for root, seed in zip(roots, seeds)]
+        seeds = [seed.to(root.dtype) * factor for root, seed in zip(roots, moved)]
         leaves = [leaf for leaf in self.program.leaves if id(leaf) not in self.world.split.managed]
         collectors = [self._intervention.stand_in(self._leaves.get(id(leaf), leaf)) for leaf in leaves]
         if not self._intervention.keeps_gradients and self.program.gradient_ceiling is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -45,16 +45,17 @@ def drop_finite_gradients(leaves: Iterable[Tensor], undo: contextlib.ExitStack) 
 class PassingCopies:
     """Wide copies of weights that live for one op. A backward pass that needs one makes it again."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, dtype: torch.dtype, placed: Callable[[Tensor], Tensor]) -> None:
+        self._dtype, self._placed = dtype, placed
         self._originals: dict[Any, tuple[Tensor, int]] = {}
 
     def collector_for(self, weight: Tensor) -> Tensor:
         """A leaf that takes the wide gradient and no memory. Adding -0.0 changes no number, not even a zero's sign."""
-        return weight.detach().new_full((), -0.0, dtype=self._dtype).expand(weight.shape).requires_grad_()
+        zero = self._placed(weight.detach().new_full((), -0.0))
+        return zero.to(self._dtype).expand(weight.shape).requires_grad_()
 
     def copy(self, weight: Tensor, collector: Tensor | None) -> Tensor:
-        wide = weight.detach().to(self._dtype)
+        wide = self._placed(weight.detach()).to(self._dtype)
         if collector is not None:
             wide.add_(collector)
         self._originals[internals.storage_of(wide)] = weight, internals.version_of(wide)
@@ -74,5 +75,5 @@ class PassingCopies:
         if isinstance(packed, Tensor):
             return packed
         with internals.no_function_modes():
-            wide: Tensor = packed[0].detach().to(self._dtype).as_strided(*packed[1:])
+            wide: Tensor = self._placed(packed[0].detach()).to(self._dtype).as_strided(*packed[1:])
         return wide

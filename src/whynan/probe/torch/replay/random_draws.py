@@ -33,7 +33,7 @@ class Draws:
             drawn = _drawn(name, named, result)
             if drawn is not None and self._bytes < _MOST_BYTES:
                 self._bytes += size_in_bytes(drawn)
-                self._recorded[name, drawn.shape].append(drawn.detach().to("cpu", copy=True))
+                self._recorded[_key(name, drawn)].append(drawn.detach().to("cpu", copy=True))
         return result
 
     def reuse(self) -> intercept.OpHook:
@@ -45,7 +45,7 @@ class Draws:
                 return result
             name = intercept.name_of(op)
             drawn = _drawn(name, internals.named_arguments(op, args, kwargs), result)
-            recorded = None if drawn is None else next(remaining.get((name, drawn.shape), iter(())), None)
+            recorded = None if drawn is None else next(remaining.get(_key(name, drawn), iter(())), None)
             if drawn is None or recorded is None:
                 return result
             drawn.copy_(recorded)
@@ -63,6 +63,11 @@ class Draws:
         if drawn_in not in (torch.float16, torch.bfloat16) or uniform.element_size() == 2:
             return uniform
         return uniform.masked_fill(uniform == 0, torch.finfo(drawn_in).eps / 4)
+
+
+def _key(name: str, drawn: Tensor) -> tuple[str, torch.Size]:
+    """Where an accelerator has one kernel for dropout, the CPU draws the mask by itself."""
+    return "bernoulli" if name == "native_dropout" else name, drawn.shape
 
 
 def _drawn(name: str, named: dict[str, Any], result: Any) -> Tensor | None:

@@ -69,7 +69,7 @@ class Precision(Intervention, Casting):
         if self._everywhere and is_weight:
             # A cast would narrow the gradient again on its way back.
             if id(value) not in self._stand_ins:
-                self._replace(value, value.detach().to(self._target).requires_grad_())
+                self._replace(value, self._placed(value.detach()).to(self._target).requires_grad_())
             return self._stand_ins[id(value)]
         return super()._convert(value)
 
@@ -112,7 +112,7 @@ class LowMemory(Precision):
     def __init__(self, change: Upcast, draws: Draws, forward_only: bool) -> None:
         super().__init__(change, draws)
         self.forward_only = forward_only
-        self._copies = low_memory.PassingCopies(self._target)
+        self._copies = low_memory.PassingCopies(self._target, self._placed)
 
     def begin(self, run: Running) -> None:
         super().begin(run)

@@ -22,6 +22,7 @@ from ...replay.replay import OutOfMemory, Replay
 from ..tracing.tracer import Tracer
 from .precision import LowMemory, Precision
 from .samples import Layout
+from .wide_on_cpu import LowMemoryOnCpu, PrecisionOnCpu
 
 # A step whose ops make fewer numbers than this is widened whole at once.
 _MANY_NUMBERS = 1 << 28
@@ -38,11 +39,13 @@ class Upcasting:
         layout: Callable[[], Layout],
         traced: Trace,
         draws: Draws,
+        needs_cpu: Callable[[Upcast], bool],
     ) -> None:
         self._run, self._make_tracer, self._layout, self._draws = run, make_tracer, layout, draws
         is_whole = not replay.world.split.is_split
         self._has_large_weights = is_whole and any(map(low_memory.is_large, replay.world.parameters))
         self._is_large = is_whole and sum(value.size for op in traced.ops for value in op.outputs) >= _MANY_NUMBERS
+        self._needs_cpu = needs_cpu
         self._faulty = _faulty_op(traced)
 
     def attempt(self, change: Upcast, had_finite_loss: bool) -> tuple[Result, str]:
@@ -62,17 +65,20 @@ class Upcasting:
         raise SoundInPart(f"{which}; the whole step did not fit in memory", loss)
 
     def _forward_pass(self, change: Upcast) -> tuple[Result, str]:
-        return self._run(LowMemory(change, self._draws, forward_only=True)), "the forward pass alone"
+        return self._run(self._low_memory(change, self._draws, forward_only=True)), "the forward pass alone"
 
     def _whole(self, change: Upcast) -> Result:
         if self._has_large_weights:
             try:
-                return self._check(LowMemory(change, self._draws, forward_only=False))
+                return self._check(self._low_memory(change, self._draws, forward_only=False))
             except OutOfMemory:
                 raise
             except NotRun:  # `torch.func`, for one, refuses hooks on saved tensors
                 pass
-        return self._check(Precision(change, self._draws))
+        return self._check((PrecisionOnCpu if self._needs_cpu(change) else Precision)(change, self._draws))
+
+    def _low_memory(self, change: Upcast, draws: Draws, forward_only: bool) -> LowMemory:
+        return (LowMemoryOnCpu if self._needs_cpu(change) else LowMemory)(change, draws, forward_only)
 
     def _check(self, intervention: Intervention) -> Result:
         intervention.keeps_gradients = False
@@ -82,7 +88,9 @@ class Upcasting:
         if self._excerpt is None:
             raise NotRun("no few samples repeat the fault")
         samples, draws = self._excerpt
-        result, is_same_fault = self._trace_on(samples, self._make_tracer(beneath=LowMemory(change, draws, False)))
+        result, is_same_fault = self._trace_on(
+            samples, self._make_tracer(beneath=self._low_memory(change, draws, False))
+        )
         if not (result.finite or is_same_fault):
             raise NotRun("so few samples have a fault of their own")
         return result, f"on {len(samples)} of {self._layout().size} samples, which repeat the fault"
