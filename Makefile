@@ -3,19 +3,22 @@ BIN := .venv/bin
 # One at a time: they share a package cache.
 CONDA_CREATE = flock Makefile micromamba create -q -y -p $(abspath $(@D)) -c conda-forge
 
-.PHONY: demo test test-unit test-old lint environments
+.PHONY: demo test test-unit test-old test-wine lint environments
 
 demo: .venv/.demo
 	$(BIN)/whynan demo
 
 test: .venv/.dev .venv-tf/.ready .venv-jax/.ready
-	$(BIN)/python -m pytest -n auto -m "not old"
+	$(BIN)/python -m pytest -n auto -m "not old and not wine"
 
 test-unit: .venv/.dev
 	$(BIN)/python -m pytest tests/unit
 
 test-old: .venv/.dev .venv-torch2.0/.ready .venv-torch1.9/.ready .venv-3.7/.ready .venv-tf23/.ready .venv-mge/.ready
 	$(BIN)/python -m pytest -n auto -m old
+
+test-wine: .venv/.dev .venv-wine/.ready
+	$(BIN)/python -m pytest tests/wine
 
 environments: .venv/.dev .venv-pocl/.ready .venv-tf/.ready .venv-jax/.ready .venv-torch2.0/.ready .venv-torch1.9/.ready .venv-3.7/.ready .venv-tf23/.ready .venv-mge/.ready
 
@@ -69,6 +72,22 @@ lint: .venv/.dev
 
 .venv-pocl/.ready:
 	$(CONDA_CREATE) pocl-cpu
+	touch $@
+
+# A Windows Python with whynan's dependencies. The tests install whynan itself, so that it is never stale.
+WINE_PIP = $(BIN)/python -m pip install -q --upgrade --target $(@D)/python/Lib/site-packages \
+	--platform win_amd64 --python-version 3.11 --only-binary :all:
+
+.venv-wine/.ready: pyproject.toml | .venv/.dev
+	command -v wine || { apt-get update -qq && apt-get install -y -qq --no-install-recommends wine wine64; }
+	rm -rf $(@D)
+	CONDA_OVERRIDE_WIN=10 flock Makefile micromamba create -q -y -p $(abspath $(@D))/python -c conda-forge --platform win-64 python=3.11
+# micromamba puts pip in lib/, as for Linux, and that would hide Lib/ from a Windows program.
+	rm -rf $(@D)/python/lib
+# pip reads the markers of this system: it would fetch PyTorch's CUDA libraries for Linux, and leave out colorama.
+	$(WINE_PIP) --no-deps torch==2.8.0
+# Newer Typers load pydantic, which needs a library that Wine 8 lacks.
+	$(WINE_PIP) filelock fsspec networkx sympy typing-extensions colorama pip 'typer==0.16.*' .
 	touch $@
 
 .PRECIOUS: .venv-3.%/.ready

@@ -1,5 +1,6 @@
 """The command line. Each command imports its machinery when it runs, so that start-up stays quick."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -46,6 +47,9 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows a pipe or a file has a small code page, and a name that it lacks must not cost the verdict.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # On Windows, Click would otherwise expand wildcards and variables in the script's arguments.
         app(prog_name="whynan", windows_expand_args=False)

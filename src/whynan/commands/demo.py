@@ -1,8 +1,6 @@
 import shutil
 from pathlib import Path
 
-import typer
-
 from whynan.base.errors import UsageError
 from whynan.commands.run import DEFAULT_OUT, Out
 
@@ -14,6 +12,7 @@ def demo(out: Out = DEFAULT_OUT) -> None:
     import tempfile
 
     from whynan.launch.command import python_with
+    from whynan.launch.signals import exit_as
     from whynan.run.watch import run_watched
 
     python = python_with("torch")
@@ -22,4 +21,4 @@ def demo(out: Out = DEFAULT_OUT) -> None:
     # Among the installed packages, the script would count as a library's code and not as the user's.
     with tempfile.TemporaryDirectory() as folder:
         status = run_watched([python, str(shutil.copy(_SCRIPT, folder))], out, heal=True)
-    raise typer.Exit(status)
+    exit_as(status)

@@ -84,9 +84,9 @@ def has_ended(child: "subprocess.Popen[bytes]", wait_seconds: float = 0.1) -> bo
 
 def ask_trainer_to_end(child: "subprocess.Popen[bytes]") -> bool:
     """One SIGTERM, to the program under any shells. If there are several, the log does not say which is dead."""
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error, OSError):  # psutil passes on the errors of Windows that it does not know
         command = psutil.Process(child.pid)
-        programs = _programs_under(command) or [command]
+        programs = (command.children() and _programs_under(command)) or [command]
         if len(programs) == 1:
             programs[0].terminate()
             return True
@@ -124,4 +124,5 @@ def exit_as(status: int) -> NoReturn:
         with contextlib.suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
-    sys.exit(status)
+    # A crash on Windows is unsigned, such as 0xC0000005, which Python before late 2024 would turn into -1.
+    sys.exit(status - (1 << 32) if status >= 1 << 31 else status)

@@ -1,6 +1,7 @@
 """What healing did, in sentences."""
 
 from whynan.base.schema import Json, Report
+from whynan.base.shell import command_line
 from whynan.render.console import count
 
 
@@ -32,5 +33,5 @@ def closing(report: Report) -> list[str]:
     if report["exit_status"]:
         sentences.append("The command did not succeed, for a reason that whynan did not see.")
     if heal["remedies_file"]:
-        sentences.append(f"To apply the remedies from step 0: --remedies {heal['remedies_file']}")
+        sentences.append(f"To apply the remedies from step 0: --remedies {command_line(heal['remedies_file'])}")
     return sentences

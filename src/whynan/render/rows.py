@@ -1,13 +1,13 @@
 """A finding as rows of text, for the terminal, the page and Markdown alike."""
 
 import os
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from rich.text import Text
 
 from whynan.base.schema import Json, Report, Saved, finding_of
+from whynan.base.shell import command_line
 from whynan.probe.core.base.formats import Finding
 from whynan.render import heal_summary, records
 from whynan.render.console import count, near, plain
@@ -105,9 +105,9 @@ def capsule(saved: Json | None) -> Iterator[tuple[Text, ...]]:
     if saved["path"] is None:
         yield Text("not saved", "yellow"), plain(saved["left_out"]["all"])
         return
-    yield Text("replay", "dim"), plain(f"whynan replay {shlex.quote(near(saved['path']))}", "cyan")
+    yield Text("replay", "dim"), plain(command_line("whynan", "replay", near(saved["path"])), "cyan")
     if saved["script"]:
-        yield Text("alone", "dim"), plain(f"python {shlex.quote(near(saved['script']))}", "cyan")
+        yield Text("alone", "dim"), plain(command_line("python", near(saved["script"])), "cyan")
     if "step" in saved["left_out"]:
         yield Text("op only", "dim"), plain(f"the whole step is left out: {saved['left_out']['step']}")
 

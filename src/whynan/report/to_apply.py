@@ -3,9 +3,9 @@
 import contextlib
 import csv
 import io
-import shlex
 
 from whynan.base.schema import Json, Report
+from whynan.base.shell import command_line
 from whynan.report.patch import patch_of
 from whynan.report.run_folder import PATCH_NAME, RECORDS_NAME, SUSPECTS_NAME, RunFolder
 from whynan.report.suspects import suspects_in
@@ -19,13 +19,13 @@ def with_files(report: Report, folder: RunFolder) -> Report:
         fix["patch"] = patch and patch.decode(errors="replace")
         if patch and fix is first:
             with contextlib.suppress(OSError):
-                report["apply"] = shlex.join(["git", "apply", folder.save_file(PATCH_NAME, patch)])
+                report["apply"] = command_line("git", "apply", folder.save_file(PATCH_NAME, patch))
     remedies = heal["remedies"] if heal and heal["remedies"] else [first["remedy"]] if first.get("remedy") else []
     path = folder.save_remedies([*given, *(each for each in remedies if each not in given)]) if remedies else None
     if heal and heal["remedies"]:
         heal["remedies_file"] = path
     elif path:
-        report["apply"] = shlex.join(["whynan", "run", "--remedies", path, "--", *(report["command"] or ["COMMAND"])])
+        report["apply"] = command_line("whynan", "run", "--remedies", path, "--", *(report["command"] or ["COMMAND"]))
     scan = finding.get("scan") if finding else None
     if scan and scan["records"]:
         with contextlib.suppress(OSError):

@@ -13,6 +13,8 @@ from typing import Any
 
 from whynan.base import text
 from whynan.base.schema import Json
+from whynan.launch.launchers import python_behind
+from whynan.run import windows_console
 
 _STDOUT, _STDERR = 1, 2
 _DRAIN_SECONDS = 1.0
@@ -23,21 +25,11 @@ _TAKES_A_VALUE = frozenset("cmWX")
 def is_needed(command: list[str]) -> bool:
     """False where the probe is sure to get in. Such a command keeps whynan's own streams."""
     if not Path(command[0]).name.lower().startswith(("python", "pypy")):
-        return not _is_python_script(command[0])
+        python = python_behind(command[0])
+        return python is None or is_needed(python)
     if _IGNORES_PYTHONPATH & set(_interpreter_flags(command[1:])):
         return True
     return subprocess.run([command[0], "-S", "-c", "import sys; sys.exit(sys.version_info < (3, 8))"]).returncode != 0
-
-
-def _is_python_script(program: str) -> bool:
-    """Launchers such as torchrun."""
-    with contextlib.suppress(OSError), open(shutil.which(program) or program, "rb") as file:
-        first_line = file.readline(1024)
-        words = first_line[2:].decode(errors="replace").split()
-        interpreter = words[1:] if words and Path(words[0]).name == "env" else words
-        if first_line.startswith(b"#!") and interpreter and Path(interpreter[0]).name.startswith("python"):
-            return not is_needed(interpreter)
-    return False
 
 
 def _interpreter_flags(arguments: list[str]) -> Iterator[str]:
@@ -78,6 +70,8 @@ class Tap:
             environment = {**environment, "PYTHONUNBUFFERED": "1"}
             if sys.platform == "linux" and shutil.which("stdbuf"):
                 command = ["stdbuf", "-oL", *command]
+        if windows_console.is_console(_STDOUT):
+            environment = {**environment, **windows_console.PYTHON_AS_ON_A_CONSOLE}
         return command, {"env": environment, "stdout": write_ends[0], "stderr": write_ends[-1]}
 
     def start(self) -> None:
@@ -106,13 +100,15 @@ class Tap:
 
     def _passed_on(self, target: int) -> Iterator[bytes]:
         read_end = self._channels[target][0]
+        is_console = windows_console.is_console(target)
+        recoder = windows_console.Recoder(os.device_encoding(target) or "oem") if is_console else None
         # A terminal ends with EIO. If our own reader has gone, closing tells the command so.
-        with contextlib.suppress(OSError):
+        # On a Windows console, `open` takes UTF-8, where `os.write` would show it in the code page.
+        with contextlib.suppress(OSError), open(target, "wb", closefd=False) as stream:
             while chunk := os.read(read_end, 1 << 16):
                 self._writing.add(target)
-                written = 0
-                while written < len(chunk):
-                    written += os.write(target, chunk[written:])
+                stream.write(recoder.to_utf8(chunk) if recoder else chunk)
+                stream.flush()
                 self._writing.discard(target)
                 yield chunk
         self._writing.discard(target)

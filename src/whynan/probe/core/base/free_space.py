@@ -22,10 +22,12 @@ _CGROUPS = {
 
 def free_memory() -> int:
     """This process's part of what is left, where the machine's ranks share it."""
-    if sys.platform != "linux":
-        return _ASSUMED_BYTES
     counts = (os.environ.get(name, "") for name in _RANKS_HERE)
     ranks = max(1, next((int(count) for count in counts if count.isdigit()), 1))
+    if sys.platform == "win32":
+        return _left_on_windows() // ranks
+    if sys.platform != "linux":
+        return _ASSUMED_BYTES
     shared = min((*_fields("/proc/meminfo", "MemAvailable", 1024), *_left_in_cgroups()), default=_ASSUMED_BYTES)
     return max(0, min((shared // ranks, *_left_under_limits())))
 
@@ -33,6 +35,18 @@ def free_memory() -> int:
 def disk_has_room(folder: str, size: int) -> bool:
     """The job's next checkpoint may be as large, and go to the same disk."""
     return shutil.disk_usage(folder).free >= 2 * size + _SPARE_DISK_BYTES
+
+
+if sys.platform == "win32":
+
+    def _left_on_windows() -> int:
+        import ctypes
+
+        # A MEMORYSTATUSEX: its own size, then the total and the free of physical memory, and of what may be committed.
+        status = (ctypes.c_uint64 * 8)(64)
+        # A library object of our own: the script may have set argument types on the shared one.
+        is_known = ctypes.WinDLL("kernel32").GlobalMemoryStatusEx(status)
+        return int(min(status[2], status[4])) if is_known else _ASSUMED_BYTES
 
 
 def _left_in_cgroups() -> Iterator[int]:

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 # A scheduler or a person wants the job to save and end, and will not wait for a diagnosis.
-_URGENT = {getattr(signal, name, None) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")}
+_URGENT_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK"
+_URGENT = {getattr(signal, name, None) for name in _URGENT_NAMES}
 
 _waiting: dict[int, None] = {}
 _is_deferring = False

@@ -31,6 +31,7 @@ class OldCheckpoints:
         self._corrupted: set[str] = set()
         # The copy of each, by its own path.
         self.kept: dict[str, str] = {}
+        self._refused: list[str] = []
         self._is_hooked = self._is_on = False
         self._newest_folder: str | None = None
         self._gets_good_weights: str | None = None
@@ -70,15 +71,26 @@ class OldCheckpoints:
 
     def put_back(self) -> None:
         """As new files, since the script may still flush into those that it has open."""
-        self._thread.is_busy = True
-        for path, copy in list(self.kept.items()):
-            with contextlib.suppress(OSError):
-                draft = f"{path}.{os.getpid()}.tmp"
-                shutil.copyfile(copy, draft)
+        self._put_back(list(self.kept))
+
+    def put_back_the_rest(self) -> None:
+        """Windows does not replace a file that is open. Once the script has ended, it no longer is."""
+        self._put_back([path for path in self._refused if path in self.kept])
+
+    def _put_back(self, paths: list[str]) -> None:
+        self._thread.is_busy, self._refused = True, []
+        for path in paths:
+            draft = f"{path}.{os.getpid()}.tmp"
+            try:
+                shutil.copyfile(self.kept[path], draft)
                 with contextlib.suppress(OSError):
                     shutil.copymode(path, draft)
                 os.replace(draft, path)
                 os.remove(self.kept.pop(path))
+            except OSError:
+                self._refused.append(path)
+                with contextlib.suppress(OSError):
+                    os.remove(draft)
         self._thread.is_busy = False
 
     def move_unfinished_folder(self, target: Any) -> str | None:

@@ -29,6 +29,7 @@ class Rescue:
         self._state: TrainingState | None = None
         self._updates = 0
         self._is_written = False
+        self._mapped: str | None = None
         self._emergency = RateLimit(_EMERGENCY_TIME, free_uses=3)
         self._writing = RateLimit(_EMERGENCY_TIME, free_uses=3)
         self.file: dict[str, Any] | None = None
@@ -58,12 +59,14 @@ class Rescue:
             if _shards_of(state) is None:
                 if self.write(is_last_chance=True):
                     state.move_to_file(path)
+                    self._mapped = path
                 return self._is_written
             # A rank's part lacks what others write for it, so it cannot serve to put the weights back.
             self._check_room(state.size(whole=False))
             with private_file(path) as file:
                 state.write(file)
             state.move_to_file(path)
+            self._mapped = path
             with contextlib.suppress(OSError):  # the mapping outlives the name, except on Windows
                 os.remove(path)
             return True
@@ -141,7 +144,10 @@ class Rescue:
         return self._state is not None and self._state.put_back()
 
     def _path(self, state: TrainingState) -> str:
-        return os.path.join(self._run_folder, f"rescue-{os.getpid()}{state.suffix}")
+        stem = os.path.join(self._run_folder, f"rescue-{os.getpid()}")
+        # Windows does not replace a file that is mapped, so there two names take turns.
+        is_taken = os.name == "nt" and self._mapped == stem + state.suffix
+        return stem + "-b" * is_taken + state.suffix
 
 
 def _shards_of(state: TrainingState) -> Shards | None:

@@ -183,6 +183,7 @@ class Stopping:
     def begin_ending(self) -> None:
         """The script is over, so a finding from now on has nothing left to stop."""
         self._is_ending = True
+        self.old_checkpoints.put_back_the_rest()
 
     def wait_for_other_ranks(self) -> None:
         """A launcher ends every rank as soon as one exits, even one that is writing a checkpoint."""
