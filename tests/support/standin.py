@@ -2,7 +2,8 @@
 
 Its tensors live in host memory. With `rounding=True` it computes differently from the CPU, and no less rightly:
 16-bit ops work in float32, and float32 ops in float64. With `float64=False` it refuses that dtype, as Apple's MPS does.
-Like CUDA, it gives no random state to a forked child.
+Like CUDA, it gives no random state to a forked child. With `events=True` a copy to the host that does not block
+holds NaN until an event has been waited for.
 """
 
 import functools
@@ -22,10 +23,10 @@ KEPT_WHOLE = ("convolution", "convolution_backward", "native_layer_norm", "nativ
 # CUDA has one fused kernel for each of these.
 FUSED = ("_foreach_norm.Scalar", "_foreach_clone.default")
 ONE_STEP_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
-registrations = []
+registrations, copies_in_flight = [], []
 
 
-def install(fault=lambda name, inputs, outputs: None, rounding=False, card="card-0", float64=True):
+def install(fault=lambda name, inputs, outputs: None, rounding=False, card="card-0", float64=True, events=False):
     """`fault` may damage `outputs`, which are host views of each kernel's floating-point results."""
     backend = types.ModuleType(f"torch.{NAME}")
     backend.is_available = backend.is_initialized = lambda: True
@@ -52,10 +53,30 @@ def install(fault=lambda name, inputs, outputs: None, rounding=False, card="card
         op = functools.reduce(getattr, name.split("."), aten)
         overrides.impl(op, functools.partial(compute, op), "PrivateUse1")
     overrides.impl("_copy_from", copy, "PrivateUse1")
+    if events:
+        backend.current_stream, backend.Event = lambda device: copies_in_flight, Event
+        overrides.impl("_to_copy", queued_copy, "PrivateUse1")
     overrides.impl("_thnn_fused_gru_cell", gru_cell, "AutogradPrivateUse1")
     overrides.impl("_thnn_fused_lstm_cell", lstm_cell, "AutogradPrivateUse1")
     registrations.extend([fallback, overrides])
     return torch.device(NAME, 0)
+
+
+class Event:
+    def record(self, stream):
+        self.copies = list(stream)
+
+    def synchronize(self):
+        for target, values in self.copies:
+            target.copy_(values)
+
+
+def queued_copy(source, dtype=None, device=None, non_blocking=False, **_):
+    target = torch.empty_like(source, dtype=dtype, device=device).copy_(source)
+    if non_blocking and target.is_cpu and target.is_floating_point():
+        copies_in_flight.append((target, target.clone()))
+        target.fill_(torch.nan)
+    return target
 
 
 def random_state(owner, device=None):

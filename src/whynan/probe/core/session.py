@@ -245,6 +245,15 @@ class Session:
             self._instability, self.finding, self.rewind.standing = self.finding, None, rise
             self.save()
 
+    def heal_instability_together(self, runner: ExperimentRunner, rise: Rise | None) -> bool:
+        """Every rank calls this at the same step. The one that has the `rise` explains it."""
+        self.conclude(runner, triggers.find_onset)
+        found, self.finding, self._is_second_hand = self.finding, None, False
+        if found is not None and rise is not None:
+            self._instability, self.rewind.standing = found, rise
+        self.save()
+        return found is None
+
     def withdraw_instability(self) -> None:
         step = self._instability["step"] if self._instability else 0
         self.note(
@@ -293,7 +302,9 @@ class Session:
                 self._activity = None
                 self.finding = self.finding or finding.to_json(runner.facts)
                 self.fail(error)
-        if self.channel is not None:
+        if self.channel is not None and runner.facts.symptom.kind == UNSTABLE:
+            self.channel.begin_next_round()
+        elif self.channel is not None:
             self.channel.end_rounds()
         if runner.facts.snapshot is not None:
             self.rewind.rescue_from(runner.facts.snapshot)

@@ -7,12 +7,14 @@ from typing import Callable
 
 from .base import pauses
 from .base.errors import NotRun
+from .detect.instability import Rise
 from .detect.spikes import Spikes
 from .detect.symptom import MISMATCH, UNSTABLE, Symptom
 from .diagnose import plan
 from .diagnose.facts import AUDIT, FINITE, MACHINE_CAUSES, NOT_RUN, OLD_WEIGHTS, REPLAY
 from .diagnose.rules.table import decide
 from .diagnose.runner import ExperimentRunner
+from .distributed.appointment import Appointment
 from .heal.policy import HealedStep
 from .replay.protocols import RecordedStep
 from .session import Session
@@ -31,6 +33,9 @@ class SpotChecks:
         self.spikes = Spikes()
         self._session = session
         self._audited = self._rechecks_agree = False
+        # Ranks go back together. One that has confirmed a rise keeps it until they meet.
+        self._appointment: Appointment | None = Appointment()
+        self._confirmed: Rise | None = None
 
     @property
     def audit_is_due(self) -> bool:
@@ -59,6 +64,8 @@ class SpotChecks:
     def examine_rise(self, record: Callable[[str], BadStep]) -> None:
         """After a sound step."""
         session, rewind = self._session, self._session.rewind
+        if self._meets_other_ranks(record):
+            return
         rise, standing = rewind.rise, rewind.standing
         if standing is not None:
             if not session.steps % _STEPS_BETWEEN_LOOKS and rewind.detector.is_back_at(standing):
@@ -66,17 +73,13 @@ class SpotChecks:
             return
         if rise is None:
             return
-        step = record(f"{rise.before:.3g} before, and {rise.now:.3g} now")
-        symptom = replace(step.symptom, kind=UNSTABLE, loss=rewind.timeline.moments[-1].loss)
-
-        def examine(runner: ExperimentRunner) -> None:
-            runner.facts.rise = rise.now - rise.before
-            plan.examine_rise(runner)
-
-        runner = self._examine(step.recorded, symptom, examine, "the loss has risen")
+        runner = self._compare_with_old_weights(record, rise)
         outcome = runner.facts.outcome(OLD_WEIGHTS)
         if outcome == FINITE or (outcome == NOT_RUN and rise.is_beyond_doubt):
-            session.report_instability(runner, rise)
+            if session.healer and session.channel and self._appointment and self._appointment.call(session.channel):
+                self._confirmed = rise
+            else:
+                session.report_instability(runner, rise)
             return
         if outcome == NOT_RUN:
             session.note(
@@ -84,6 +87,35 @@ class SpotChecks:
                 f"From step {rise.step} the loss rose from {rise.before:.3g} to {rise.now:.3g}.",
             )
         rewind.detector.begin_again(is_normal=True)
+
+    def _compare_with_old_weights(self, record: Callable[[str], BadStep], rise: Rise) -> ExperimentRunner:
+        step = record(f"{rise.before:.3g} before, and {rise.now:.3g} now")
+        symptom = replace(step.symptom, kind=UNSTABLE, loss=self._session.rewind.timeline.moments[-1].loss)
+
+        def examine(runner: ExperimentRunner) -> None:
+            runner.facts.rise = rise.now - rise.before
+            plan.examine_rise(runner)
+
+        return self._examine(step.recorded, symptom, examine, "the loss has risen")
+
+    def _meets_other_ranks(self, record: Callable[[str], BadStep]) -> bool:
+        """Now or soon. If that does not heal the run, each rank reports alone from then on."""
+        session, appointment = self._session, self._appointment
+        if appointment is None or session.channel is None or session.live is None:
+            return False
+        caller = appointment.count_pass(session.channel) if session.live.is_shared else None
+        if caller is None:
+            return appointment.is_awaited
+        rise = self._confirmed if caller == session.channel.rank else None
+        if rise is not None:
+            runner = self._compare_with_old_weights(record, rise)
+        else:
+            step = record("it rose on another rank")
+            symptom = replace(step.symptom, kind=UNSTABLE, is_reduced=True)
+            runner = session.examine(step.recorded, symptom, lambda runner: None)
+        if not session.heal_instability_together(runner, rise):
+            self._appointment = None
+        return True
 
     def recheck_is_due(self, step: int) -> bool:
         """A device that has had one fault is not trusted again."""

@@ -71,11 +71,22 @@ def test_a_rollback_gives_the_run_back_with_its_average(job, fault):
     assert run(job, fault, "--remedies", heal["remedies_file"]).report["status"] == "healthy"
 
 
-def test_ranks_go_back_together(job):
-    ran = job.run(SCRIPTS / "two_ranks.py", "--heal", environment=LOOPBACK)
+@pytest.mark.parametrize("fault", ["nan", "finite"])
+def test_ranks_go_back_together(job, fault):
+    ran = job.run(SCRIPTS / "two_ranks.py", "--heal", environment={**LOOPBACK, "FAULT": fault})
     assert_healed(ran, "rollback")
     first, second = ran.stdout.splitlines()
     assert first == second and first.startswith("True")
+
+
+@pytest.mark.parametrize("device", ["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_snapshot_that_was_copied_in_the_background_is_whole_when_it_is_put_back(job, device, request):
+    if device == "cuda":
+        request.getfixturevalue("needs_cuda")
+    ran = job.write(SCRIPTS / "large_state.py").whynan("run", "--heal", "--", *job.python, "train.py", device)
+    assert_healed(ran, "rollback")
+    loss, copies = ran.stdout.split()
+    assert float(loss) < 0.1 and copies != "0"
 
 
 def test_a_job_that_fits_under_a_memory_cap_still_does(cold_job):

@@ -316,6 +316,10 @@ class RankChannel:
     def put(self, key: str, value: Any) -> None:
         self._call("set", key, json.dumps(value))
 
+    def put_first(self, key: str, value: Any) -> None:
+        """Unless another rank has."""
+        self._call("compare_set", key, "", json.dumps(value))
+
     def read(self, key: str) -> Any:
         return json.loads(self._call("get", key)) if self._has(key) else None
 

@@ -23,6 +23,10 @@ class TrainingState(Protocol):
     suffix: str
     on_accelerator: bool
 
+    @property
+    def device_seconds(self) -> float:
+        """How long a device goes on copying after `copy_to_host` has returned."""
+
     def size(self, whole: bool) -> int:
         """The bytes of what training changes; or of the `whole` file, with frozen weights."""
 
@@ -88,7 +92,7 @@ class Snapshots:
             return None
         state.copy_to_host()
         self.kept.append(Snapshot(step, updates, state, size))
-        self._seconds_spent += time.monotonic() - began
+        self._seconds_spent += time.monotonic() - began + state.device_seconds
         return self.kept[-1]
 
     def before(self, step: int, further: int = 0) -> Snapshot | None:

@@ -31,7 +31,7 @@ _BYTES_A_SECOND, _FREE_SECONDS = 200e6, 5.0
 
 
 class HeldState:
-    suffix = ".npz"
+    suffix, device_seconds = ".npz", 0.0
 
     def __init__(self, call: Call, live: Callable[[], Iterable[tuple[str, Any]]]) -> None:
         """`live` gives the arrays that the script now trains, by their keys."""
@@ -72,7 +72,7 @@ class HeldState:
 class Snapshot:
     """Its file has no name, so it goes when the process does. It is too old to be put back over a later checkpoint."""
 
-    suffix, on_accelerator = ".npz", False
+    suffix, on_accelerator, device_seconds = ".npz", False, 0.0
 
     def __init__(self, call: Call, model: Model, folder: str, updates: int) -> None:
         self.model, self.updates, self._variables = model, updates, call.variables

@@ -37,7 +37,7 @@ class Layout:
 class ArrayState:
     """A `rescue.TrainingState`. An adapter adds the three methods that know its framework."""
 
-    suffix = ".npz"
+    suffix, device_seconds = ".npz", 0.0
 
     def __init__(self, kept: dict[Hashable, Kept], on_accelerator: bool) -> None:
         self.kept, self.on_accelerator = kept, on_accelerator

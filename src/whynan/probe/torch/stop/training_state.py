@@ -19,6 +19,7 @@ from ..detect.buffers import copied_buffers
 from ..record.calls import Call, size_in_bytes
 from ..record.optimizers import Optimizers, weights_of
 from ..replay import sharding
+from . import pinned_copy
 from .sharded_rescue import Model, SavedOptimizer, ShardedRescue
 
 # Finds a tensor of the script's again, without keeping its model alive. A weak reference would bar `swap_tensors`.
@@ -59,6 +60,7 @@ class Models:
         roots = self.trained()
         state = State(roots, self._optimizers.in_use(), updated_by_hand, self._earlier_buffers)
         if with_copies:
+            state.is_snapshot = True
             state.add(self._of_copies(roots))
             state.add([partial(_scale, self.scaler)] if self.scaler else [])
         return state
@@ -81,6 +83,7 @@ class Models:
 
 class State:
     suffix = ".pt"
+    is_snapshot = False
 
     def __init__(
         self,
@@ -125,6 +128,7 @@ class State:
         self.on_accelerator = any(value is not None and not value.is_cpu for value in self._values)
         self._names: list[tuple[int, str] | None] = []
         self._labels: list[str] = []
+        self._pinned: pinned_copy.PinnedCopy | None = None
 
     def add(self, finders: list[_Finder]) -> None:
         """These are put back with the rest, and stay out of the file."""
@@ -132,10 +136,12 @@ class State:
 
     def saved_values(self) -> dict[int, Tensor]:
         """By the id of the script's tensor."""
+        self._wait_for_copy()
         return {id(finder()): value for finder, value in zip(self._finders, self._values) if value is not None}
 
     def saved_slots(self, optimizer: Optimizer) -> dict[int, Any]:
         """By the place of the weight."""
+        self._wait_for_copy()
         saved = (
             state for reference, state in zip(self._optimizers, self._optimizer_states) if reference() is optimizer
         )
@@ -152,15 +158,35 @@ class State:
             else []
         )
         shares = (share for weight in frozen if (share := _local(weight)) is not None)
-        return sum(map(size_in_bytes, (*self._tensors(), *shares)))
+        sizes = [] if whole else list(map(size_in_bytes, self._to_pin()))
+        padding = sum(map(pinned_copy.memory_for, sizes)) - sum(sizes)
+        return sum(map(size_in_bytes, (*self._tensors(), *shares))) + padding
+
+    def _to_pin(self) -> list[Tensor]:
+        tensors = self._tensors() if self.is_snapshot and self.on_accelerator else []
+        is_large = sum(map(size_in_bytes, tensors)) > _MOST_BYTES_JOINED
+        return list(filter(pinned_copy.is_possible, tensors)) if is_large else []
+
+    def _wait_for_copy(self) -> None:
+        if self._pinned is not None:
+            self._pinned.wait()
+
+    @property
+    def device_seconds(self) -> float:
+        return 0.0 if self._pinned is None else self._pinned.device_seconds
 
     def copy_to_host(self) -> None:
-        joined = _copied_together(self._tensors()) if self.size(whole=False) <= _MOST_BYTES_JOINED else {}
+        self._wait_for_copy()
+        if to_pin := self._to_pin():
+            self._pinned = pinned_copy.PinnedCopy(to_pin)
+            made = self._pinned.copies
+        else:
+            made = _copied_together(self._tensors()) if self.size(whole=False) <= _MOST_BYTES_JOINED else {}
 
         def copy(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
-            return joined.pop(id(value)) if id(value) in joined else value.to("cpu", copy=True)
+            return made[id(value)] if id(value) in made else value.to("cpu", copy=True)
 
         self._values = list(map(copy, self._values))
         self._others = [(finder, copy(value)) for finder, value in self._others]
@@ -170,6 +196,7 @@ class State:
 
     def shards(self) -> ShardedRescue | None:
         """None unless the model is split among ranks."""
+        self._wait_for_copy()
         roots = _alive(self._roots)
         trained = {id(module) for root in roots for module in root.modules()}
         stages = {
@@ -195,6 +222,7 @@ class State:
         return ShardedRescue(models, optimizers, roots, lambda tensor: saved.get(id(tensor), _local(tensor)), _plain)
 
     def write(self, file: BinaryIO) -> None:
+        self._wait_for_copy()
         if self._is_sharded:  # only for `move_to_file`
             internals.save([self._values, [value for _, value in self._others], self._optimizer_states], file)
             return
@@ -246,6 +274,7 @@ class State:
         return [f'rescue = torch.load({path!r}, map_location="cpu", weights_only=True)', *self._labels]
 
     def put_back(self) -> bool:
+        self._wait_for_copy()
         self._drop_bad_optimizer_states()
         restored = []
         with torch.no_grad(), internals.no_modes():

@@ -19,7 +19,7 @@ _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 class State:
-    suffix = ".pt"
+    suffix, device_seconds = ".pt", 0.0
 
     def __init__(self, models: list[Model], optimizers: list[Any], earlier: State | None) -> None:
         """A bad forward pass has already corrupted its running statistics, so those come from `earlier`."""

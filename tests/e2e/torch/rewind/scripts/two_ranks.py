@@ -8,11 +8,12 @@ from toy_torch import X, mlp
 def work(rank):
     dist.init_process_group("gloo", f"file://{os.getcwd()}/store-{os.getppid()}", rank=rank, world_size=2)
     model = torch.nn.parallel.DistributedDataParallel(mlp(1))
+    is_bounded = os.environ["FAULT"] == "finite"
     optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
-    for step in range(120):
+    for step in range(180 if is_bounded else 120):
         optimizer.param_groups[0]["lr"] = 0.05 if step < 50 else 3.0
         x = X[rank::2][step % 4 :: 4]
-        loss = (model(x) - x[:, :1]).square().mean()
+        loss = ((4 * model(x).div(4).tanh() if is_bounded else model(x)) - x[:, :1]).square().mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
