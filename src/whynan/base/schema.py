@@ -1,4 +1,4 @@
-"""The shape of report.json. docs/reports.md gives the meaning of each field."""
+"""The shape of report.json. docs/reference/report.md gives the meaning of each field."""
 
 from collections.abc import Mapping
 from typing import Any, TypedDict

@@ -1,4 +1,4 @@
-"""The table of docs/run.md, with no framework."""
+"""The table of docs/reference/run.md, with no framework."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The shape of what the probe stores. docs/reports.md gives the meaning of each field."""
+"""The shape of what the probe stores. docs/reference/report.md gives the meaning of each field."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The capsule format: a zip of JSON and raw arrays. Capsules come from strangers, so reading one checks all of it.
 
-docs/capsules.md describes the layout.
+docs/reference/capsules.md describes the layout.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""When a NaN or Inf is harmful, for every framework. The table in docs/run.md is its specification."""
+"""When a NaN or Inf is harmful, for every framework. The table in docs/reference/run.md is its specification."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ import pytest
 from harness import TESTS, on_faulty_device
 from ranks_job import LAUNCHED, LOOPBACK, bad_sample, source_of
 
-_, *SITUATIONS = (TESTS.parent / "docs/walkthrough.md").read_text().split("\n## ")
+_, *SITUATIONS = (TESTS.parent / "docs/guides/suspect-gpu.md").read_text().split("\n## ")
 # For each situation: the device's fault, and what each of its commands must print.
 EXPECTED = [
     ("if name == 'gelu': outputs[0].mul_(math.inf)", ["cause: backend", "whynan:", "The loss fell"]),
