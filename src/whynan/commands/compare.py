@@ -18,7 +18,7 @@ def compare(
 ) -> None:
     """Run a script on the accelerator and on the CPU, and compare the two. Or compare two saved runs.
 
-    Exits with 86 if either run has a bad step, or if the losses part.
+    Exits with 86 if either run has a bad step, or if the losses separate.
     """
     import json
 

@@ -16,16 +16,22 @@ def run(
     command: Annotated[list[str], typer.Argument(metavar="SCRIPT.py ARGS | -m MODULE ARGS | -- COMMAND ARGS")],
     out: Out = DEFAULT_OUT,
     fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop the run at the first finding.")] = False,
-    no_stop: Annotated[bool, typer.Option("--no-stop", help="Never stop the run, even a dead one.")] = False,
+    no_stop: Annotated[
+        bool, typer.Option("--no-stop", help="Never stop the run, even if its weights are NaN.")
+    ] = False,
     budget: Annotated[
         float, typer.Option(metavar="SECONDS", help="Time allowed for the experiments.")
     ] = DEFAULT_BUDGET_SECONDS,
     audit: Annotated[bool, typer.Option("--audit", help="Check the first step's ops against the CPU.")] = False,
     heal: Annotated[bool, typer.Option("--heal", help="Repair what can be repaired safely, and go on.")] = False,
-    scan_all: Annotated[bool, typer.Option("--scan-all", help="After a bad record, check the whole data set.")] = False,
-    recheck: Annotated[int, typer.Option(metavar="N", min=0, help="Compute one step in N again, and compare.")] = 0,
+    scan_all: Annotated[
+        bool, typer.Option("--scan-all", help="After finding a bad record, check the whole data set.")
+    ] = False,
+    recheck: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Recompute one step in N, to catch silent corruption.")
+    ] = 0,
     remedies: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Apply the remedies that an earlier run saved, from step 0.")
+        Path | None, typer.Option(metavar="FILE", help="Apply an earlier run's remedies.json from step 0.")
     ] = None,
     on_finding: Annotated[
         str | None, typer.Option(metavar="COMMAND", help="Run this shell command at each finding, rollback and stop.")
@@ -36,7 +42,7 @@ def run(
 ) -> None:
     """Watch a training run, and explain its first harmful NaN or Inf.
 
-    The run goes on after a finding, and is stopped only once it is dead. Exits with 86 if it was stopped or
+    The run goes on after a finding, and is stopped only if it stays broken. Exits with 86 if it was stopped or
     ended with weights that are not finite; with --fail-fast or --no-stop, after any finding; else as the command does.
     A script or a module runs on the python of your PATH.
     """

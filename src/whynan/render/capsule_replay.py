@@ -40,7 +40,7 @@ def _runs(here: Json) -> Iterator[tuple[Text, ...]]:
 
 
 def _row(label: str, sound: bool | None, detail: str) -> tuple[Text, ...]:
-    mark = Text("not run", "yellow") if sound is None else Text("sound", "green") if sound else Text("broken", "red")
+    mark = Text("not run", "yellow") if sound is None else Text("ok", "green") if sound else Text("broken", "red")
     return plain(label), mark, plain(detail)
 
 

@@ -17,7 +17,7 @@ def outcome(report: Report) -> list[str]:
     if report.get("stopped_because"):
         sentences = [f"stopped the run after {steps}: {report['stopped_because']}."]
     elif report["status"] == "unstable":
-        sentences = [f"the run blew up at step {step} of {steps}, and did not come back. Its weights are finite."]
+        sentences = [f"the run blew up at step {step} of {steps}, and did not recover. Its weights are finite."]
     elif not report["bad_step_count"] and not report["activity"]:
         sentences = [f"no training step was bad in {steps}, but {finding_of(report)['symptom']}."]
     elif report["stopped"] or report["activity"]:
@@ -51,7 +51,7 @@ def _rescued(report: Report) -> list[str]:
         return []
     if report["finding"] and report["finding"].get("onset"):
         return [
-            f"The weights from before the onset, after {count(rescue['updates'], 'update')}, are in the rescue file."
+            f"The weights from before the blow-up, after {count(rescue['updates'], 'update')}, are in the rescue file."
         ]
     return [f"The last finite weights, from after {count(rescue['updates'], 'update')}, are in the rescue file."]
 
@@ -61,7 +61,7 @@ def load_lines(report: Report) -> list[Text]:
     rescue, command = report.get("rescue"), report.get("apply")
     sections = {
         "To apply the first fix:": command and [command],
-        "To go on from the rescue file:": rescue and rescue["load"],
+        "To resume from the rescue file:": rescue and rescue["load"],
     }
     return [
         line

@@ -14,7 +14,7 @@ _PATTERNS = {
     "from_start": "bad from the first step logged",
     "sudden_permanent": "sudden, and bad to the end of the log",
     "growth_then_permanent": "the loss grew, then was bad to the end of the log",
-    "intermittent": "intermittent: sound steps follow bad ones",
+    "intermittent": "intermittent: good steps follow bad ones",
 }
 
 
@@ -31,7 +31,7 @@ def sections(result: Json) -> dict[str, list[tuple[Text, ...]]]:
     return {
         "Suspects, likeliest first": _causes(result["suspects"], quoted),
         "Ruled out": _causes(result["ruled_out"], quoted),
-        "The stack, from the log's banner": list(stack.rows_of(result["problems"])),
+        "Versions, from the log's banner": list(stack.rows_of(result["problems"])),
         "Notes": [(plain(note),) for note in result["notes"]],
         "Next": [(plain(following["command"], "cyan"), plain(following["why"]))] if following else [],
         "More": [(manual.link(cause),) for cause in likeliest],

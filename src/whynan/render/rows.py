@@ -12,10 +12,10 @@ from whynan.probe.core.base.formats import Finding
 from whynan.render import heal_summary, records
 from whynan.render.console import count, near, plain
 
-RANKS = "Ranks, before their gradients were merged"
+RANKS = "Ranks, before their gradients were reduced"
 APPLYING = "To apply the first fix"
 HEALING = "Healing, and the edits that would make it permanent"
-_OUTCOMES = {"finite": ("sound", "green"), "nonfinite": ("broken", "red"), "not_run": ("not run", "yellow")}
+_OUTCOMES = {"finite": ("ok", "green"), "nonfinite": ("broken", "red"), "not_run": ("not run", "yellow")}
 _MOST_OPERANDS = 5
 _MOST_SAMPLES = 12
 _MOST_RANKS = 8
@@ -71,7 +71,7 @@ def facts(finding: Finding) -> Iterator[tuple[Text, ...]]:
         "records": [records.tally(finding)],
         "loss": [_last_loss(finding)],
         "history": [finding["growth"]],
-        "weights": ["hit: some are not finite" if finding["weights_hit"] else "not hit"],
+        "weights": ["some are not finite" if finding["weights_hit"] else "finite"],
         "note": finding["remarks"],
         "caveat": [finding["approximate_replay"] and "the replay could only approximate the original step"],
     }

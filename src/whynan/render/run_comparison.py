@@ -29,7 +29,7 @@ def headline(result: Json) -> str:
         return f"The losses agree over {count(result['steps_compared'], 'step')}, as far as can be expected."
     places = zip(result["losses_there"], result["runs"], strict=True)
     losses = " and ".join(f"{float(loss):.5g} on {run['name']}" for loss, run in places)
-    return f"The losses part at step {result['parted_at']}: {losses}."
+    return f"The losses separate at step {result['parted_at']}: {losses}."
 
 
 def rows_of(run: Json) -> list[tuple[Text, ...]]:

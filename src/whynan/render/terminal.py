@@ -115,5 +115,5 @@ def _on_ranks(report: Report) -> str:
 def _of_log(report: Report, steps: str) -> str:
     if report["finding"]:
         return f"{'stopped the run' if report['stopped'] else 'the run has ended'}. Only its output could be watched."
-    warning = " It looks unwell all the same: give it to `whynan log`." * (report["log"]["status"] == "warning")
+    warning = " It still looks unhealthy: give it to `whynan log`." * (report["log"]["status"] == "warning")
     return f"only the command's output could be watched. Its loss was finite in {steps}.{warning}"

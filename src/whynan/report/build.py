@@ -90,7 +90,7 @@ def _is_whole(rescue: Json | None) -> bool:
 
 def _unfinished(processes: list[Evidence], rescue: Json | None) -> list[str]:
     begun = None if rescue else next(filter(None, (p.get("rescue") for p in processes)), None)
-    return [f"No rescue file is whole: {begun['path']} lacks some rank's part."] if begun else []
+    return [f"No rescue file is complete: {begun['path']} lacks some rank's part."] if begun else []
 
 
 def _failure_in(processes: list[Evidence]) -> Json | None:

@@ -54,25 +54,25 @@ def _sharpen(manifest: Json, here: Json, reproduced: bool | None, differences: l
     if reproduced:
         return _of_failure(cause, confidence, here["op"] or {}, on_another_card=bool(then and now) and not same_card)
     if not then:
-        return cause, confidence, f"It is sound here. What differs: {changed or 'nothing that was recorded'}."
+        return cause, confidence, f"It is fine here. What differs: {changed or 'nothing that was recorded'}."
     if not now:
-        summary = "It is sound on this CPU. Replay it on another card to tell the recorded card from its software."
+        summary = "It is fine on this CPU. Replay it on another card to tell the recorded card from its software."
         return (cause, confidence, summary) if blames_device else ("unknown", "possible", summary)
     if same_card and not changed:
-        return cause, confidence, "It is sound on the very card and stack that failed, so the fault comes and goes."
+        return cause, confidence, "It is fine on the same card and software that failed, so the fault comes and goes."
     if same_card:
         return (
             "backend",
             "possible" if cause == "hardware" else "likely",
-            f"The same card is sound with another {changed}.",
+            f"The same card is fine with another {changed}.",
         )
     if not changed:
         return (
             "hardware",
             "likely",
-            "It is sound on another card of the same model and stack, which points to the card.",
+            "It is fine on another card of the same model, with the same software, which points to the card.",
         )
-    return cause, confidence, f"It is sound on this card. That leaves the other card, or what differs: {changed}."
+    return cause, confidence, f"It is fine on this card. That leaves the other card, or what differs: {changed}."
 
 
 def _of_failure(cause: str, confidence: str, op: Json, on_another_card: bool) -> tuple[str, str, str]:
@@ -80,5 +80,5 @@ def _of_failure(cause: str, confidence: str, op: Json, on_another_card: bool) ->
         always = op.get("broken") == op.get("runs") and op.get("cpu_sound")
         return "backend", "proven" if always else "likely", "It fails on another card too, so the software is at fault."
     if op.get("compiled"):
-        return cause, confidence, "The compiled op fails here too, and is sound uncompiled."
+        return cause, confidence, "The compiled op fails here too, and is fine uncompiled."
     return cause, confidence, "It fails on the same card again. Another card would tell the card from its software."

@@ -69,7 +69,7 @@ def _check(process: Saved, skips: list[Json]) -> Json:
 def read_remedies(path: Path) -> list[Json]:
     try:
         if path.stat().st_size > _MOST_FILE_BYTES:
-            raise UsageError(f"{path} is larger than {_MOST_FILE_BYTES >> 20} MB, so it is no remedies file.")
+            raise UsageError(f"{path} is larger than {_MOST_FILE_BYTES >> 20} MB, so it is not a remedies file.")
         content = json.loads(path.read_bytes())
         if not isinstance(content, dict) or not isinstance(content.get("remedies"), list):
             raise ValueError('it has no list of "remedies"')
@@ -79,4 +79,4 @@ def read_remedies(path: Path) -> list[Json]:
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is no valid remedies file: {error}.") from None
+        raise UsageError(f"{path} is not a valid remedies file: {error}.") from None

@@ -56,14 +56,14 @@ def load_report(place: Path) -> Json:
     path = place / REPORT_NAME if place.is_dir() else place
     report = load_json(path, "report", REPORT_FORMAT)
     if "status" not in report and "kind" not in report:
-        raise UsageError(f"{path} is no report of whynan's.")
+        raise UsageError(f"{path} is not a whynan report.")
     return report
 
 
 def load_json(path: Path, kind: str, newest_format: int) -> Json:
     try:
         if path.stat().st_size > _MOST_FILE_BYTES:
-            raise UsageError(f"{path} is larger than {_MOST_FILE_BYTES >> 20} MB, so it is no {kind} of whynan's.")
+            raise UsageError(f"{path} is larger than {_MOST_FILE_BYTES >> 20} MB, so it is not a whynan {kind}.")
         # An older whynan masked nothing.
         content = evidence.masked(json.loads(path.read_bytes()))
     except OSError as error:
@@ -71,7 +71,7 @@ def load_json(path: Path, kind: str, newest_format: int) -> Json:
     except (ValueError, RecursionError):
         raise UsageError(f"{path} is not valid JSON.") from None
     if not isinstance(content, dict) or type(content.get("format")) is not int:
-        raise UsageError(f"{path} is no {kind} of whynan's.")
+        raise UsageError(f"{path} is not a whynan {kind}.")
     if content["format"] > newest_format:
         raise UsageError(f"{path} has format {content['format']}, from a newer whynan. Upgrade to open it.")
     return content

@@ -23,7 +23,7 @@ def test_lists_the_bad_steps_of_the_device_and_the_cpu_run_falling(job):
     assert (cpu["finite"], cpu["fell"], cpu["steps"]) == (True, True, 30)
 
     saved = job.whynan("compare", "whynan-out/device", "whynan-out/cpu")
-    assert all(part in saved.stdout for part in ("part at step 4", "3: 4, 13, 22", "Stand-in"))
+    assert all(part in saved.stdout for part in ("separate at step 4", "3: 4, 13, 22", "Stand-in"))
 
 
 def test_finite_losses_that_part(job):
@@ -56,7 +56,7 @@ def test_script_without_an_accelerator(job):
 
 @pytest.mark.parametrize(
     ("content", "complaint"),
-    [(None, "Cannot read"), ("{", "not valid JSON"), ("[]", "no report"), ('{"format": 9, "status": 0}', "newer"),
+    [(None, "Cannot read"), ("{", "not valid JSON"), ("[]", "not a whynan report"), ('{"format": 9, "status": 0}', "newer"),
      ('{"format": 1, "status": 0}', "damaged")],
 )  # fmt: skip
 def test_unusable_saved_run(job, content, complaint):

@@ -10,7 +10,7 @@ _, *SITUATIONS = (TESTS.parent / "docs/guides/suspect-gpu.md").read_text().split
 # For each situation: the device's fault, and what each of its commands must print.
 EXPECTED = [
     ("if name == 'gelu': outputs[0].mul_(math.inf)", ["cause: backend", "whynan:", "The loss fell"]),
-    ("if name == 'nll_loss_forward' and calls % 4 == 0: outputs[0].mul_(math.nan)", ["share the cause", "part at"]),
+    ("if name == 'nll_loss_forward' and calls % 4 == 0: outputs[0].mul_(math.nan)", ["share the cause", "separate at"]),
     ("pass", ["cause: data", "1 on HOST"]),
     ("pass", ["hardware", "after 0:0"]),
 ]

@@ -67,7 +67,7 @@ def test_math(browser, math_job):
     assert text.index("cause: math (proven)") < text.index("</pre><script>") < text.index("clamp(min=1e-8)")
     assert HOSTILE.replace(".", "") in text and "About the cause math" in text
     assert plots[:2] == ["Loss", "Gradient norm"] and "Learning rate" in plots
-    assert plots[-2:] == ["Magnitudes, layer by layer", "Where the bad values sit"]
+    assert plots[-2:] == ["Magnitudes, layer by layer", "Where the bad values are"]
     assert max(layer["largest"] for layer in math_job.report()["finding"]["magnitudes"]) < 100
     assert math_job.report()["finding"]["bad_values"]["rows"] == [".", ".", "#", "."]
 
@@ -84,14 +84,14 @@ def test_backend_and_its_comparison(browser, job):
     assert "cause: backend" in text and "Stand-in" in text
     job.whynan("compare", "--out", "both", "--", *job.python, "train.py")
     text, plots = look_at(browser, job.folder / "both/report.html")
-    assert "The losses part at step 20" in text and "Loss" in plots
-    assert "The losses part at step 20" in job.whynan("report", "both").stdout
+    assert "The losses separate at step 20" in text and "Loss" in plots
+    assert "The losses separate at step 20" in job.whynan("report", "both").stdout
 
 
 def test_ranks(browser, job):
     job.run(forked(bad_sample()), environment=LOOPBACK)
     text, _ = look_at(browser, job.folder / "whynan-out/report.html")
-    assert "Ranks, before their gradients were merged" in text and text.count("gradient norm") >= 4
+    assert "Ranks, before their gradients were reduced" in text and text.count("gradient norm") >= 4
     pasted = job.whynan("report", "whynan-out", "--format", "markdown").stdout
     assert "2 on HOST" in pasted and platform.node() not in pasted.split()
 

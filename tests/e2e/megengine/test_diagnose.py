@@ -236,7 +236,7 @@ def test_bad_gradients_at_the_end_of_a_run_are_mentioned(job):
     source = SCRIPTS / "bad_gradients_at_end_run.py"
     ran = job.run(source)
     assert (ran.status, ran.report["status"]) == (0, "healthy")
-    assert "Gradients were not finite from step 2 on, and no update took them." in " ".join(ran.stderr.split())
+    assert "Gradients were not finite from step 2 on, and no update used them." in " ".join(ran.stderr.split())
 
 
 def test_a_loaders_bad_records_are_found_and_left_out(job):
@@ -304,4 +304,4 @@ def test_a_long_quiet_replay_says_so_and_names_the_weight(job):
     """
     ran = job.run(source, "--budget", "8")
     (pause,) = [line for line in ran.own_lines if "Checking that step" in line]
-    assert "at step 3, the gradient norm leapt" in pause and "the weight extra" in pause, ran.stderr
+    assert "at step 3, the gradient norm jumped" in pause and "the weight extra" in pause, ran.stderr

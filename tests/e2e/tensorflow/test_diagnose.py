@@ -86,7 +86,7 @@ def test_bad_gradients_at_the_end_of_a_run_are_mentioned(tf_job):
     """
     ran = tf_job.run(source)
     assert (ran.status, ran.report["status"]) == (0, "healthy")
-    assert "Gradients were not finite from step 2 on, and no update took them." in " ".join(ran.stderr.split())
+    assert "Gradients were not finite from step 2 on, and no update used them." in " ".join(ran.stderr.split())
 
 
 def test_graph_optimiser_is_backend(tf_job):

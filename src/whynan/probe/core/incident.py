@@ -239,7 +239,7 @@ class Incident:
             return remedy_plan
         skip = live.tailor(as_skip(remedy_plan.remedy), runner.recorded)
         if skip is None:
-            raise NotRun("this step cannot be taken back")
+            raise NotRun("this step cannot be undone")
         skipping = replace(remedy_plan, remedy=skip, count=0, steps=[], samples={})
         live.prepare(healer.rate_limit(skipping, runner.facts.symptom.step).remedy, runner.recorded, None)
         return skipping

@@ -149,6 +149,6 @@ class Triage:
             self.report(culprit)
         elif not self.policy.scale:
             step = (self._first or last).symptom.step
-            session.note("unused", f"Gradients were not finite from step {step} on, and no update took them.")
+            session.note("unused", f"Gradients were not finite from step {step} on, and no update used them.")
         elif not session.updates:
             session.note("unused", "The loss scaler skipped every update, so nothing was learned.")

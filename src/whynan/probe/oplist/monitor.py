@@ -195,7 +195,7 @@ class Monitor:
         if norm is not None and self._spot_checks.spikes.gradient_spikes(session.steps - 1, norm, seen.loss):
             ceiling = norm * (seen.loss_scale or self._own_scale or 1) / spot_checks.REPEATED_WITHIN
             weight = seen.largest_gradient()
-            what = f"the gradient norm leapt to {norm:.3g}" + f", most of all for the weight {weight}" * bool(weight)
+            what = f"the gradient norm jumped to {norm:.3g}" + f", most of all for the weight {weight}" * bool(weight)
             step = self._bad_step(seen, "backward", what, ceiling)
             self._spot_checks.examine_gradient_spike(step.recorded, step.symptom)
         self._spot_checks.examine_rise(lambda what: self._bad_step(seen, "update", what))

@@ -31,7 +31,7 @@ from .stop.checkpoints import Checkpoints
 from .stop.training_state import State, weights_of
 
 _UPGRADE = (
-    "Upgrade to PyTorch 2.0 or later. whynan then also checks the device op by op, tries fixes at the guilty line, "
+    "Upgrade to PyTorch 2.0 or later. whynan then also checks the device op by op, tries fixes at the faulty line, "
     "saves a capsule, heals the run, and compares the ranks of a job."
 )
 _SECONDS_LEFT_TO_FAULTY_RANK = 10.0

@@ -36,4 +36,8 @@ def figures_of(history: Json | None, onset: int | None, bad: str) -> Iterator[tu
         axes.set_xlabel("step")
         bar = figure.colorbar(image, ticks=range(_DECADES + 1))
         bar.set_ticklabels([f"{10**power:,}x" for power in range(_DECADES + 1)])
-        yield f"{title}, by layer", "Against each layer's own past. The red line marks the onset.", figure
+        yield (
+            f"{title}, by layer",
+            "Against each layer's own history. The red line marks where the blow-up began.",
+            figure,
+        )

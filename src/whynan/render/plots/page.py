@@ -144,7 +144,7 @@ def _in_tensor(found: Json | None) -> Iterator[Plot]:
     axes.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5), ylabel="first axis")
     axes.yaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1))
     caption = f"{found['count']:,} in the tensor where it began, of shape {list(shape)}."
-    yield Plot("Where the bad values sit", caption, _svg(axes, "tensor"))
+    yield Plot("Where the bad values are", caption, _svg(axes, "tensor"))
 
 
 def _axes(x_label: str) -> Axes:

@@ -46,7 +46,7 @@ def test_fails_on_the_same_device_and_is_sound_on_the_cpu(elsewhere):
 
     ran = elsewhere.whynan("replay", ".", "--device", "cpu", "--python", sys.executable)
     assert ran.status == 0
-    assert "sound on this CPU" in ran.stdout
+    assert "fine on this CPU" in ran.stdout
 
 
 def test_sound_on_another_card_of_the_same_stack_points_to_the_card(elsewhere):

@@ -148,7 +148,7 @@ def test_a_data_set_that_the_script_has_let_go_of_costs_only_the_names(job):
     """
     ran = job.run(source)
     assert (ran.finding["cause"], ran.finding["samples"], ran.report["probe_failure"]) == ("data", [1], None)
-    assert "let go of the data set" in ran.stderr
+    assert "no longer holds the data set" in ran.stderr
 
 
 def test_with_no_loader_the_samples_are_saved(job):

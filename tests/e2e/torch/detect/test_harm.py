@@ -119,7 +119,7 @@ def test_bad_gradients_at_the_end_of_a_run_are_mentioned(job):
     source = SCRIPTS / "bad_gradients_at_end_run.py"
     ran = job.run(source)
     assert (ran.status, ran.report["status"]) == (0, "healthy")
-    assert "Gradients were not finite from step 2 on, and no update took them." in " ".join(ran.stderr.split())
+    assert "Gradients were not finite from step 2 on, and no update used them." in " ".join(ran.stderr.split())
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_a_widening_that_it_cannot_take_is_withdrawn_and_training_goes_on(job, s
     before = "kept = torch.empty(8, 16, dtype=torch.half, device=X.device)"
     ran = job.run(source(PLAIN, before, "lambda _: kept", "half"), "--remedies", "remedies.json")
     assert (ran.status, ran.stdout) == (0, job.unwatched().stdout), ran.stderr
-    assert ran.report["notes"][0].startswith("A widening was withdrawn at step 0")
+    assert ran.report["notes"][0].startswith("An upcast was withdrawn at step 0")
 
 
 def test_its_derivative_is_blamed_for_its_own_overflow(job, source):

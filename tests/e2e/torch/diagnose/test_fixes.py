@@ -168,7 +168,7 @@ def test_a_matrix_that_a_solver_refuses(job):
             return torch.linalg.cholesky(gram).sum()  # guilty
         train(model, loss_of)
     """)
-    assert (ran.finding["cause"], ran.finding["symptom"]) == ("math", "a solver refused its matrix"), ran.stderr
+    assert (ran.finding["cause"], ran.finding["symptom"]) == ("math", "a solver rejected its matrix"), ran.stderr
     assert ran.finding["source"].endswith("# guilty") and "1e-4" in patched(job, ran)["code"]
 
 

@@ -66,7 +66,7 @@ def test_the_fault_is_traced_to_its_rank_layer_and_line(job, engine, fault, caus
     assert (ran.status, found["cause"], found["rank"], found["updates"]) == (86, cause, rank, 3), ran.stderr
     assert found["source"].endswith(f"# {fault}") and found["module"].endswith("2"), ran.stderr
     assert found["stage"] == (0 if "pp" in engine else None)
-    assert "is sound with it" in found["fixes"][0]["detail"] and not found["fixes"][0]["verified"]
+    assert "is fine with it" in found["fixes"][0]["detail"] and not found["fixes"][0]["verified"]
 
 
 def test_a_nan_in_a_shard_is_a_bad_weight(job):

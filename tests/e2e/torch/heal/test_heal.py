@@ -164,7 +164,7 @@ def test_ranks_redo_together(job):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("{", "no valid remedies file"),
+        ("{", "not a valid remedies file"),
         ('{"format": 2, "remedies": []}', "newer whynan"),
         (json.dumps({"format": 1, "remedies": [{"action": "exec", "framework": "torch"}]}), "action must be"),
         (json.dumps({"format": 1, "remedies": [{"action": "widen", "framework": "torch"}]}), "lacks 'dtype'"),

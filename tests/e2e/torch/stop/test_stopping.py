@@ -41,7 +41,7 @@ def test_dead_run_is_stopped_at_its_save_and_given_back(job):
     assert (ran.status, ran.report["stopped"], ran.report["steps_watched"]) == (86, True, 21), ran.stderr
     assert "Traceback" not in ran.stderr and ran.report["rescue"]["updates"] == 13
     assert stat.S_IMODE((job.folder / "whynan-out" / ran.report["rescue"]["path"]).stat().st_mode) == 0o600
-    pasted = ran.stderr.partition("To go on from the rescue file:\n")[2]
+    pasted = ran.stderr.partition("To resume from the rescue file:\n")[2]
     checks = """
     weights, state = torch.load("truth.pt")
     torch.testing.assert_close(torch.load("last.pt")["0.weight"], weights["0.weight"], rtol=0, atol=0)

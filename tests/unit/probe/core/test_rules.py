@@ -173,5 +173,5 @@ def test_inexact_replay_proves_nothing_about_the_trace():
 
 
 def test_unexplained_spike_keeps_the_rate_from_being_blamed():
-    verdict = decide(facts(**OVERFLOW, growth=BLOWN_UP, unexplained_spike="at step 3 the gradient norm leapt"))
+    verdict = decide(facts(**OVERFLOW, growth=BLOWN_UP, unexplained_spike="at step 3 the gradient norm jumped"))
     assert (verdict.cause, verdict.rule) == ("unknown", "unknown.spike-before-blow-up")

@@ -110,7 +110,7 @@ class StopPolicy:
         """The script is about to save weights that are not finite."""
         if self.mode == NEVER or not (path_exists or any(model.has_checkpoint for model in self._current())):
             return None
-        return "it was about to save weights that are not finite, and had a good checkpoint to lose"
+        return "it was about to save weights that are not finite, and could have overwritten a good checkpoint"
 
 
 class LogStopPolicy:

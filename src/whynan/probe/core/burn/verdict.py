@@ -22,9 +22,9 @@ _STACK_FIXES = (
     "If one dtype alone is wrong, train in another until then.",
 )
 _LINK_FIXES = (
-    "Turn IOMMU and PCIe ACS off in the BIOS and test again: both are known to spoil copies between cards.",
+    "Turn IOMMU and PCIe ACS off in the BIOS and test again: both are known to corrupt copies between cards.",
     "Update the driver. For training over NCCL, NCCL_P2P_DISABLE=1 avoids direct copies.",
-    "Seat the card again, or try another slot, without a riser.",
+    "Reseat the card, or try another slot, without a riser.",
 )
 _FIXES = {
     "hardware": _CARD_FIXES,
@@ -120,9 +120,7 @@ def _sign_of(check: dict[str, Any], checks: list[dict[str, Any]], models: dict[s
         return _Sign(4, "hardware", "likely", f"{seen}, in a few words only. That points to bad memory cells.")
     twin = _sound_twin(check, checks, models)
     if twin:
-        summary = (
-            f"Always wrong: {seen}, and right on {twin}, the same model on the same stack. That points to the card."
-        )
+        summary = f"Always wrong: {seen}, and right on {twin}, the same model and software. That points to the card."
         return _Sign(4, "hardware", "likely", summary)
     if check["wrong_alike"]:
         summary = f"Always wrong: {seen}, in the same way. That points to the driver or a library, not the card."

@@ -68,7 +68,7 @@ def read(path: str) -> tuple[dict[str, Any], dict[str, bytes]]:
             manifest = _read_manifest(archive)
             return manifest, _read_arrays(archive, manifest)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, OSError):  # the last, from a wild offset
-        raise CapsuleError("is truncated or damaged, or is no zip file") from None
+        raise CapsuleError("is truncated or damaged, or is not a zip file") from None
     except (KeyError, TypeError, ValueError, AttributeError, IndexError, RuntimeError, OverflowError) as error:
         raise CapsuleError(f"is malformed ({type(error).__name__}: {str(error)[:80]})") from None
 

@@ -64,7 +64,7 @@ def _fault_of(values: list[float], usual: list[float]) -> tuple[str, list[int]]:
             return f"{'it is' if len(values) == 1 else share} {what}", marks
     if len(values) > 1 and len(set(values)) == 1 < len(set(usual)):
         return "its values are all the same", list(range(len(values)))
-    return "the step is sound with the normal record's in its place", []
+    return "the step is fine with the normal record's in its place", []
 
 
 def _describe(field: Any, values: list[float]) -> str:

@@ -41,7 +41,7 @@ class DataSource:
     def dataset(self) -> Any:
         dataset = self._dataset()
         if dataset is None:
-            raise NotRun("the script has let go of the data set")
+            raise NotRun("the script no longer holds the data set")
         return dataset
 
     def collate(self, records: list[Any]) -> Any:

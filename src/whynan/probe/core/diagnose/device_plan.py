@@ -68,7 +68,7 @@ def _try_upload(runner: ExperimentRunner, value: Value) -> None:
         runner.facts.op_check = op_check
         _record_op_check(runner, op_check)
     else:
-        runner.record("upload", FINITE, f"known values arrived whole {op_check.runs} times")
+        runner.record("upload", FINITE, f"known values arrived intact {op_check.runs} times")
 
 
 def _try_op(runner: ExperimentRunner, op: Op) -> None:
@@ -97,7 +97,7 @@ def _record_op_check(runner: ExperimentRunner, op_check: OpCheck) -> None:
         outcome = (
             NOT_RUN if op_check.reads_stale_memory is None else NONFINITE if op_check.reads_stale_memory else FINITE
         )
-        detail = "the result follows what freed memory held" if op_check.reads_stale_memory else "no effect"
+        detail = "the result depends on what freed memory held" if op_check.reads_stale_memory else "no effect"
         runner.record("poisoned_memory", outcome, "" if outcome == NOT_RUN else detail)
 
 

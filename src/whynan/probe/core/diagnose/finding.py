@@ -71,7 +71,7 @@ def to_json(facts: Facts) -> Finding:
     }
     site = (facts.onset and facts.onset.site) or symptom.update_site
     if symptom.phase == "evaluation":
-        finding.update(phase=symptom.phase, summary=f"It shows in evaluation alone. {verdict.summary}")
+        finding.update(phase=symptom.phase, summary=f"It shows only in evaluation. {verdict.summary}")
     if facts.onset is not None and symptom.kind == UNSTABLE:
         finding.update(step=facts.onset.step, updates=facts.onset.updates, progress=None)
     if site and (is_of_onset(verdict) or (finding["cause"] == "divergence" and facts.growth.weights_grew)):
@@ -164,7 +164,7 @@ def _remarks(facts: Facts, cause: str) -> list[str]:
             f"Apart from this, {aside.op.name} was broken on {facts.device} in {aside.broken} of {aside.runs} runs."
         )
     if facts.records and facts.scan and not facts.scan.records:
-        remarks.append("Loaded again, those records were sound: the fault came of one draw of an augmentation.")
+        remarks.append("Loaded again, those records were fine: the fault came from one random augmentation.")
     if facts.symptom.can_recover:
         remarks.append("The gradients were finite, so the loss can be normal again on the next step.")
     return remarks
@@ -209,7 +209,7 @@ def traced_to(corrupter_of: Callable[[str], Facts | None]) -> Amendment:
         if earlier is None or earlier.origin is None:
             return
         root = to_json(earlier)
-        finding["summary"] += f" It was spoiled at step {root['step']}: {root['summary']}"
+        finding["summary"] += f" It was corrupted at step {root['step']}: {root['summary']}"
         cast(Json, finding).update(fields_of(root, _PLACE_FIELDS), spoiled_at_step=root["step"])
         finding["fixes"] = root["fixes"] + finding["fixes"]
 

@@ -52,7 +52,7 @@ def advise(change: Change, origin: Origin | None, templates: CodeTemplates, is_u
     if isinstance(change, OneDevice):
         return Advice("Train on one device.")
     if isinstance(change, LowerRate):
-        return Advice(f"Divide the learning rate by {change.divisor:g}, and start again from sound weights.")
+        return Advice(f"Divide the learning rate by {change.divisor:g}, and start again from good weights.")
     return None
 
 
@@ -74,15 +74,15 @@ def _reset(origin: Origin | None) -> Advice:
     if origin is not None and origin.given is not None:
         name = f"{origin.given.role.value} {origin.given.name}".strip()
         values = "ordinary" if origin.given.is_garbage else "finite"
-        return Advice(f"Give the {name} {values} values: initialise it, or load a sound checkpoint.")
+        return Advice(f"Give the {name} {values} values: initialise it, or load a good checkpoint.")
     if origin is not None and origin.op is not None and origin.op.kind not in ALLOCATIONS:
-        return Advice("Reset that state, or load a sound checkpoint.")
+        return Advice("Reset that state, or load a good checkpoint.")
     return Advice("Allocate with zeros, or write every element before it is read.")
 
 
 def _on_cpu(change: OnCpu, templates: CodeTemplates) -> Advice:
     if change.op is None:
-        return Advice("Train on the CPU until the device's stack is repaired.")
+        return Advice("Train on the CPU until the device's driver or libraries are repaired.")
     op = change.op.subject
     code, place = templates.on_cpu.format(op=op.name), (op.site or op.inner_site) if op.inner_site else op.module
     if change.every_shape or not place:
@@ -96,7 +96,9 @@ def _upcast(change: Upcast, templates: CodeTemplates, is_update: bool) -> Advice
         return None
     code = templates.part_in[dtype]
     if is_update:
-        return Advice(f"Keep the weights and the optimizer in {dtype}, and narrow only the forward pass.")
+        return Advice(
+            f"Keep the weights and the optimizer in {dtype}, and use lower precision only in the forward pass."
+        )
     if change.modules:
         result = f", and leave its result in {dtype}" * templates.promotes
         return Advice(f"Run {change.modules} in {dtype}{result}.", code)

@@ -65,7 +65,7 @@ def _climb(runner: ExperimentRunner, ladder: list[changes.Change]) -> Fix | None
         try:
             objection = _objection(runner, change, outcome)
         except NotRun as reason:
-            return replace(fix, detail=f"the bad step is sound with it, but training with it was not tried: {reason}")
+            return replace(fix, detail=f"the bad step is fine with it, but training with it was not tried: {reason}")
         if objection is None:
             return replace(fix, tried=not advice.is_untried, verified=not advice.is_untried, detail=outcome.detail)
         first = first or replace(fix, tried=True, detail=objection)
@@ -86,7 +86,7 @@ def _objection(runner: ExperimentRunner, change: changes.Change, outcome: Outcom
         return None
     trial = runner.do("training with a fix", lambda: recorded.train_with(change))
     if moved := _drift(change, *trial.sound_step):
-        return f"it moves the loss of a sound step by {moved:.0%}"
+        return f"it moves the loss of a good step by {moved:.0%}"
     return _first_unusual(facts, trial.steps)
 
 

@@ -48,7 +48,7 @@ from .onset import BATCH, BUFFER
 _ILL_CONDITIONED = 1e7
 _MOST_FEEDERS = 12
 _LINK_CURES = (
-    "Turn IOMMU and PCIe ACS off in the BIOS, and update the driver. Each is known to spoil copies between cards.",
+    "Turn IOMMU and PCIe ACS off in the BIOS, and update the driver. Each is known to corrupt copies between cards.",
     "Test the links with `whynan burn`; under torchrun it tests the all-reduce too.",
 )
 _LOGS_OF = {
@@ -121,7 +121,7 @@ def leaving_out(facts: Facts) -> list[Fix]:
         remedy["name"] = "evaluation"
     is_tried = facts.outcome(WITHOUT_SAMPLES) == FINITE
     doubt = "" if scan.is_complete else f" Only {scan.checked:,} were checked; --scan-all checks them all."
-    doubt = doubt or " Others fail at some draws only." * bool(scan.unsteady)
+    doubt = doubt or " Others fail only under some random augmentations." * bool(scan.unsteady)
     summary = remedy["summary"].replace("Leave out", "Repair or leave out") + doubt
     return [Fix(summary, tried=is_tried and not doubt, verified=is_tried and not doubt, remedy=remedy)]
 
@@ -201,7 +201,7 @@ def untried(cause: str, facts: Facts, is_clipped: bool) -> list[Fix]:
         advice.append(f"{op.name} has kernels of its own. Try plain ops in its place.")
     if cause == "divergence":
         if not facts.growth.weights_grew:
-            advice.append("The weights barely grew. Bound what does: a state carried between steps, or the inputs.")
+            advice.append("The weights barely grew. Limit what did grow: a state carried between steps, or the inputs.")
         if not facts.fixes:
             advice.append("Lower the learning rate, or warm it up, and resume from before the loss began to grow.")
         advice += ["Clip the gradient norm."] * (not is_clipped and not facts.cures)
@@ -229,7 +229,7 @@ def untried(cause: str, facts: Facts, is_clipped: bool) -> list[Fix]:
         advice.append("Scale the operand by its largest value, and clamp it to that range, before the cast.")
     elif cause == "precision" and op is None and facts.is_overflow_of_a_sum:
         advice.append("Clear the gradients after each update. If you accumulate N passes, divide the loss by N.")
-        advice.append("Keep the weights in float32, and narrow only the forward pass.")
+        advice.append("Keep the weights in float32, and use lower precision only in the forward pass.")
     elif cause in ("precision", "math") and op is not None:
         advice += _stable_formula(op.subject)
     elif cause == "backend":

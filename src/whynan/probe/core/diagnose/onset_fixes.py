@@ -30,7 +30,7 @@ def cures(runner: ExperimentRunner) -> Iterator[Advice]:
             summary = "Give the optimizer an epsilon that float16 can hold. Float32 master weights are safer still."
             yield Advice(summary, f"eps={written(cure.epsilon)}", tuple(edits))
         elif cure.clip is not None:
-            summary = f"Clip the gradient norm at {cure.clip:g}, so that no one batch can throw the weights."
+            summary = f"Clip the gradient norm at {cure.clip:g}, so that no one batch can derail training."
             yield Advice(summary, edits=tuple(_clipping(facts, cure.clip)))
 
 

@@ -141,7 +141,7 @@ def _upcast(runner: ExperimentRunner, origin: Origin) -> None:
             return
         if outcome and any(value.dtype in LARGEST_IN_8_BITS for op in runner.ops for value in op.outputs):
             runner.forget(dtype)
-            runner.record(dtype, NOT_RUN, "the step's float8 values cannot be widened, and with them it stays broken")
+            runner.record(dtype, NOT_RUN, "the step's float8 values cannot be upcast, and with them it stays broken")
 
 
 def find_samples(runner: ExperimentRunner, origin: Origin) -> None:

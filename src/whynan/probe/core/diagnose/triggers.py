@@ -53,7 +53,7 @@ class _Trials:
         if not self._facts.set_up.optimizer:
             raise NotRun("the updates are not an optimizer's")
         if self._facts.snapshot is None:
-            raise NotRun("no snapshot is older than the onset")
+            raise NotRun("no snapshot is from before the blow-up")
         self._control = Rerun(self._facts.snapshot, found.step, _UPDATES_AFTER)
 
     def _losses(self, change: Rerun) -> dict[int, float]:
@@ -76,7 +76,7 @@ class _Trials:
         if is_sound:
             self._facts.cures.append(change)
             if self._facts.onset is not None and self._facts.onset.proof is None:
-                proof = f"{how[0].upper()}{how[1:]}, the next {change.updates} updates are sound."
+                proof = f"{how[0].upper()}{how[1:]}, the next {change.updates} updates are fine."
                 self._facts.onset = replace(self._facts.onset, trigger=trigger or self._onset.trigger, proof=proof)
         return is_sound
 
@@ -84,7 +84,7 @@ class _Trials:
         found, control, set_up = self._onset, self._control, self._facts.set_up
         losses = self._losses(replace(control, updates=0))
         is_sound, detail = self._judge(losses)
-        self._runner.record(RERUN, FINITE if is_sound else NONFINITE, f"as it went: {detail}")
+        self._runner.record(RERUN, FINITE if is_sound else NONFINITE, f"unchanged: {detail}")
         if is_sound:
             self._note_unrepeated(losses)
         elif found.trigger == onset.BUFFER:

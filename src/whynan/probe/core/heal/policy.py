@@ -172,7 +172,7 @@ class Healer:
         remedy = facts.sound_batch and live.tailor(redo, runner.recorded)
         remedy = remedy or live.tailor(as_skip(redo), runner.recorded)
         if remedy is None:
-            raise Refusal("this step cannot be taken back")
+            raise Refusal("this step cannot be undone")
         share = len(facts.samples or facts.records) / max(1, facts.batch.size)
         leave_out = facts.scan.to_remedy(self._framework) if facts.scan else None
         return replace(like, remedy=remedy, origin=_origin_of(facts), share=share, leave_out=leave_out)
@@ -187,7 +187,7 @@ class Healer:
             edit = next((fix.code or fix.summary for fix in facts.fixes if fix.verified), None)
             return self._by_sample(runner, live, replace(remedy_plan, remedy=replace(remedy_plan.remedy, edit=edit)))
         if cause not in ("backend", "precision", "hardware"):
-            raise Refusal(f"a fault of the cause {cause} has no safe repair")
+            raise Refusal(f"a fault with the cause {cause} has no safe repair")
         for change in (change for ladder in fixes.ladders(cause, facts) for change in ladder):
             remedy = self._remedy(change, runner, live)
             if remedy is not None and _cures(change, runner):
@@ -196,7 +196,7 @@ class Healer:
                 )
                 again = change if remedy.action in (RETRY, WIDEN) else None
                 return replace(remedy_plan, remedy=remedy, change=again, next_resort=moved)
-        raise Refusal("no remedy that can be applied in flight cured the step")
+        raise Refusal("no remedy that can be applied while it runs cured the step")
 
     def _roll_back(self, runner: ExperimentRunner, live: LiveStep, like: RemedyPlan) -> RemedyPlan:
         facts = runner.facts

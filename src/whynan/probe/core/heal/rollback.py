@@ -32,7 +32,7 @@ def choose(facts: Facts, snapshots: Snapshots, earlier_at: list[int]) -> Rollbac
         return f"it blew up again after {returns} rollbacks"
     snapshot = snapshots.before(found.step, further=max(0, returns - 1)) if found else None
     if found is None or snapshot is None:
-        return "no snapshot is older than the onset"
+        return "no snapshot is from before the blow-up"
     if found.trigger in _PASSING and returns < 2:
         return Rollback(snapshot, None)
     cure = next((each for each in facts.cures if each.highest_rate is not None), None)

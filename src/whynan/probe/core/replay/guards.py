@@ -78,7 +78,7 @@ def _least_bound(op: Op) -> Bound | None:
         return _division(op, tiny)
     if name == "div" and len(op.inputs) == 1 and op.broken_element[1:2] == [0]:
         low = tiny if op.scalars else "1"
-        return Bound(_DIVISIONS, "Keep the number that is divided by above 0", 1, low=low, is_number=True)
+        return Bound(_DIVISIONS, "Keep the divisor above 0", 1, low=low, is_number=True)
     if name in ("acos", "asin", "atanh", "erfinv"):
         return Bound(calls, f"Keep the operand of {name} inside (-1, 1)", low=f"-1 + {margin}", high=below_one)
     if name in ("acosh", "log1p", "logit"):
@@ -98,7 +98,7 @@ def _division(op: Op, tiny: str) -> Bound:
     divisor = op.inputs[-1]
     calls, operand = (_DIVISIONS, 1) if op.kind == "div" else (("reciprocal", "rdiv", "rtruediv"), 0)
     if divisor.dtype not in LARGEST:
-        return Bound(calls, "Keep the count that is divided by at 1 or more", operand, low="1")
+        return Bound(calls, "Keep the count in the divisor at 1 or more", operand, low="1")
     if divisor.low >= 0:
         return Bound(calls, "Keep the divisor away from 0", operand, low=tiny)
     return Bound(calls, "Keep the divisor away from 0", operand, shift=tiny)

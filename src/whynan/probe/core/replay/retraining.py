@@ -25,7 +25,7 @@ class Retraining:
             control = self._train(1, self._updates)
             self._blows_up = not max(map(abs, control)) < 100 * abs(control[0]) or not math.isfinite(control[-1])
         if not self._blows_up:
-            raise NotRun("the present rate does not blow up on this one batch either")
+            raise NotRun("the current rate does not blow up on this one batch either")
         losses = self._train(divisor, self._updates)
         detail = f"loss {losses[0]:.4g} -> {losses[-1]:.4g} in {self._updates} updates on this batch"
         return Outcome(math.isfinite(losses[-1]) and losses[-1] < losses[0], detail, losses[-1])

@@ -87,7 +87,7 @@ class Rescue:
             return self._is_written
         with self._noting_failure():
             if state is None:
-                raise NoRescue("the weights were spoiled with no warning, and no copy of them had been kept")
+                raise NoRescue("the weights were corrupted with no warning, and no copy of them had been kept")
             if (shards := _shards_of(state)) is not None:
                 with self._writing.timing():
                     self._write_part(state, shards, self._updates)

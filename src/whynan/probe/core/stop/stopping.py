@@ -16,7 +16,7 @@ from ..distributed.channel import RankChannel, RankTimeout
 from .old_checkpoints import OldCheckpoints
 from .rescue import Rescue
 
-_FAIL_FAST = "it met its first finding"
+_FAIL_FAST = "a fault was found"
 _UPDATES_TO_TRUST_A_RECOVERY = 100
 
 

@@ -127,7 +127,7 @@ def _singularity(op: Op) -> Failure | None:
     elif inputs and not inputs[0].size:
         return singular("averaged over no elements", _selectors(inputs[0]))
     elif op.kind in SPREADS and inputs[0].size == op.outputs[0].size:
-        return singular("took the unbiased spread of a single element, which is 0/0", inputs[:1])
+        return singular("took the unbiased variance of a single element, which is 0/0", inputs[:1])
     elif op.kind.startswith("nll_loss") and op.outputs[-1].magnitude == 0:  # the total weight of the labels
         return singular("averaged over no labels: every one is ignored or has weight 0", inputs[1:])
     elif "batch_norm" in op.kind and (variances := [v for v in inputs if _is_negative_variance(v)]):

@@ -51,7 +51,7 @@ class JaxLiveStep:
                 self._healed_step = HealedStep(numbers.loss, numbers.gradient_norm)
                 return
             accepted += [mark] * numbers.are_sound
-        raise NotRun("no two runs of the step were sound and agreed")
+        raise NotRun("no two runs of the step were finite and agreed")
 
     def _take_back(self) -> None:
         call = self._call

@@ -16,7 +16,7 @@ from ...core.base.locations import Site
 from ..base import internals, inversion
 from ..record.tape import Ref
 
-WHAT = "matinv got a matrix that its kernel refuses"
+WHAT = "matinv got a matrix that its kernel rejects"
 NOTE = 'Then matinv failed with "pivot value too small", as it would have unwatched.'
 
 

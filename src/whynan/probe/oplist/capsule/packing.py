@@ -75,7 +75,7 @@ def save(
 
 def _pack_op(isolated: IsolatedOp | None) -> Packer:
     if isolated is None:
-        raise Unpackable("no single op is guilty")
+        raise Unpackable("no single op is at fault")
     if isolated.node.settings is None:
         raise Unpackable(f"{isolated.node.name} is not among the ops that a capsule may run")
     packer = Packer("op", archive.MOST_OP_BYTES)

@@ -42,7 +42,7 @@ class _Program:
 
     def _node(self, op: dict[str, Any], device: str) -> Node:
         if not all(isinstance(view, dict) and "memory" in view for view in (*op["args"], *op["results"])):
-            raise CapsuleError("has an op whose argument is no tensor")
+            raise CapsuleError("has an op whose argument is not a tensor")
         node = self._framework.unpack_op(op["name"], op["kwargs"], device)
         node.place = Place("forward" if op.get("phase") == "forward" else "backward")
         return node

@@ -115,7 +115,7 @@ class OpListRecordedStep(CheckedReplays[IsolatedOp, _Result]):
             if not result.what and any(map(numbers.agrees_with, accepted)):
                 return ending, numbers
             accepted += [] if result.what else [numbers]
-        raise NotRun("no two runs of the step were sound and agreed")
+        raise NotRun("no two runs of the step were finite and agreed")
 
     def trace(self, on_cpu: OnCpu | None = None) -> Trace:
         tracer = Tracer()

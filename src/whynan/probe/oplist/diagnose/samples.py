@@ -72,7 +72,7 @@ def order_without(size: int, samples: tuple[int, ...]) -> Any:
 def order_for(batch: Change | None, recorded: RecordedStep) -> Any:
     """For a step that is redone as a compiled whole."""
     if not isinstance(batch, WithoutSamples):
-        raise NotRun("no sound sample is left to take the others' places")
+        raise NotRun("no good sample is left to take the others' places")
     return order_without(recorded.batch().size, batch.samples)
 
 

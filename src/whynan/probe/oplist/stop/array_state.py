@@ -85,7 +85,7 @@ class ArrayState:
 
     def write(self, file: BinaryIO) -> None:
         if not self._has_sound_weights():
-            raise NoRescue("the weights were already spoiled when they were first seen")
+            raise NoRescue("the weights were already corrupted when they were first seen")
         layout = self.layout()
         self._lines, self._names = layout.lines, {key: name for name, (key, _) in layout.arrays.items()}
         for number, key in enumerate([key for key in self.kept if key not in self._names]):

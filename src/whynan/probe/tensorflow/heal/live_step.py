@@ -90,7 +90,7 @@ class GraphLiveStep:
             if is_sound and math.isfinite(seen.loss or 0) and not seen.bad_buffer:
                 call.results, self._healed_step = results, HealedStep(seen.loss, seen.gradient_norm)
                 return
-        raise NotRun("the redone step was not sound either")
+        raise NotRun("the redone step was bad too")
 
     def commit(self) -> HealedStep | None:
         return self._healed_step

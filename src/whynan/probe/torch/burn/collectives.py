@@ -34,7 +34,7 @@ def checks_with_other_ranks(device: torch.device) -> Iterator[list[Check]]:
     try:
         dist.init_process_group(distributed_internals.usual_backend(device.type), timeout=_TIMEOUT)
     except (RuntimeError, ValueError) as error:
-        raise NotRun(f"The ranks could not meet: {str(error).splitlines()[0][:200]}") from None
+        raise NotRun(f"The ranks could not connect: {str(error).splitlines()[0][:200]}") from None
     name, here = f"all-reduce over {dist.get_world_size()} ranks", (str(device),)
     # Transports change with the size of the message. All ranks must agree on it, whatever memory each has free.
     sizes = {"small": 1 << 10, "large": 1 << 24 if device.type == "cuda" else 1 << 20}

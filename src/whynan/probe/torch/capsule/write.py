@@ -39,7 +39,7 @@ def save(
 
 def _pack_op(isolated: IsolatedOp | None) -> Packer:
     if isolated is None:
-        raise Unpackable("no single op is guilty")
+        raise Unpackable("no single op is at fault")
     return pack_op(isolated)
 
 

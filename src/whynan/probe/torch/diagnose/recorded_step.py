@@ -463,7 +463,7 @@ class TorchRecordedStep(CheckedReplays[IsolatedOp, Result]):
         rewriting = self._intervention(change)
         result = self._check(rewriting)
         if not getattr(rewriting, "was_applied", False):
-            raise NotRun(f"this {change.op.name} is part of a built-in function, or its operand is no tensor")
+            raise NotRun(f"this {change.op.name} is part of a built-in function, or its operand is not a tensor")
         return result
 
     def _with_epsilon(self, epsilon: float) -> Result:

@@ -68,7 +68,9 @@ def standardise(program: Program) -> Advice:
         if made and isinstance(made[0], ast.Assign) and script.parents[made[0]] is script.tree:
             edits = script.insert(made[0], [f"{name} = ({name} - {name}.mean(0)) / ({name}.std(0) + 1e-6)"], after=True)
     return Advice(
-        summary, "x = (x - x.mean(0)) / (x.std(0) + 1e-6)  # with the whole data set's mean and spread", tuple(edits)
+        summary,
+        "x = (x - x.mean(0)) / (x.std(0) + 1e-6)  # with the whole data set's mean and standard deviation",
+        tuple(edits),
     )
 
 
@@ -104,7 +106,7 @@ def initialise(given: Input, world: World, advice: Advice) -> Advice:
         can_reset = all(hasattr(module, "reset_parameters") for module in owners.values())
         return replace(advice, edits=tuple(script.insert(statement, lines, after=True)) if can_reset else ())
     made = [each for each in script.assignments(model, script.scope_of(statement)) if isinstance(each, ast.Assign)]
-    summary = "Compute every buffer again after to_empty: a checkpoint does not hold the non-persistent ones."
+    summary = "Recompute every buffer after to_empty: a checkpoint does not hold the non-persistent ones."
     lines = (
         [
             f"for name, buffer in {script.text(made[0].value)}.named_buffers():",

@@ -75,7 +75,7 @@ class TorchLiveStep:
             if remedy.action != actions.RETRY or any(map(numbers.agrees_with, accepted)):
                 return result
             accepted.append(numbers)
-        raise NotRun(f"the redone step was not sound either ({result.what or 'no two runs agreed'})")
+        raise NotRun(f"the redone step was bad too ({result.what or 'no two runs agreed'})")
 
     def commit(self) -> HealedStep | None:
         result, leaves = self._result, self._step.leaves

@@ -59,7 +59,7 @@ def withdraw(session: Session, refusal: Unconvertible) -> None:
     active_remedies.widenings.remove(refusal.casting)
     active_remedies.in_force = bool(active_remedies.uncompiled or active_remedies.widenings)
     _installed.remove(remedy)
-    text = f"A widening was withdrawn at step {session.steps}, and its forward call run again: {refusal}."
+    text = f"An upcast was withdrawn at step {session.steps}, and its forward call run again: {refusal}."
     session.note(remedy.summary, text)
 
 

@@ -49,7 +49,7 @@ def examine(watch: Watch) -> None:
             bad_step = watch.bad_steps.make(program, "forward", what, program.calls[-1].where)
             if bad_step.recorded.shows_nonfinite():
                 is_refusal = isinstance(error, internals.SolverError) and not bad_step.recorded.traced_nonfinite
-                watch.bad_steps.triage.report(bad_step, what="a solver refused its matrix" if is_refusal else what)
+                watch.bad_steps.triage.report(bad_step, what="a solver rejected its matrix" if is_refusal else what)
     if error is not None and watch.session.finding is None:
         domain_errors.examine(watch.bad_steps, error)
 

@@ -34,7 +34,7 @@ def examine(bad_steps: BadSteps, error: BaseException) -> None:
     held = " It is a weight, which an update carried there." * isinstance(
         internals.base_of(value) if internals.base_of(value) is not None else value, nn.Parameter
     )
-    what = f"{kind} refused its {parameter or 'sample'}: {refused:.4g} is {how}.{held}".rstrip(".")
+    what = f"{kind} rejected its {parameter or 'sample'}: {refused:.4g} is {how}.{held}".rstrip(".")
     where = _place_of(error)
     step = bad_steps.make(None, "forward", what, where)
     runner = bad_steps.session.examine(step.recorded, replace(step.symptom, kind=DOMAIN_ERROR), lambda runner: None)

@@ -51,7 +51,7 @@ class SpotChecks:
         if program is None:
             return
         program.gradient_ceiling = gradient_norm / spot_checks.REPEATED_WITHIN
-        what = f"the gradient norm leapt to {gradient_norm:.3g}"
+        what = f"the gradient norm jumped to {gradient_norm:.3g}"
         bad_step = self._bad_step(program, "backward", what, step.where, number)
         if in_reduction:
             self._session.diagnose(bad_step.recorded, replace(bad_step.symptom, loss=loss, is_reduced=True))
@@ -72,6 +72,6 @@ class SpotChecks:
             return
         norms = measure.read([], weights)[1]
         program = update_program.of_optimizer(self._tape, optimizer, weights[norms.index(max(norms))], where, had_state)
-        what = f"the weight norm leapt from {before:.3g} to {after:.3g}"
+        what = f"the weight norm jumped from {before:.3g} to {after:.3g}"
         bad_step = self._bad_step(program, "update", what, where, number)
         self._core.examine_weight_spike(bad_step.recorded, bad_step.symptom)

@@ -258,7 +258,7 @@ class UpdateWatch:
             )
         else:
             program, is_reduced = update_program.of_last_write(self.tape, gradient), self.tape.was_received(gradient)
-            what = "a gradient was not finite when the update took it"
+            what = "a gradient was not finite when the update used it"
         step = self.session.steps - 1 if self.session.steps else self.session.updates
         bad_step = self.bad_steps.make(program, "update", what, where, step)
         self.bad_steps.triage.report(bad_step, weights_hit=True, approximate=had_state, is_reduced=is_reduced)

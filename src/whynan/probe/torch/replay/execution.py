@@ -341,6 +341,6 @@ class _Collector(TorchFunctionMode):
         shaped = [t for t in self._seen if t.grad_fn is not None and t.shape == wanted.shape]
         alike = [t for t in shaped if t.grad_fn.name() == wanted.node_name and t.output_nr == wanted.output]  # type: ignore[union-attr]
         if not shaped:
-            raise NotRun("a tensor that left a module by a side door was not found again")
+            raise NotRun("a tensor that a module stored, but did not return, was not found again")
         # Interventions add nodes, so the offset is a guide and no more.
         return min(alike or shaped, key=lambda t: abs(compat.node_number(t.grad_fn) - first_node - wanted.node_offset))

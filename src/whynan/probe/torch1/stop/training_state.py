@@ -69,7 +69,7 @@ class State:
 
     def write(self, file: BinaryIO) -> None:
         if not self._is_sound:
-            raise NoRescue("the weights were already spoiled when they were first seen")
+            raise NoRescue("the weights were already corrupted when they were first seen")
         modules, names = self._modules(), script_names()
         models = [
             {name: self._healed_step(name, each) for name, each in module.state_dict(keep_vars=True).items()}

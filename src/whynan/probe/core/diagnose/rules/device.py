@@ -22,14 +22,14 @@ def _failed_check(facts: Facts) -> OpCheck | None:
 
 def _flaky(facts: Facts, check: OpCheck) -> str:
     return (
-        f"{check.op.name} gave both sound and broken results on identical inputs on {facts.device or 'the CPU'} "
+        f"{check.op.name} gave both right and wrong results on identical inputs on {facts.device or 'the CPU'} "
         f"({check.broken} of {check.runs} runs broken)"
     )
 
 
 def reads_freed_memory(facts: Facts) -> Verdict | None:
     if (check := _failed_check(facts)) and check.comes_and_goes and check.reads_stale_memory:
-        why = "It follows what freed memory held, so the kernel reads such memory."
+        why = "The result depends on what freed memory held, so the kernel reads uninitialised memory."
         return Verdict("backend", LIKELY, f"{_flaky(facts, check)}. {why}")
     return None
 
@@ -64,7 +64,7 @@ def lone_gradient(facts: Facts) -> Verdict | None:
         return None
     summary = (
         f"{facts.lone_gradient.name} gave a broken gradient once on {facts.device}. Replays repeat the loss and "
-        "every other gradient, so its inputs were the same, and in them it is sound. It did not happen again."
+        "every other gradient, so its inputs were the same, and in them it is fine. It did not happen again."
     )
     return Verdict("hardware", POSSIBLE, summary)
 
@@ -79,8 +79,8 @@ def miscompiled(facts: Facts) -> Verdict | None:
     if not facts.miscompiled or _cure_may_be_luck(facts):
         return None
     culprit = f"compiled {facts.miscompiled_op.name}" if facts.miscompiled_op else "compiled code"
-    summary = f"The {culprit} gives a result that is not finite. Uncompiled, the same step and inputs are sound."
-    summary += f" So they are with {facts.faulty_optimisation} off." * bool(facts.faulty_optimisation)
+    summary = f"The {culprit} gives a result that is not finite. Uncompiled, the same step and inputs are fine."
+    summary += f" They are also fine with {facts.faulty_optimisation} off." * bool(facts.faulty_optimisation)
     return Verdict("backend", PROVEN if facts.miscompiled_op or facts.faulty_optimisation else LIKELY, summary)
 
 
@@ -89,7 +89,7 @@ def wrong_kernel(facts: Facts) -> Verdict | None:
         return None
     summary = (
         f"The kernel {facts.origin.op.kernel} gives a result that is not finite. "
-        f"With {facts.curing_kernel.name}, the same step and inputs are sound."
+        f"With {facts.curing_kernel.name}, the same step and inputs are fine."
     )
     return Verdict("backend", PROVEN if facts.outcome(REPLAY) == NONFINITE else LIKELY, summary)
 
@@ -97,7 +97,7 @@ def wrong_kernel(facts: Facts) -> Verdict | None:
 def rounding_at_singularity(facts: Facts) -> Verdict | None:
     is_singular = facts.failure is not None and facts.failure.kind is Kind.SINGULAR
     if is_singular and not facts.can_check_ops and (seen := finite_on_cpu(facts)):
-        return unknown(f"{seen.summary} It meets a singularity, where ordinary rounding can make that difference.")
+        return unknown(f"{seen.summary} It is near a singularity, where ordinary rounding can make that difference.")
     return None
 
 
@@ -106,5 +106,5 @@ def finite_on_cpu(facts: Facts) -> Verdict | None:
     is_marginal = not (facts.origin and facts.failure) or (facts.op_check and facts.op_check.cpu_sound is False)
     if is_marginal or (facts.outcome(CPU), facts.outcome(REPLAY)) != (FINITE, NONFINITE):
         return None
-    summary = f"The step fails on {facts.device} and is sound on the CPU, but no single op was found to be wrong."
+    summary = f"The step fails on {facts.device} and is fine on the CPU, but no single op was found to be wrong."
     return Verdict("backend", POSSIBLE, summary)

@@ -28,8 +28,8 @@ def _all_were_measured(facts: Facts) -> bool:
 
 def _seen(facts: Facts) -> str:
     if _all_were_measured(facts):
-        return f"Every rank's own gradients were sound going into the {facts.reduction}, and its result was not."
-    return f"The result of the {facts.reduction} was not sound, and no rank was found whose own gradients were bad."
+        return f"Every rank's own gradients were fine going into the {facts.reduction}, and its result was not."
+    return f"The result of the {facts.reduction} was bad, and no rank was found whose own gradients were bad."
 
 
 def _if_broken(facts: Facts, experiment: str, meaning: str) -> Verdict | None:
@@ -43,13 +43,13 @@ def damaged_collective(facts: Facts) -> Verdict | None:
 
 
 def damaged_in_comm_hook(facts: Facts) -> Verdict | None:
-    meaning = f"Known values are damaged on their way through the comm hook, and whole in a plain {facts.reduction}."
+    meaning = f"Known values are damaged on their way through the comm hook, and intact in a plain {facts.reduction}."
     return _if_broken(facts, COMM_HOOK, meaning)
 
 
 def overflow_in_reduction(facts: Facts) -> Verdict | None:
     where = "comm hook" if facts.outcome(COMM_HOOK) == FINITE else "reduction"
-    meaning = f"Small known values arrive whole, and gradients of this size overflow in the {where}."
+    meaning = f"Small known values arrive intact, and gradients of this size overflow in the {where}."
     return _if_broken(facts, OWN_GRADIENTS, meaning) if facts.outcome(COLLECTIVE) == FINITE else None
 
 
@@ -73,7 +73,7 @@ def no_rank_to_blame(facts: Facts) -> Verdict | None:
     if ranks is None or ranks.kind != UNPLACED:
         return None
     if ranks.faulty:
-        return unknown(f"The step was bad on {listed(ranks.faulty)}, which was out of reach.")
+        return unknown(f"The step was bad on {listed(ranks.faulty)}, which could not be reached.")
     if ranks.unheard:
         return unknown("Too few ranks answered to tell where it began.")
     return unknown("The ranks exchange values inside this step, and none was shown to fail without the others.")
@@ -85,5 +85,5 @@ def bad_link(facts: Facts) -> Verdict | None:
         return None
     seen = f"A copy to {link.op.device} arrived damaged in {link.broken} of {link.runs} tries ({link.detail})."
     if facts.outcome(ONE_DEVICE) == FINITE:
-        return Verdict("distributed", PROVEN, f"{seen} On one device, the same step is sound.")
+        return Verdict("distributed", PROVEN, f"{seen} On one device, the same step is fine.")
     return Verdict("distributed", LIKELY, seen)

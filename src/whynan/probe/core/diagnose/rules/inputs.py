@@ -52,7 +52,7 @@ def bad_batch(facts: Facts, given: Input, value: Value) -> Verdict | None:
     if given.role is not Role.BATCH:
         return None
     if facts.fails_only_together:
-        summary = f"The {_bad(value)} is padding that the collate function puts in. Each record is sound by itself."
+        summary = f"The {_bad(value)} is padding that the collate function puts in. Each record is fine by itself."
         return Verdict("data", LIKELY, summary, "data.padding")
     confidence = PROVEN if facts.outcome(WITHOUT_SAMPLES) == FINITE else LIKELY
     return Verdict("data", confidence, f"The {_bad(value)} came in with the batch{in_samples(facts)}.")
@@ -87,7 +87,7 @@ def bad_attribute(facts: Facts, given: Input, value: Value) -> Verdict | None:
     summary = (
         f"A tensor that is neither a weight nor an argument of the model held {_bad(value)} when the step was "
         "replayed. If it is data that the model reads by itself, the data is at fault. "
-        "If the model writes it, this very step may have spoiled it."
+        "If the model writes it, this very step may have corrupted it."
     )
     return Verdict("state", POSSIBLE, summary)
 
@@ -109,7 +109,7 @@ def fails_when_reset(facts: Facts, given: Input, value: Value) -> Verdict | None
         return None
     summary = (
         f"The {given.role.value} {given.name} held {_bad(value)} when the step was replayed. But the step fails from "
-        "finite values too, so it has another fault, which may be what spoiled that."
+        "finite values too, so it has another fault, which may be what corrupted that."
     )
     return Verdict("state", POSSIBLE, summary)
 

@@ -31,7 +31,7 @@ def trigger_of(facts: Facts, found: Onset) -> str:
         onset.RATE_JUMP: f"when the schedule raised the learning rate to {rate} at once",
         onset.WARM_UP: f"when the warm-up passed a learning rate of {rate}",
         onset.HALF_MOMENTS: "as the optimizer's second moments underflowed float16",
-        onset.UNREPEATED: "with a kick that the same state and batches do not give again",
+        onset.UNREPEATED: "with a spike that the same state and batches do not reproduce",
         NEW_OPTIMIZER: f"when a new optimizer took over, at a learning rate of {rate}",
         NEW_WEIGHTS: "when those weights were unfrozen",
         EVAL_MODE: "when the model was left in eval mode",
@@ -41,7 +41,7 @@ def trigger_of(facts: Facts, found: Onset) -> str:
 def _story(facts: Facts, found: Onset, explanation: str = "") -> str:
     growth, place = facts.growth.describe(), f" in {found.module}," * bool(found.module)
     end = (
-        f"The loss has stayed far above its past ({facts.symptom.what})."
+        f"The loss has stayed far above its earlier level ({facts.symptom.what})."
         if facts.rise
         else f"Training blew up ({growth})."
     )
@@ -82,7 +82,9 @@ def kick(facts: Facts, found: Onset) -> Verdict | None:
 @_on(onset.BUFFER)
 def poisoned_buffer(facts: Facts, found: Onset) -> Verdict | None:
     return Verdict(
-        "state", LIKELY if facts.records else POSSIBLE, _story(facts, found, "It was still so at the blow-up.")
+        "state",
+        LIKELY if facts.records else POSSIBLE,
+        _story(facts, found, "It was still in eval mode at the blow-up."),
     )
 
 

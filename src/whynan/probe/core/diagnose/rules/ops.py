@@ -72,7 +72,7 @@ def narrow_dtype(facts: Facts, event: _Event) -> Verdict | None:
     # A formula that fails in float32 can as well be called unstable.
     is_clear = dtype in SIXTEEN_BIT and facts.growth.is_flat and not facts.is_cured_in_part
     what = "The part of the step that fitted in memory" if facts.is_cured_in_part else "The same step"
-    summary = f"{event}. {what} is finite in {facts.curing_dtype}, so {dtype} is too narrow for it."
+    summary = f"{event}. {what} is finite in {facts.curing_dtype}, so {dtype} lacks the range or precision for it."
     return Verdict("precision", PROVEN if is_clear else LIKELY, summary)
 
 
@@ -88,7 +88,7 @@ def padding(facts: Facts, event: _Event) -> Verdict | None:
     if not facts.fails_only_together:
         return None
     summary = (
-        f"{event}. Each record is sound by itself: the fault comes of the padding that the collate function puts in."
+        f"{event}. Each record is fine by itself: the fault comes from the padding that the collate function puts in."
     )
     return Verdict("math", LIKELY, summary)
 
@@ -97,7 +97,7 @@ def padding(facts: Facts, event: _Event) -> Verdict | None:
 def random_operand(facts: Facts, event: _Event) -> Verdict | None:
     if facts.draw is None or not facts.draw.is_noise:
         return None
-    summary = f"{event}. That comes of random numbers drawn at {facts.draw.site}, whatever the samples are."
+    summary = f"{event}. That comes from random numbers drawn at {facts.draw.site}, whatever the samples are."
     return Verdict("math", LIKELY if facts.outcome("float64") == NONFINITE else POSSIBLE, summary)
 
 
@@ -144,7 +144,7 @@ def degenerate_batch(facts: Facts, event: _Event) -> Verdict | None:
         return None
     summary = f"The batch is degenerate{in_samples(facts)}, whatever the weights are: {event}."
     if facts.draw is not None:
-        source = f"That comes of random numbers drawn at {facts.draw.site}."
+        source = f"That comes from random numbers drawn at {facts.draw.site}."
         return Verdict("data", POSSIBLE, f"{summary} {source} Unless they are your data, the formula is at fault.")
     # With every sample hit and no finite step before, the formula is as much a suspect as the batch.
     is_untested = facts.batch.size > 1 and len(facts.samples or ()) == facts.batch.size and not facts.symptom.step
@@ -159,7 +159,7 @@ def unconfirmed_singularity(facts: Facts, event: _Event) -> Verdict | None:
     if facts.outcome("float64") != NONFINITE:
         doubt = "Whether a wider dtype cures it was not checked."
     elif op.prepares_batch and rests_on_earlier_work(origin):
-        doubt = "Its operand comes of earlier work, which could not be tried in a wider dtype."
+        doubt = "Its operand comes from earlier work, which could not be tried in a wider dtype."
     elif failure.kind is Kind.SINGULAR and op.kind == "div" and not failure.operands:
         doubt = "The divisor is a Python number. If it counts something in the batch, this batch has none."
     else:

@@ -76,5 +76,5 @@ def outside_the_framework(facts: Facts) -> Verdict | None:
         return None
     return unknown(
         "The bad value came from NumPy or Python, which whynan cannot follow. Shortly before, a model had made one "
-        f"from sound inputs, at {facts.origin.may_come_from}. It may be the same one, so the data is not blamed."
+        f"from finite inputs, at {facts.origin.may_come_from}. It may be the same one, so the data is not blamed."
     )

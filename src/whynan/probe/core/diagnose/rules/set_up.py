@@ -33,5 +33,5 @@ def unscaled_inputs(facts: Facts) -> Verdict | None:
         return None
     event = f"{facts.origin.op.subject.name} {facts.failure.phrase}"
     return Verdict(
-        "data", PROVEN, f"The inputs are unscaled, and so {event}. With them standardised, the step is sound."
+        "data", PROVEN, f"The inputs are unscaled, and so {event}. With them standardised, the step is fine."
     )

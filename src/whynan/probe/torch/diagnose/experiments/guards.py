@@ -86,7 +86,7 @@ def _without_weights(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 ATTENTION_WITHOUT_WEIGHTS = Guard(
     ("multi_head_attention_forward",),
-    "Ask for no attention weights. That path gives 0 for a row in which all is masked",
+    "Ask for no attention weights. That path gives 0 for a row that is fully masked",
     replacement=_without_weights,
     example="attention(query, key, value, ..., need_weights=False)",
     keyword=("need_weights", "False"),

@@ -21,7 +21,7 @@ def program_on(batch: OtherBatch, program: Program) -> Program:
             if held.source.slot is not None:
                 slot, count = held.source.slot
                 if count != len(batch.arrays) or not isinstance(batch.arrays[slot], Tensor):
-                    raise NotRun("other records give a batch of another make-up")
+                    raise NotRun("other records give a batch of another structure")
                 other.substitutes[held] = batch.arrays[slot].to(held.source.device, held.source.dtype)
             elif held in program.from_batch:
                 other.made_by[held] = maker, _ = program.from_batch[held]

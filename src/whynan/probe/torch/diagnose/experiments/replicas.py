@@ -86,7 +86,7 @@ def try_links(names: list[str], like: Op) -> OpCheck:
                 return OpCheck(replace(like, device=str(target)), len(found), len(wrong), None, detail)
     except RuntimeError as error:
         raise NotRun(str(error).splitlines()[0][:200]) from None
-    return OpCheck(like, tries, 0, None, f"known values arrived whole {tries} times")
+    return OpCheck(like, tries, 0, None, f"known values arrived intact {tries} times")
 
 
 def _copies(known: Tensor, source: torch.device, target: torch.device) -> Iterator[Tensor]:

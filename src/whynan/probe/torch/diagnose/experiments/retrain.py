@@ -45,6 +45,6 @@ def train_afresh(replay: Replay, optimizers: Optimizers, divisor: float, updates
             closure()
         except (RuntimeError, TypeError, KeyError) as error:
             if "overflow" not in str(error):
-                raise NotRun(f"the optimizer could not be started afresh: {error}") from None
+                raise NotRun(f"the optimizer could not be reset: {error}") from None
             losses.append(math.inf)
     return losses

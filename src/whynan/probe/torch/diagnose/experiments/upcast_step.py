@@ -86,13 +86,13 @@ class Upcasting:
 
     def _few_samples(self, change: Upcast) -> tuple[Result, str]:
         if self._excerpt is None:
-            raise NotRun("no few samples repeat the fault")
+            raise NotRun("no small part of the batch repeats the fault")
         samples, draws = self._excerpt
         result, is_same_fault = self._trace_on(
             samples, self._make_tracer(beneath=self._low_memory(change, draws, False))
         )
         if not (result.finite or is_same_fault):
-            raise NotRun("so few samples have a fault of their own")
+            raise NotRun("a smaller batch fails in another way")
         return result, f"on {len(samples)} of {self._layout().size} samples, which repeat the fault"
 
     @cached_property
