@@ -29,8 +29,9 @@ def burn(
     out: Out = DEFAULT_OUT,
     as_json: AsJson = False,
 ) -> None:
-    """Test the devices' memory, arithmetic and links against known answers, under load.
+    """Stress-test GPUs against known answers.
 
+    It checks their memory, arithmetic and links.
     Exits with 86 if a result was wrong. It takes most of the free memory, so stop other work on the devices first.
     """
     import json

@@ -16,7 +16,7 @@ def compare(
     out: Out = DEFAULT_OUT,
     as_json: AsJson = False,
 ) -> None:
-    """Run a script on the accelerator and on the CPU, and compare the two. Or compare two saved runs.
+    """Compare a script on the GPU and the CPU, or two saved runs.
 
     Exits with 86 if either run has a bad step, or if the losses separate.
     """

@@ -23,9 +23,9 @@ def env(
     python: Python = None,
     as_json: AsJson = False,
 ) -> None:
-    """Audit the driver, CUDA, cuDNN, frameworks and cards of this machine, or of the one that the files describe.
+    """Check that the driver, CUDA, frameworks and GPUs fit together.
 
-    Exits with 86 if there is an error or a warning.
+    It checks this machine, or the one that the files describe. Exits with 86 if there is an error or a warning.
     """
     import json
 

@@ -20,8 +20,9 @@ def log(
     as_json: AsJson = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Also save report.html and report.json here.")] = None,
 ) -> None:
-    """Diagnose a run from its log: the first bad step, the pattern, and the likeliest causes.
+    """Diagnose a run from its log.
 
+    It gives the first bad step, the pattern, and the likeliest causes.
     Exits with 86 if the log shows a fault, and with 2 if it holds no loss.
     """
     import json

@@ -23,9 +23,9 @@ def replay(
     imports: Imports = None,
     as_json: AsJson = False,
 ) -> None:
-    """Repeat a captured fault on this machine, without the code or the data that it came from.
+    """Repeat a saved fault on this machine.
 
-    Exits with 86 if the fault shows here too.
+    It needs neither the code nor the data that the fault came from. Exits with 86 if the fault shows here too.
     """
     import json
 

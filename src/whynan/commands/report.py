@@ -22,8 +22,9 @@ def report(
     ],
     style: Annotated[Format, typer.Option("--format", help="markdown is made for a bug report.")] = Format.terminal,
 ) -> None:
-    """Show a saved run, comparison, log or burn test again, merging the folders of all its ranks.
+    """Show a saved result again, or a run in progress.
 
+    It takes a run, comparison, log or burn test, and merges the folders of all its ranks.
     Exits with 86 if it had a fault.
     """
     from whynan.render import formats, pages

@@ -126,7 +126,7 @@ def capsule(saved: Json | None) -> Iterator[tuple[Text, ...]]:
         return
     yield Text("replay", "dim"), plain(command_line("whynan", "replay", near(saved["path"])), "cyan")
     if saved["script"]:
-        yield Text("alone", "dim"), plain(command_line("python", near(saved["script"])), "cyan")
+        yield Text("script", "dim"), plain(command_line("python", near(saved["script"])), "cyan")
     if "step" in saved["left_out"]:
         yield Text("op only", "dim"), plain(f"the whole step is left out: {saved['left_out']['step']}")
 

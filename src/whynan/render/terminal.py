@@ -79,7 +79,7 @@ def closing_line(report: Report, saved: Path | OSError | None) -> str:
             sentences.append("The command did not succeed, for a reason that whynan did not see.")
         sentences += report["notes"]
         sentences += [
-            f"In force: {each['summary']} {each.get('edit', '')}".strip()
+            f"Remedies applied: {each['summary']} {each.get('edit', '')}".strip()
             for each in report.get("remedies", ())
             if not any(note.startswith(f"The records of {each.get('dataset')} ") for note in report["notes"])
         ]

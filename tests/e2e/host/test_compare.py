@@ -56,7 +56,8 @@ def test_script_without_an_accelerator(job):
 
 @pytest.mark.parametrize(
     ("content", "complaint"),
-    [(None, "Cannot read"), ("{", "not valid JSON"), ("[]", "not a whynan report"), ('{"format": 9, "status": 0}', "newer"),
+    [(None, "Cannot read"), ("{", "not valid JSON"), ("[]", "not a whynan report"),
+     ('{"format": 9, "status": 0}', "newer"),
      ('{"format": 1, "status": 0}', "damaged")],
 )  # fmt: skip
 def test_unusable_saved_run(job, content, complaint):

@@ -225,7 +225,7 @@ def test_a_capsule_and_remedies_of_format_1_still_work(job):
     here = json.loads(ran.stdout)["here"]
     assert (ran.status, here["op"]["cpu_sound"], here["step"]["device"]["sound"]) == (86, False, False)
     ran = job.run("    train(m := mlp(), lambda s, x, y: m(x).sum())", "--remedies", fuzz.STORED / "remedies.json")
-    assert ran.report["status"] == "healthy" and "In force" in ran.stderr
+    assert ran.report["status"] == "healthy" and "Remedies applied" in ran.stderr
 
 
 def test_the_stopped_process_itself_exits_with_the_status(job):

@@ -65,7 +65,7 @@ def test_the_remedy_is_refused_for_a_data_set_that_has_changed(job):
     changed = {**unlisted, "COUNT": "104", "BAD": "[]"}
     ran = job.watched(*REMEDIES, environment=changed)
     assert "NOT left out: the data set has changed from 96 records to 104" in ran.stderr
-    assert "In force" not in ran.stderr and ran.stdout == job.unwatched(environment=changed).stdout
+    assert "Remedies applied" not in ran.stderr and ran.stdout == job.unwatched(environment=changed).stdout
 
 
 def test_a_long_list_fits_in_the_remedies_file(job):
