@@ -79,7 +79,7 @@ def closing_line(report: Report, saved: Path | OSError | None) -> str:
             sentences.append("The command did not succeed, for a reason that whynan did not see.")
         sentences += report["notes"]
         sentences += [
-            f"In force: {each['summary']} {each.get('edit', '')}".strip()
+            f"Remedies applied: {each['summary']} {each.get('edit', '')}".strip()
             for each in report.get("remedies", ())
             if not any(note.startswith(f"The records of {each.get('dataset')} ") for note in report["notes"])
         ]
@@ -115,5 +115,5 @@ def _on_ranks(report: Report) -> str:
 def _of_log(report: Report, steps: str) -> str:
     if report["finding"]:
         return f"{'stopped the run' if report['stopped'] else 'the run has ended'}. Only its output could be watched."
-    warning = " It looks unwell all the same: give it to `whynan log`." * (report["log"]["status"] == "warning")
+    warning = " It still looks unhealthy: give it to `whynan log`." * (report["log"]["status"] == "warning")
     return f"only the command's output could be watched. Its loss was finite in {steps}.{warning}"
