@@ -20,7 +20,7 @@ def closing(report: Report) -> list[str]:
     steps = count(report["steps_watched"], "step")
     done = f"{steps} done, {heal['steps_redone']:,} redone, {heal['steps_skipped']:,} skipped."
     if heal.get("rollbacks"):
-        done += f" {count(heal['updates_lost'], 'update')} were undone, in {count(heal['rollbacks'], 'rollback')}."
+        done += f" {count(heal['rollbacks'], 'rollback')} undid {count(heal['updates_lost'], 'update')}."
     if report["status"] != "healed":
         broken = [name for name in ("loss", "weights") if not check[f"{name}_finite"]]
         return [f"not healed: {done} At the end, the {' and the '.join(broken)} held NaN or Inf."]

@@ -95,6 +95,8 @@ def ranks(report: Report, most: int = _MOST_RANKS) -> Iterator[tuple[Text, ...]]
     def is_bad(row: Json) -> bool:
         return isinstance(row["loss"], str) or isinstance(row["gradient_norm"], str)
 
+    if all(row["loss"] is None for row in report["ranks"]) and finding_of(report).get("onset"):
+        return
     rows = sorted(report["ranks"], key=lambda row: (row["rank"] != finding_of(report)["rank"], not is_bad(row)))
     for row in sorted(rows[:most], key=lambda row: row["rank"]):
         numbers = f"loss {shown(row['loss'])}, gradient norm {shown(row['gradient_norm'])}"

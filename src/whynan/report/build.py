@@ -1,6 +1,7 @@
 """Merge the evidence of a run's processes into report.json."""
 
 import os
+import re
 from pathlib import Path, PurePath
 from typing import Literal, cast
 
@@ -61,7 +62,7 @@ def build_report(processes: list[Evidence], marks: set[str], command: list[str],
         # Another machine's rank made the finding, and its launcher shows it in full.
         "hearsay": main.get("hearsay", False),
         "probe_failure": failure,
-        "notes": list(dict.fromkeys(note for p in processes for note in p["notes"])) + _unfinished(processes, rescue),
+        "notes": merged_notes([p["notes"] for p in processes]) + _unfinished(processes, rescue),
         "command": command,
         "exit_status": exit_status,
         "environment": main.get("environment"),
@@ -86,6 +87,18 @@ def _rescue(processes: list[Evidence], main: Saved) -> Json | None:
 def _is_whole(rescue: Json | None) -> bool:
     """A rank that wrote its part early may never learn that the others did."""
     return rescue is not None and (not rescue.get("sharded") or os.path.isfile(Path(rescue["path"], INDEX_NAME)))
+
+
+def merged_notes(by_process: list[list[str]]) -> list[str]:
+    """Each rank of a job may say the same in its own numbers. The first one speaks for all."""
+    speakers: dict[str, int] = {}
+    kept = (
+        note
+        for at, notes in enumerate(by_process)
+        for note in notes
+        if speakers.setdefault(re.sub(r"(?<= )-?\d[\d.,e+-]*", "", note), at) == at
+    )
+    return list(dict.fromkeys(kept))
 
 
 def _unfinished(processes: list[Evidence], rescue: Json | None) -> list[str]:

@@ -84,7 +84,8 @@ class SpotChecks:
         if outcome == NOT_RUN:
             session.note(
                 "rise",
-                f"From step {rise.step} the loss rose from {rise.before:.3g} to {rise.now:.3g}.",
+                f"From step {rise.step} the loss rose from {rise.before:.3g} to {rise.now:.3g}. "
+                "Whether that is a blow-up or a new task could not be tested.",
             )
         rewind.detector.begin_again(is_normal=True)
 

@@ -73,10 +73,16 @@ def test_a_rollback_gives_the_run_back_with_its_average(job, fault):
 
 @pytest.mark.parametrize("fault", ["nan", "finite"])
 def test_ranks_go_back_together(job, fault):
-    ran = job.run(SCRIPTS / "two_ranks.py", "--heal", environment={**LOOPBACK, "FAULT": fault})
+    ran = job.run(SCRIPTS / "two_ranks.py", "--heal", environment={**LOOPBACK, "FAULT": fault, "ENGINE": "ddp"})
     assert_healed(ran, "rollback")
     first, second = ran.stdout.splitlines()
     assert first == second and first.startswith("True")
+
+
+def test_each_rank_takes_its_own_shard_back(job):
+    ran = job.run(SCRIPTS / "two_ranks.py", "--heal", environment={**LOOPBACK, "FAULT": "nan", "ENGINE": "fsdp2"})
+    assert_healed(ran, "rollback", "rollback")
+    assert [line.split()[0] for line in ran.stdout.splitlines()] == ["True", "True"]
 
 
 @pytest.mark.parametrize("device", ["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -110,7 +110,8 @@ class RemedyPlan:
     samples: dict[int, list[int]] = field(default_factory=dict)
 
     def to_word(self) -> dict[str, Any]:
-        return {"remedy": self.remedy.to_json(), "share": self.share, "leave_out": self.leave_out, "rate": self.rate}
+        told = {"step": self.step, "share": self.share, "leave_out": self.leave_out, "rate": self.rate}
+        return {"remedy": self.remedy.to_json(), **told}
 
     def to_json(self) -> dict[str, Any]:
         lost = {"updates_lost": self.remedy.size} if self.remedy.action == ROLLBACK else {}
@@ -249,7 +250,7 @@ class Healer:
         """Another rank chose it, and sent `RemedyPlan.to_word`."""
         remedy = Remedy.from_json(word["remedy"])
         known = next((each for each in self._remedy_plans if each.remedy == remedy), None)
-        known = known or RemedyPlan(remedy, finding["cause"], finding["summary"], finding["step"])
+        known = known or RemedyPlan(remedy, finding["cause"], finding["summary"], word["step"])
         return replace(known, share=word["share"], leave_out=word["leave_out"], rate=word["rate"])
 
     def _leave_out(self, remedy: Remedy) -> None:

@@ -2,12 +2,16 @@ import os
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from toy_torch import X, mlp
 
 
 def work(rank):
     dist.init_process_group("gloo", f"file://{os.getcwd()}/store-{os.getppid()}", rank=rank, world_size=2)
-    model = torch.nn.parallel.DistributedDataParallel(mlp(1))
+    if os.environ["ENGINE"] == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(mlp(1))
+    else:
+        model = fully_shard(mlp(1), mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
     is_bounded = os.environ["FAULT"] == "finite"
     optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
     for step in range(180 if is_bounded else 120):

@@ -143,6 +143,8 @@ def degenerate_batch(facts: Facts, event: _Event) -> Verdict | None:
     if not _is_of_the_batch(facts, event):
         return None
     summary = f"The batch is degenerate{in_samples(facts)}, whatever the weights are: {event}."
+    if event.failure.kind is Kind.WRITTEN:
+        summary = f"The script wrote a value that is not finite into its data{in_samples(facts)}: {event}."
     if facts.draw is not None:
         source = f"That comes from random numbers drawn at {facts.draw.site}."
         return Verdict("data", POSSIBLE, f"{summary} {source} Unless they are your data, the formula is at fault.")
