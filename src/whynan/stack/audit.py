@@ -1,10 +1,11 @@
 """Audits of pasted text, of this machine and of a watched run."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 
 from whynan.base.schema import Json
-from whynan.stack import machine, pasted
+from whynan.stack import cluster, machine, pasted
 from whynan.stack.facts import capability_of
 from whynan.stack.judge import SEVERITIES, problems_of
 from whynan.stack.model import Gpu, Stack, Trust
@@ -25,7 +26,7 @@ _LABELS = {
 
 
 def audit_text(text: str) -> list[Json]:
-    return problems_of(pasted.read(text))
+    return cluster.problems_on(cluster.machines_in(text))
 
 
 def audit_run(environment: Json | None) -> list[Json]:
@@ -60,7 +61,8 @@ def _bears(problem: Json, cause: str, op: str | None) -> bool:
 
 
 def report_on_text(text: str) -> Json:
-    stack = pasted.read(text)
+    machines = cluster.machines_in(text)
+    stack = cluster.together(machines)
     gaps = []
     if not stack.gpus:
         gaps.append("The card: the text names none. Add the output of `nvidia-smi -q`.")
@@ -70,7 +72,7 @@ def report_on_text(text: str) -> Json:
         gaps.append("The driver: the text gives no version.")
     if not {"cuda", "conda_cuda", "cpu_build", "rocm", "macos"} & stack.values.keys():
         gaps.append("The CUDA that the training loads: add collect_env, `pip list` or the program's start-up lines.")
-    return _report(_found(stack), problems_of(stack), gaps + _unknown_cards(stack))
+    return _report(_found(stack), cluster.problems_on(machines), gaps + _unknown_cards(stack))
 
 
 def report_on_machine(python: str) -> Json:
@@ -124,10 +126,8 @@ def _report(found: dict[str, str], problems: list[Json], gaps: list[str]) -> Jso
 
 
 def _found(stack: Stack) -> dict[str, str]:
-    models = [_describe(gpu) for gpu in stack.gpus]
-    cards = [
-        model if models.count(model) == 1 else f"{models.count(model)} x {model}" for model in dict.fromkeys(models)
-    ]
+    models = Counter(map(_describe, stack.gpus))
+    cards = [model if count == 1 else f"{count} x {model}" for model, count in models.items()]
     versions = {label: ", ".join(stack.values[fact]) for fact, label in _LABELS.items() if fact in stack.values}
     return ({"GPU": "; ".join(cards)} if cards else {}) | versions
 

@@ -10,6 +10,8 @@ from whynan.stack.rulebook import Facts, Rule, holds, rules, search
 
 SEVERITIES = ("error", "warning", "hint")
 _XID = re.compile(r"\bXid \((?:PCI:)?([\da-f:.]{5,20})(?: GPU-[\w:]{1,10}(?: GPU-[\w:]{1,10})?)?\): (\d{1,3})\b", re.I)
+# Xid 154 tells what the card needs in order to recover.
+_NEW_ACTION = re.compile(r"[^\n]{0,120}?recovery action changed from [^\n]{1,60}? to 0x(\d)", re.I)
 _MOST_XIDS = 64
 
 
@@ -30,8 +32,12 @@ def problems_of(stack: Stack) -> list[Json]:
 
 
 def xids_in(text: str) -> list[Facts]:
-    records = dict.fromkeys(found.groups() for found in _XID.finditer(text))
-    return [{"bus": bus, "xid": xid} for bus, xid in list(records)[-_MOST_XIDS:]]
+    """Of the records with one card and number, the last counts."""
+    records: dict[tuple[str, str], Facts] = {}
+    for found in _XID.finditer(text):
+        action = _NEW_ACTION.match(text, found.end())
+        records[found[1], found[2]] = {"bus": found[1], "xid": found[2]} | ({"action": action[1]} if action else {})
+    return list(records.values())[-_MOST_XIDS:]
 
 
 def _in_environment(stack: Stack, software: Facts, assumed: set[str]) -> Iterator[Json]:

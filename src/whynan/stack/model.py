@@ -59,6 +59,9 @@ def _dotted(fact: str, value: str) -> str:
         if re.fullmatch(r"[7-9]\d|1\d\d", value):
             return f"{value[:-1]}.{value[-1]}"
         return ".".join(value.split(".")[:2])
+    if fact in _CUDNN_FACTS and (split := re.fullmatch(r"(9\d)\.(\d)(?:\.(\d\d?))?", value)):
+        # PyTorch splits the number of cuDNN 9 as if it were that of 8, so 9.10.2 prints as 91.0.2.
+        value = f"{split[1]}{split[2]}{int(split[3] or 0):02}"
     if fact in _CUDNN_FACTS and re.fullmatch(r"\d{4,6}", value):
         major, rest = divmod(int(value), 1000 if len(value) == 4 else 10000)
         return f"{major}.{rest // 100}.{rest % 100}"

@@ -9,6 +9,8 @@ import pynvml
 # The driver answers for these states with an error, to any question about the card.
 _FAULTS = {pynvml.NVML_ERROR_GPU_IS_LOST: "lost", pynvml.NVML_ERROR_RESET_REQUIRED: "reset_required"}
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+# NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older bindings do not name.
+_RECOVERY_ACTION_FIELD = 230
 _SLOWDOWNS = {
     "hardware_slowdown": pynvml.nvmlClocksThrottleReasonHwSlowdown,
     "power_brake": pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown,
@@ -56,6 +58,11 @@ def read_driver() -> Driver:
         pynvml.nvmlShutdown()
 
 
+def _recovery_action(handle: object) -> int | None:
+    (answer,) = pynvml.nvmlDeviceGetFieldValues(handle, [_RECOVERY_ACTION_FIELD])
+    return int(answer.value.uiVal) if answer.nvmlReturn == pynvml.NVML_SUCCESS else None
+
+
 def _read_card(index: int) -> Card:
     states: dict[str, int] = {}
 
@@ -89,6 +96,7 @@ def _read_card(index: int) -> Card:
     readings = {
         "ecc_off": ecc_mode and not ecc_mode[0],
         "ecc_uncorrected_ever": ecc_errors(pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_AGGREGATE_ECC),
+        "recovery_action": ask(_recovery_action, handle),
         "remap_pending": remap_pending,
         "remap_failed": remap_failed,
         "retirement_pending": ask(pynvml.nvmlDeviceGetRetiredPagesPendingStatus, handle),

@@ -4,7 +4,7 @@ import re
 from functools import cache
 
 from whynan.base.text import without_escapes
-from whynan.stack import smi
+from whynan.stack import prefixes, smi
 from whynan.stack.facts import capability_of
 from whynan.stack.model import Gpu, Stack, Trust
 from whynan.stack.rulebook import load
@@ -35,6 +35,7 @@ _GPU_LINES = [
         rf"\bCUDA:(?P<place>\d\d?) \({_NAME}, [\d.]+Mi?B\)",
     )
 ]
+_CARD_NAME = re.compile(r"(?i:NVIDIA|GeForce|Tesla|Quadro|TITAN|AMD|Radeon|\b(?:[RG]TX ?|[AHLTV])\d)|\b[A-Z]+ ?\d")
 _GPU_IN_PROSE = re.compile(
     r"\b(?:(?:Quadro |GTX )?(?:[RG]TX|Tesla|Quadro|TITAN|NVIDIA)[ -]?(?:PRO )?"
     r"(?:[A-Z]?\d{1,4}M?|RTX|Xp?|V)(?: ?Ti| Ada)?"
@@ -43,19 +44,21 @@ _GPU_IN_PROSE = re.compile(
 )
 
 
+def texts_by_writer(text: str) -> dict[str, str]:
+    """Without the quoting, emphasis and prefixes that a forum, an e-mail or a launcher adds."""
+    lines = without_escapes(text).replace("**", "").replace("`", "").splitlines()
+    return {writer: "\n".join(own) for writer, own in prefixes.by_writer(lines).items()}
+
+
 def read(text: str) -> Stack:
-    text = _tidy(text)
+    # Pasting changes the spacing, so none is relied on.
+    lines = (" ".join(line.split()) for line in smi.with_commas(text.splitlines()))
+    text = "\n".join(filter(None, lines))
     stack = Stack(gpus=_gpus(text), text=text)
     for fact, trust, pattern, value in _readings():
         for found in pattern.finditer(text):
             stack.note(fact, value or found[1][:_LONGEST_VALUE], trust)
     return stack
-
-
-def _tidy(text: str) -> str:
-    """Without the quoting, emphasis and spacing that a forum or an e-mail adds or takes away."""
-    lines = (" ".join(line.split()) for line in without_escapes(text).replace("**", "").replace("`", "").splitlines())
-    return "\n".join(filter(None, (line.lstrip("> \ufeff") for line in lines)))
 
 
 @cache
@@ -96,7 +99,7 @@ def _listed(line: re.Pattern[str], text: str) -> list[Gpu]:
     for found in line.finditer(text):
         fields = found.groupdict()
         capability = fields.get("major") and f"{fields['major']}.{fields['minor']}"
-        is_card = capability or re.search(r"NVIDIA|GeForce|Tesla|Quadro|TITAN|AMD|Radeon|\b[A-Z]+ ?\d", fields["name"])
+        is_card = capability or _CARD_NAME.search(fields["name"])
         if is_card:
             gpus += [Gpu(fields["name"], capability, place or None) for place in (fields.get("place") or "").split(",")]
     return gpus

@@ -13,6 +13,17 @@ _TABLE_ROW = re.compile(
 _TABLE_SENSORS = re.compile(r"(?:^|\|) ?(?:N/A|ERR!|\d{1,3}%) (?:(\d{1,3})C|ERR!) ")
 _LISTING_START = re.compile(rf"GPU ({_BUS})$", re.I)
 _FLAGS = {"yes": 1, "active": 1, "disabled": 1, "no": 0, "not active": 0, "enabled": 0}
+# With NVML's numbers for them.
+_RECOVERY_ACTIONS = {
+    "none": 0,
+    "reset": 1,
+    "reboot": 2,
+    "drain p2p": 3,
+    "drain and reset": 4,
+    "recover imex domain": 5,
+    "bus reset": 6,
+    "system reboot": 7,
+}
 # A pattern for "heading/key" of the listing, or for a CSV column.
 _SIGNS = {
     "ecc_uncorrected": (
@@ -27,7 +38,9 @@ _SIGNS = {
     "remap_pending": r"remapped.rows.pending",
     "remap_failed": r".*/remapping failure occurred|remapped_rows.failure",
     "retirement_pending": r"retired.pages.pending.*|.*/pending page blacklist",
-    "reset_required": r".*/reset required",
+    "reset_required": r".*[/.]reset.required",
+    "drain_recommended": r".*[/.]drain.and.reset.recommended",
+    "recovery_action": r"(.*/)?gpu.recovery.action",
     "hardware_slowdown": r".*[/.]hw.(thermal.)?slowdown",
     "power_brake": r".*[/.]hw.power.brake.slowdown",
     "thermal_slowdown": r".*[/.]sw.thermal.slowdown",
@@ -37,6 +50,11 @@ _SIGNS = {
     "temperature": r".*/gpu current temp|temperature.gpu",
 }
 _SIGN = re.compile("|".join(f"(?P<{sign}>{pattern})" for sign, pattern in _SIGNS.items()))
+_TELLING_COLUMN = re.compile(
+    r"driver_version|compute_cap|pci\.bus_id|memory\.total|ecc\.|remapped_rows\.|reset_status\.|gpu_recovery_action",
+    re.I,
+)
+_QUERY = re.compile(r"--query-gpu[= ]([\w.,]{1,1000})", re.I)
 _NAME_COLUMNS = ("name", "gpu_name")
 _PLACE_COLUMNS = ("index", "pci.bus_id", "gpu_bus_id")
 _LONGEST_LINE = 2000
@@ -46,6 +64,22 @@ def read_gpus(text: str) -> list[list[Gpu]]:
     """One list for each form. `text` has single spaces and no indentation, which pasting often loses anyway."""
     lines = [line for line in text.split("\n") if 0 < len(line) <= _LONGEST_LINE]
     return [list(_table(lines)), list(_listing(lines)), list(_csv(lines))]
+
+
+def with_commas(lines: list[str]) -> Iterator[str]:
+    """The CSV as nvidia-smi wrote it, where a spreadsheet has put tabs or an option has left out the header."""
+    separator = ""
+    for line in lines:
+        if not (separator and separator in line):
+            headers = (mark for mark in "\t|" if mark in line and _is_header(line.split(mark)))
+            separator = next(headers, "")
+        yield line.replace(separator, ",") if separator else line
+        if "noheader" in line.lower() and (query := _QUERY.search(line)):
+            yield query[1]
+
+
+def _is_header(cells: list[str]) -> bool:
+    return len(cells) > 1 and any(_TELLING_COLUMN.match(cell.strip(' "')) for cell in cells)
 
 
 def _table(lines: list[str]) -> Iterator[Gpu]:
@@ -85,10 +119,7 @@ def _csv(lines: list[str]) -> Iterator[Gpu]:
     columns: list[str] = []
     for line in lines:
         cells = [cell.strip(' "') for cell in re.split("[,;]", line)]
-        if len(cells) > 1 and any(
-            re.match(r"(driver_version|compute_cap|pci\.bus_id|memory\.total|ecc\.|remapped_rows\.)", cell)
-            for cell in map(str.lower, cells)
-        ):
+        if _is_header(cells) and not _QUERY.search(line):
             columns = [cell.lower() for cell in cells]
         elif len(cells) == len(columns):
             row = dict(zip(columns, cells, strict=True))
@@ -108,6 +139,9 @@ def _csv(lines: list[str]) -> Iterator[Gpu]:
 def _note_sign(gpu: Gpu, key: str, value: str) -> None:
     found = _SIGN.fullmatch(key)
     number = re.fullmatch(r"(\d{1,18})(?:x| C)?", value)
-    amount = int(number[1]) if number else _FLAGS.get(value.lower())
+    words = _RECOVERY_ACTIONS if found and found.lastgroup == "recovery_action" else _FLAGS
+    amount = int(number[1]) if number else words.get(value.lower())
     if found and found.lastgroup and amount is not None:
-        gpu.signs[found.lastgroup] = gpu.signs.get(found.lastgroup, 0) + amount
+        # Counts of several kinds of memory add up. Actions are codes, which do not.
+        known = gpu.signs.get(found.lastgroup, 0)
+        gpu.signs[found.lastgroup] = known + amount if words is _FLAGS else known or amount

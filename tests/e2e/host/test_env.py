@@ -19,6 +19,8 @@ int nvmlDeviceGetName(void *card, char *text, int size) { strcpy(text, "NVIDIA A
 int nvmlDeviceGetTotalEccErrors(void *card, int kind, int period, long long *n) { *n = kind && !period; return 0; }
 int nvmlDeviceGetRemappedRows(void *card, int *a, int *b, int *pending, int *failed) { *pending = 1; return 0; }
 int nvmlDeviceGetGpcClkVfOffset(void *card, int *offset) { *offset = 150; return 0; }
+struct field { unsigned id, scope; long long time, latency; int type, status; long long value; };
+int nvmlDeviceGetFieldValues(void *card, int n, struct field *f) { f->value = 2 * (f->id == 230); return 0; }
 """
 
 
@@ -51,7 +53,7 @@ def test_faults_through_nvml(job):
     job.execute("gcc", "-shared", "-fPIC", "-xc", "-", "-o", "libnvidia-ml.so.1", stdin=FAKE_NVML)
     ran = job.whynan("env", "--json", environment={"LD_LIBRARY_PATH": str(job.folder)})
     found = {problem["rule"] for problem in json.loads(ran.stdout)["problems"]}
-    assert found >= {"ecc-uncorrected", "remap-pending", "overclock", "card-lost"}
+    assert found >= {"ecc-uncorrected", "remap-pending", "overclock", "card-lost", "reboot-required"}
 
 
 @pytest.mark.gpu
