@@ -6,7 +6,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from whynan.base.errors import UsageError
-from whynan.dataset.problems import Problems, numbered_lines, shortened
+from whynan.dataset.files import numbered_lines
+from whynan.dataset.problems import Problems, shortened
 
 _HEADS = ("yolo", "gaussian_yolo", "region")
 # The rate of the stock YOLO cfg files lies between 0.001 and 0.00261.

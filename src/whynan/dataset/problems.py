@@ -6,9 +6,8 @@ from pathlib import Path
 
 from whynan.base.errors import UsageError
 from whynan.base.schema import Json
-from whynan.base.text import read_text
+from whynan.dataset.files import numbered_lines
 
-_MOST_FILE_BYTES = 256 << 20
 _MOST_LISTED_OF_A_RULE = 1000
 
 
@@ -33,18 +32,6 @@ class Problems:
             yield from numbered_lines(file)
         except UsageError as error:
             self.add("error", "unreadable", file, None, str(error), "Restore the file.")
-
-
-def numbered_lines(file: Path) -> Iterator[tuple[int, str]]:
-    lines = enumerate(map(str.strip, read_text(file, _MOST_FILE_BYTES).split("\n")), 1)
-    return ((number, line) for number, line in lines if line)
-
-
-def exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:  # such as a line of prose that is too long for a name
-        return False
 
 
 def shortened(text: str) -> str:

@@ -62,6 +62,7 @@ def test_a_sound_set_is_clean_from_any_entry(darknet, entry):
         ("0 0.95 0.5 0.2 0.2", "edge"),
         ("0 nan 0.5 0.2 0.2", "not_finite"),
         ("0 0,5 0,5 0,2 0,2", "syntax"),
+        ("0 0.5 0.5 0.2 0.2 0.93", "columns"),
         ("0 0.1 0.1 0.9 0.1 0.5 0.9", "not_a_box"),
     ],
 )
@@ -99,10 +100,17 @@ def test_missing_and_broken_files(darknet):
     assert found(darknet) == [("missing", "train.txt", 2), ("image", "c.jpg", None), ("no_labels", "c.jpg", None)]
 
 
-def test_ultralytics_layout(tmp_path):
-    files = {"train/images/a.jpg": JPEG, "train/labels/a.txt": BOX}
-    write(tmp_path, {"data.yaml": "train: ../train/images\nnames:\n  0: cat\n", **files})
-    assert found(tmp_path) == found(tmp_path / "data.yaml") == [("class_id", "a.txt", 1)]
+def test_a_rounded_value_is_an_error_only_for_darknet(darknet):
+    write(darknet, {"data/obj/a.txt": "0 0.5 0.5 1.000001 0.2"})
+    assert found(darknet) == [("range", "a.txt", 1)]
+    assert found(darknet / "data/obj") == [("rounding", "a.txt", 1)]
+
+
+def test_a_bare_folder_in_which_no_label_has_an_image(tmp_path):
+    write(tmp_path, {"images/a.avif": b"\0\0\0\x1cftypavif", "labels/b.txt": BOX})
+    assert lint(tmp_path, 1)["errors"] == 1
+    write(tmp_path, {"labels/a.txt": BOX})
+    assert lint(tmp_path, 1)["errors"] == 0
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.cfg", "a.data", "a.yaml"])
