@@ -43,10 +43,10 @@ def _assume_system_libraries(facts: Facts, assumed: set[str]) -> None:
 
 
 def _describe_builds(facts: Facts) -> None:
-    torch = facts.get("torch", "")
+    torch = facts.get("torch", "").lower()
     traits = {
         "nightly": re.search(r"dev|\da0", torch),
-        "vendor_build": re.search(r"nv|\da0", torch + facts.get("tensorflow", "")),
+        "vendor_build": re.search(r"nv|\da0", torch + facts.get("tensorflow", "").lower()),
         "may_use_cuda": not {"cpu_build", "rocm", "macos"} & facts.keys(),
     }
     facts.update({trait: "yes" for trait, present in traits.items() if present})
@@ -61,7 +61,7 @@ def about_gpu(gpu: Gpu, software: Facts) -> Facts:
     if capability:
         facts |= {"capability": capability, "sm": "sm_" + capability.replace(".", "")}
         facts |= load("tables.toml")["capabilities"].get(capability, {})
-        arches = list(_ARCH.finditer(software.get("arches", "")))
+        arches = list(_ARCH.finditer(software.get("arches", "").lower()))
         if arches and "family" in facts:
             facts["arch_list"] = " ".join(dict.fromkeys(arch[0] for arch in arches))
             facts["code"] = _code_for(capability, arches)

@@ -103,3 +103,15 @@ def test_a_kernel_bug_bears_only_on_its_operator():
     assert audit.bearing_on(problems, "backend", None)
     assert not audit.bearing_on(problems, "backend", "log")
     assert not audit.bearing_on(problems, "divergence", None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "GPU 0: NVIDIA GeForce RTX 3090\nThe current PyTorch install supports CUDA capabilities sm_60 sm_70.",
+        COLLECT.format("2.2.0.dev20231101", "12.1", "NVIDIA A100", "535.54.03"),
+    ],
+)
+def test_builds_are_read_in_any_letter_case(text):
+    plain, upper = ({problem["rule"] for problem in audit.audit_text(each)} for each in (text, text.upper()))
+    assert plain == upper != set()
