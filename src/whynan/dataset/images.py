@@ -48,8 +48,7 @@ def check_for_ultralytics(image: Path, problems: Problems) -> None:
     try:
         fault = _fault_in(image)
     except UnidentifiedImageError:
-        # Pillow needs a plug-in for HEIF, which Ultralytics installs when it meets one.
-        fault = None if _is_heif(_start_of(image)) else "The file is empty, or is in no format that Ultralytics reads"
+        fault = None if _needs_plug_in(image) else "The file is damaged, or is in no format that Ultralytics reads"
     except Exception as error:  # Pillow's readers raise many kinds for a damaged file
         fault = f"Cannot read the image ({shortened(getattr(error, 'strerror', None) or str(error))})"
     if fault:
@@ -70,6 +69,12 @@ def _fault_in(image: Path) -> str | None:
     if min(width, height) < _FEWEST_PIXELS:
         return f"The image has {width} x {height} pixels, and each side needs {_FEWEST_PIXELS}"
     return None
+
+
+def _needs_plug_in(image: Path) -> bool:
+    """Pillow reads no HEIF by itself, and older releases no AVIF. Ultralytics installs what it lacks."""
+    start = _start_of(image)
+    return _is_heif(start) and not (start[8:11] == b"avi" and "AVIF" in Image.OPEN)
 
 
 def _is_heif(start: bytes) -> bool:

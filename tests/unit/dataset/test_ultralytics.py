@@ -171,3 +171,10 @@ def test_heif_needs_no_plug_in():
 def test_masks_are_labels_too():
     make(without("labels") | {"masks/train/a.png": PNG})
     assert worst() == ""
+
+
+@pytest.mark.skipif(".avif" not in Image.registered_extensions(), reason="this Pillow has no AVIF")
+@pytest.mark.parametrize(("length", "expected"), [(None, ""), (100, "error image")])
+def test_avif(length, expected):
+    make(image("a.avif", picture("AVIF")[:length]))
+    assert worst() == expected
