@@ -10,8 +10,8 @@ import sys
 from importlib.machinery import PathFinder
 
 DEPENDENCIES = (
-    "jinja2", "markdown_it", "matplotlib", "numpy", "packaging", "psutil", "pynvml", "rich", "tensorboardX", "typer",
-    "webencodings", "yaml",
+    "jinja2", "markdown_it", "matplotlib", "numpy", "packaging", "PIL", "psutil", "pynvml", "rich", "tensorboardX",
+    "typer", "webencodings", "yaml",
 )  # fmt: skip
 
 
