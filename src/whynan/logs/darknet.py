@@ -4,7 +4,8 @@ import math
 import re
 from dataclasses import dataclass, field
 
-from whynan.logs.fields import NUMBER, Line, Reading, number
+from whynan.logs.fields import Line, Reading
+from whynan.logs.numerals import NUMBER, number
 
 _ITERATION = re.compile(
     rf"(?<![\d.])(\d{{1,12}})(?:, [\d.]{{1,12}})?: +(?:({NUMBER}), +({NUMBER}) avg(?: loss)?(?:, +({NUMBER}) rate)?"

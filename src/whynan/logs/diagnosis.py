@@ -110,8 +110,10 @@ def _notes(parser: Parser, finding: Finding | None, has_skimmed: bool) -> list[s
         notes.append("NaN on a line with count: 0 is harmless: no object fell to that head.")
     if not finding and (parser.signs.scaler.last or history.vanished.first or history.gradient.first):
         notes.append("Some steps overflowed. With a loss scaler that is normal, at start-up and now and then.")
-    if parser.table.is_tensorboard_download and not history.steps:
-        notes.append("A CSV from TensorBoard does not name its scalar. If it is the loss, rename Value to loss.")
+    if history.schedule.gap:
+        notes.append("The validation loss is NaN between regular evaluations. That was read as not measured.")
+    if parser.table.has_unnamed_series and not history.steps:
+        notes.append("The file does not name its metric. If it is the loss, put `loss` in the file's name.")
     if has_skimmed:
         notes.append("Long stretches with no new kind of line were sampled for the curve and the count of steps.")
     return notes

@@ -5,11 +5,8 @@ import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-# Windows prints -nan(ind), 1.#QNAN and -1.#IND, and PaddleOCR pads to nanxxx. `nanms` is a timer.
-NUMBER = (
-    r"[-+]?(?:(?:nan(?:x+|\(\w{1,4}\))?|inf(?:inity|x+)?|1\.#(?:qnan|ind|inf)0*)(?![a-z_])"
-    r"|(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?)"
-)
+from whynan.logs.numerals import NUMBER, number
+
 _GROUPED = r"\d{1,3}(?:,\d{3}){1,5}(?:\.\d+)?(?!\d)"
 _QUALIFIER = r"val|valid|validation|test|testing|eval|dev|grad|gradient|learning|loss|global|best|min|max|lowest|nan"
 _PAIR = re.compile(
@@ -17,7 +14,11 @@ _PAIR = re.compile(
     r"[a-z_][\w/.@-]{0,60})(?![\w/.@])"
     r"(?: ?\([a-z_ ]{1,12}\)| value| (?:on|at|for|after) [a-z ]{1,20}?(?:\d{1,12} ?)?(?=[:=]| is ))?"
     r"""['"\]]?(?:\s{0,4}(?:[:=\uff1a]|-+>)|\s(?:is|was|of):?(?=\s)|(?=[\s\[(#]))\s{0,24}"""
-    rf"""(?:(?:tf\.tensor|tensor|array|np\.float\d\d)?[\[('"#]\s{{0,12}}){{0,3}}({_GROUPED}|{NUMBER})"""
+    rf"""(?:(?:tensor|array)?[\[('"#]\s{{0,12}}){{0,3}}?({_GROUPED}|{NUMBER})"""
+)
+_NO_NUMBER = re.compile(
+    r"""(?<![\w/.@])((?:(?:val|valid|validation|test|eval) )?[a-z_][\w/.@-]{0,60})['"]?"""
+    r"""(?: ?[:=] {0,8}(?![\s{\[(])| (?=none|null|n/?a\b|--|\?)| ?[:=] *$)"""
 )
 _WORD = re.compile(r"[a-z]+")
 _NOT_A_MEASUREMENT = frozenset(
@@ -68,22 +69,29 @@ _NOT_A_MEASUREMENT = frozenset(
         "ckpt",
     ]
 )
-_HELD_OUT = frozenset(("val", "valid", "validation", "test", "testing", "eval", "dev", "vloss"))
+HELD_OUT = frozenset(
+    ("val", "valid", "validation", "validate", "test", "testing", "eval", "evaluation", "dev", "vloss")
+)
+_LOSS_WORDS = frozenset(("nll", "mse", "xent", "elbo", "bce", "crossentropy"))
+_SCORE = re.compile(r"acc(?:uracy)?(?![a-z])|top.?\d|f1")  # finite even when the outputs are NaN
 _ROLES = {
     name: role
     for role, names in {
-        "global_step": "global_step globalstep global_steps global_step/max_steps num_updates trainer/global_step",
-        "step": "step _step iter iteration itr it iters niter train_step update",
+        "global_step": "global_step globalstep global_steps global_step/max_steps num_updates trainer/global_step "
+        "train/global_step current_steps",
+        "step": "step _step iter iteration itr it iters niter train_step train/step iter_num update",
         "batch": "batch batch_idx batch_id minibatch steps iterations",
         "epoch": "epoch ep train/epoch",
         "rate": "lr learning_rate learning_rate/lr lr/pg0 x/lr0 train/learning_rate train/lr lr-adam lr-adamw lr-sgd",
         "scale": "loss_scale lossscale",
         "nan_count": "nan_iterations",
-        "loss": "cost avg_cost train_cost nll mse train_mse xent cross_entropy cross-entropy l_pix l_total",
+        "loss": "cost avg_cost train_cost cross_entropy cross-entropy l_pix l_total errd errg objective "
+        "clip_loss margin_loss alpha_loss scale_loss time_loss start_loss",
+        "held_out": "val_cost valid_cost test_cost",
     }.items()
     for name in names.split()
 }
-_TOTALS = frozenset(("loss", "total_loss", "loss_total", "total", "train_loss", "train/loss", "loss/train"))
+TOTALS = frozenset(("loss", "total_loss", "loss_total", "total", "train_loss", "train/loss", "loss/train"))
 
 
 @dataclass(frozen=True)
@@ -108,21 +116,26 @@ class Reading:
     redrawn: bool = False  # a progress bar, which shows one step several times
     hides_nan: bool = False  # Hugging Face's Trainer, which prints 0.0 for it
     lost_its_loss: bool = False  # Megatron, which leaves the field out
-    is_blank: bool = False  # empty cells or null, as pandas writes a NaN
+    filled: set[str] = field(default_factory=set)  # every name that has a value
+    blanks: list[str] = field(default_factory=list)  # losses with no number: empty, null or not understood
+    strays: list[str] = field(default_factory=list)  # other names whose NaN may be a loss's
+    has_score: bool = False  # a validation accuracy was computed
+    lacks_score: bool = False  # it is NaN, so it was not
     fault: Line | None = None  # shows a NaN that is in none of the losses
 
     def broken_losses(self) -> list[str]:
         return [name for name, value in self.losses.items() if not math.isfinite(value)]
 
     def total_name(self) -> str | None:
-        return next((name for name in self.losses if name in _TOTALS), None)
+        return next((name for name in self.losses if name in TOTALS), None)
 
 
-def number(text: str) -> float:
-    try:
-        return float(text.replace(",", ""))
-    except ValueError:
-        return math.inf if "inf" in text else math.nan
+def words_of(name: str) -> list[str]:
+    return _WORD.findall(name)
+
+
+def is_held_out(name: str) -> bool:
+    return not HELD_OUT.isdisjoint(words_of(name))
 
 
 @lru_cache(maxsize=4096)
@@ -135,18 +148,29 @@ def role_of(name: str) -> str | None:
         return None
     if "gnorm" in words or "gradnorm" in words or ("norm" in words and words & {"grad", "gradient"}):
         return "gradient"
-    if any(word.startswith("loss") or word.endswith(("loss", "losses")) for word in words - {"lossless", "lossy"}):
-        return "held_out" if words & _HELD_OUT else "loss"
+    words -= {"lossless", "lossy"}
+    if words & _LOSS_WORDS or any(word.startswith("loss") or word.endswith(("loss", "losses")) for word in words):
+        return "held_out" if words & HELD_OUT else "loss"
     return None
+
+
+@lru_cache(maxsize=4096)
+def _is_validation_score(name: str) -> bool:
+    return is_held_out(name) and bool(_SCORE.search(name))
 
 
 def pairs(lowered: str) -> list[tuple[str, str]]:
     return _PAIR.findall(lowered)
 
 
+def losses_without_number(lowered: str, filled: set[str]) -> list[str]:
+    names = (name for name in _NO_NUMBER.findall(lowered) if name not in filled)
+    return [name.replace(" ", "_") for name in names if role_of(name) in ("loss", "held_out")]
+
+
 def read_fields(line: Line, named: list[tuple[str, str]]) -> tuple[Reading, dict[str, float]]:
     """The reading, and the counters that it may take its step from."""
-    reading = Reading(line)
+    reading = Reading(line, filled={name for name, _ in named})
     others: dict[str, float] = {}
     for name, text in named:
         role = role_of(name)
@@ -156,11 +180,14 @@ def read_fields(line: Line, named: list[tuple[str, str]]) -> tuple[Reading, dict
             if name not in reading.losses or not math.isfinite(value):
                 reading.losses[name] = value
         elif role == "held_out":
-            reading.held_out[name] = number(text)
+            reading.held_out[name.replace(" ", "_")] = number(text)
         elif role == "gradient":
             reading.gradient = number(text)
         elif role and role not in others and math.isfinite(value := number(text)):
             others[role] = value
+        elif _is_validation_score(name):
+            reading.has_score |= number(text) > 0
+            reading.lacks_score |= math.isnan(number(text))
     reading.epoch, reading.rate, reading.scale = others.get("epoch"), others.get("rate"), others.get("scale")
     for role in ("global_step", "step"):
         if role in others:

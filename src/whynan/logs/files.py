@@ -8,6 +8,7 @@ from whynan.base.errors import UsageError
 from whynan.base.schema import Json
 from whynan.base.text import decode_stream, is_binary
 from whynan.logs import events
+from whynan.logs.columns import series_in
 from whynan.logs.reader import LogReader
 
 _SNIFFED_CHARACTERS = 4096
@@ -25,7 +26,7 @@ def diagnose_file(path: str) -> Json:
 
 
 def _diagnose(stream: io.BufferedReader, name: str) -> Json:
-    reader = LogReader()
+    reader = LogReader(series_in(name))
     if events.is_event_file(stream.peek(events.HEAD_BYTES)[: events.HEAD_BYTES]):
         for line in events.event_lines(stream, name):
             reader.feed(line)

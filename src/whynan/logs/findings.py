@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from whynan.logs.fields import Line, Reading
-from whynan.logs.history import History, Onset, Trouble
+from whynan.logs.fields import TOTALS, Line, Reading
+from whynan.logs.history import History
 from whynan.logs.parser import Parser
+from whynan.logs.trouble import Onset, Trouble
 
 _START_UP_STEPS = 40  # a scale of 2**32 needs about twenty halvings
 
@@ -40,7 +41,7 @@ def is_fatal(parser: Parser) -> bool:
 
 def find(parser: Parser) -> Finding | None:
     """The gravest thing that the log shows."""
-    found = [*_nonfinite(parser), *_warnings(parser)]
+    found = [*_nonfinite(parser), *_warnings(parser), *_doubts(parser.history)]
     return found[0] if found else None
 
 
@@ -58,9 +59,9 @@ def _nonfinite(parser: Parser) -> Iterator[Finding]:
     if vanished.current and _has_stopped_scaling(vanished):
         summary = "The loss field is missing from the iteration lines: Megatron leaves it out when it is NaN."
         yield Finding("vanished", "nonfinite", summary, vanished.current, _pattern(history, vanished.current))
-    if history.abort:
-        summary = "The trainer reported a NaN or an infinity."
-        yield Finding("abort", "nonfinite", summary, history.abort, _pattern(history, history.abort))
+    if history.is_loss_reported and (first := history.reported.first):
+        summary, pattern = "The trainer reported a NaN or an infinity.", _pattern(history, first, history.reported)
+        yield Finding("abort", "nonfinite", summary, first, pattern, history.reported.recovery)
     if line := parser.signs.scaler.exhausted:
         summary = "The gradients overflowed at every loss scale, and the trainer gave up."
         yield Finding("scale", "nonfinite", summary, _scaler_onset(parser, line))
@@ -74,7 +75,7 @@ def _warnings(parser: Parser) -> Iterator[Finding]:
     if history.clamped.current and history.clamped.run >= 2:
         summary = "The loss is stuck at 87.3365, which Caffe's softmax loss prints once the outputs have overflowed."
         yield Finding("explosion", "warning", summary, history.clamped.current)
-    if zero.current and zero.run >= (2 if zero.current.reading.hides_nan else 5):
+    if zero.current and zero.run >= (2 if zero.current.reading.hides_nan else 5 if zero.recovery else 3):
         summary = "The loss is stuck at exactly 0.0, which is how some trainers print a NaN."
         yield Finding("zero", "warning", summary, zero.current, _pattern(history, zero.current))
     if scaler.collapsed and scaler.last:
@@ -89,10 +90,10 @@ def _warnings(parser: Parser) -> Iterator[Finding]:
     if history.vanished.current and history.vanished.run >= 3 and history.recent:
         summary = "The loss field has gone from the iteration lines, and the steps are being skipped."
         yield Finding("vanished", "warning", summary, history.vanished.current)
-    # Loggers that write each metric on a row of its own leave shorter gaps all along.
-    if (blank := history.blank).current and history.recent and blank.run >= 2 * blank.longest_ended_run + 2:
-        summary = "The loss is empty or null from here on, which is how pandas and many JSON writers save a NaN."
-        yield Finding("blank", "warning", summary, blank.current, _pattern(history, blank.current))
+    if blanks := history.blanks.suspicious(TOTALS):
+        onset, blank = min(blanks, key=lambda each: each[0].reading.line.number)
+        summary = "A loss is empty, null or not a number, which is how pandas and many JSON writers save a NaN."
+        yield Finding("blank", "warning", summary, onset, _pattern(history, onset, blank), blank.recovery)
     if held_out.first:
         summary = "The validation loss is not finite" + (", while the training loss is." if history.recent else ".")
         pattern = "intermittent" if held_out.recovery else "sudden_permanent" if held_out.sound_before else None
@@ -107,6 +108,30 @@ def _warnings(parser: Parser) -> Iterator[Finding]:
     if darknet.empty_head and not darknet.saw_objects and darknet.head_lines >= 12 and darknet.iterations >= 2:
         summary = "Every detection head reports count: 0, so no label is being used."
         yield Finding("no_labels", "warning", summary, history.onset(Reading(darknet.empty_head)))
+
+
+def _doubts(history: History) -> Iterator[Finding]:
+    """Every loss that was understood is finite, yet the log cannot be called healthy."""
+    stray, reported, skipped = history.stray, history.reported, history.skipped
+    if stray.first:
+        name = stray.first.reading.strays[0]
+        summary = f"A value of {name} is not finite. If it is a loss or a running mean of one, a loss went NaN."
+        pattern = _pattern(history, stray.first, stray)
+        if not history.recent and stray.sound_before and not stray.recovery:
+            pattern = "sudden_permanent"
+        yield Finding("stray", "warning", summary, stray.first, pattern, stray.recovery)
+    if reported.first:
+        summary, pattern = (
+            "The trainer met a NaN, which may be the loss's.",
+            _pattern(history, reported.first, reported),
+        )
+        yield Finding("abort", "warning", summary, reported.first, pattern, reported.recovery)
+    if skipped.current and skipped.run >= 5:
+        summary = "Every step is skipped from here on, and no loss is printed."
+        yield Finding("vanished", "warning", summary, skipped.current, _pattern(history, skipped.current))
+    elif skipped.first and skipped.count > max(history.steps / 2, 8):
+        summary = "Many steps are skipped, as when the loss or the gradients are not finite."
+        yield Finding("vanished", "warning", summary, skipped.first, "intermittent", skipped.recovery)
 
 
 def _scaler_onset(parser: Parser, line: Line) -> Onset:

@@ -6,74 +6,13 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from whynan.logs.fields import Line, Reading
+from whynan.logs.gaps import Blanks, Schedule
+from whynan.logs.trouble import Onset, Point, Trouble, same_step
 
 _RECENT = 100
 _CURVE_POINTS = 120
-_GROWTH = 10
 _EXPLOSION = 1000
 _CAFFE_CLAMP = 87.3365  # -log(FLT_MIN), where Caffe's softmax loss stops
-
-
-@dataclass(frozen=True)
-class Point:
-    reading: Reading
-    value: float
-
-
-@dataclass
-class Onset:
-    """A reading at which something went wrong, with what led up to it."""
-
-    reading: Reading
-    before: list[Point]
-    gradients: list[Point]
-    rate: float | None
-    start: Point | None
-
-    def growth(self) -> tuple[Point, Point] | None:
-        rise = _rise(self.before, _GROWTH)
-        if not rise and self.start and self.before and self.before[-1].value > _GROWTH**2 * abs(self.start.value):
-            return self.start, self.before[-1]
-        return rise
-
-    def gradient_growth(self) -> tuple[Point, Point] | None:
-        return _rise(self.gradients, _GROWTH**2)
-
-
-def _rise(points: list[Point], factor: float) -> tuple[Point, Point] | None:
-    """A usual point and a late one far above it, and above the noise of the earlier ones."""
-    if len(points) < 2:
-        return None
-    earlier = sorted(points[: len(points) // 2], key=lambda point: abs(point.value))
-    usual = earlier[len(earlier) // 2]
-    peak = max(points[max(len(points) // 2, len(points) - 3) :], key=lambda point: abs(point.value))
-    last = [point.value for point in points[-4:]]
-    if len(last) == 4 and last == sorted(set(last)):
-        factor /= 2.5  # a steady climb needs less height
-    is_far = abs(peak.value) > max(factor * abs(usual.value), 2 * abs(earlier[-1].value))
-    return (usual, peak) if usual.value and is_far else None
-
-
-@dataclass
-class Trouble:
-    """One kind of bad reading: when it began, and whether it went away."""
-
-    first: Onset | None = None
-    current: Onset | None = None  # where the present unbroken run began
-    last: Reading | None = None
-    run: int = 0
-    longest_ended_run: int = 0
-    count: int = 0
-    sound_before: int = 0
-    recovery: Reading | None = None
-
-    def sound(self, reading: Reading) -> None:
-        if self.first is None:
-            self.sound_before += 1
-        elif self.run:
-            self.recovery = self.recovery or reading
-            self.longest_ended_run = max(self.longest_ended_run, self.run)
-            self.run, self.current = 0, None
 
 
 @dataclass
@@ -104,9 +43,11 @@ class History:
         self.steps = 0
         self.loss, self.gradient, self.held_out = Trouble(), Trouble(), Trouble()
         self.zero, self.vanished, self.exploded, self.clamped = Trouble(), Trouble(), Trouble(), Trouble()
-        self.blank = Trouble()
+        self.stray = Trouble()  # a NaN beside the losses
+        self.reported, self.skipped = Trouble(), Trouble()  # by the trainer, in words
+        self.is_loss_reported = False
+        self.blanks, self.schedule = Blanks(), Schedule()
         self.gradient_lead: Onset | None = None  # the gradients were already bad when the loss broke
-        self.abort: Onset | None = None
         self.curve = Curve()
         self.name: str | None = None
         self.first: Reading | None = None
@@ -118,9 +59,12 @@ class History:
         self._gradients: deque[Point] = deque(maxlen=_RECENT)
         self._start: Point | None = None
         self._broken_names: set[str] = set()
+        self._stray_names: set[str] = set()
+        self._steps_at_report = 0
 
     def troubles(self) -> tuple[Trouble, ...]:
-        return self.loss, self.gradient, self.held_out, self.zero, self.vanished, self.exploded, self.clamped
+        of_values = self.loss, self.gradient, self.held_out, self.zero, self.exploded, self.clamped
+        return *of_values, self.vanished, self.stray, self.reported
 
     def onset(self, reading: Reading) -> Onset:
         return Onset(reading, list(self.recent), list(self._gradients), self.rate, self._start)
@@ -130,10 +74,12 @@ class History:
             self.rate = reading.rate
         if reading.scale not in (None, 1):
             self.scaled = self.scaled or reading.line
-        if reading.is_blank or reading.losses:
-            self._note(self.blank, reading, reading.is_blank)
+        if self._is_validation_row(reading):
+            reading.losses = {}
+        self.blanks.add(reading, self.onset)
+        self.add_strays(reading)
         if reading.held_out:
-            self._note(self.held_out, reading, not all(map(math.isfinite, reading.held_out.values())))
+            self._add_held_out(reading)
         if reading.losses or reading.fault or reading.lost_its_loss:
             self._add_step(reading)
         if reading.gradient is not None:
@@ -141,8 +87,40 @@ class History:
             if math.isfinite(reading.gradient):
                 self._gradients.append(Point(reading, reading.gradient))
 
+    def add_strays(self, reading: Reading) -> None:
+        if reading.strays:
+            self._stray_names = set(reading.strays)
+            self._note(self.stray, reading, True)
+        elif self._stray_names & reading.filled if self._stray_names else reading.filled:
+            self._note(self.stray, reading, False)
+
+    def add_report(self, reading: Reading, is_of_loss: bool) -> None:
+        """The trainer's word that it met a NaN."""
+        self.is_loss_reported |= is_of_loss
+        self._steps_at_report = self.steps
+        self._note(self.reported, reading, True)
+
+    def add_skip(self, reading: Reading) -> None:
+        if self.steps:  # a loss scaler skips the first steps
+            self._note(self.skipped, reading, True)
+
+    def _is_validation_row(self, reading: Reading) -> bool:
+        """A step's second row, where the training and validation columns have swapped their NaN placeholders."""
+        last = self.last
+        if not (last and last.held_out and reading.held_out and same_step(reading, last)) or last.broken_losses():
+            return False
+        placeholders = *last.held_out.values(), *reading.losses.values()
+        return all(map(math.isnan, placeholders)) and all(map(math.isfinite, reading.held_out.values()))
+
+    def _add_held_out(self, reading: Reading) -> None:
+        finite = [math.isfinite(value) for value in reading.held_out.values()]
+        if any(finite) and self.schedule.evaluated(self.held_out.last):
+            self.held_out = Trouble()
+        if any(finite) or not self.schedule.is_placeholder(reading):
+            self._note(self.held_out, reading, not all(finite))
+
     def _add_step(self, reading: Reading) -> None:
-        is_new = not _same_step(reading, self.last)
+        is_new = not same_step(reading, self.last)
         if is_new and self.steps == 1 and self.last and reading.step is not None and self.last.step is not None:
             self.interval = reading.step - self.last.step
         self.steps += is_new
@@ -161,8 +139,18 @@ class History:
         is_sound = not broken and not reading.fault and reading.losses and not (self.exploded.run or self.zero.run)
         if is_sound and (not self.loss.run or not self._broken_names or self._broken_names & reading.losses.keys()):
             self._note(self.loss, reading, False)
+        if is_sound:
+            self._note_going_on(reading)
         if is_new or broken:
             self.curve.add(reading.step, value, value is None and bool(self.loss.run or self.vanished.run))
+
+    def _note_going_on(self, reading: Reading) -> None:
+        self._note(self.skipped, reading, False)
+        # A trainer that gives up may still print its last sound losses.
+        last = self.reported.last
+        is_later = last and last.step is not None and (reading.step or 0) > last.step
+        if is_later or self.steps > self._steps_at_report + 1:
+            self._note(self.reported, reading, False)
 
     def _followed_loss(self, reading: Reading) -> float | None:
         """One series is followed, so that two losses of different sizes do not look like growth."""
@@ -187,22 +175,15 @@ class History:
     def _is_abrupt_zero(self, reading: Reading) -> bool:
         """A loss that was learnt away passes through small values first."""
         if not self.recent:
-            return reading.hides_nan
+            return reading.hides_nan or not any(reading.losses.values())
         bad_gradient = reading.gradient is not None and not math.isfinite(reading.gradient)
-        return bad_gradient or median(abs(point.value) for point in list(self.recent)[-3:]) > 0.05
+        last = [abs(point.value) for point in list(self.recent)[-3:]]
+        return bad_gradient or median(last) > 0.05 or min(last) > max(10 * _printed_unit(last), 0.001)
 
     def _note(self, trouble: Trouble, reading: Reading, is_bad: bool) -> None:
-        if not is_bad:
-            # Another rank's sound line of the same step is no recovery.
-            if not trouble.run or reading.redrawn or not _same_step(reading, trouble.last):
-                trouble.sound(reading)
-        elif not trouble.run or not _same_step(reading, trouble.last):
-            trouble.current = trouble.current or self.onset(reading)
-            trouble.first = trouble.first or trouble.current
-            trouble.run += 1
-            trouble.count += 1
-            trouble.last = reading
+        trouble.note(reading, is_bad, self.onset)
 
 
-def _same_step(one: Reading, other: Reading | None) -> bool:
-    return other is not None and one.step is not None and (one.step, one.epoch) == (other.step, other.epoch)
+def _printed_unit(values: list[float]) -> float:
+    """The last decimal place that these were printed to."""
+    return 10.0 ** -next((places for places in range(8) if all(round(each, places) == each for each in values)), 8)

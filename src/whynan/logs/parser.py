@@ -3,10 +3,11 @@
 import math
 import re
 
-from whynan.logs import signs
+from whynan.logs import doubts, signs
 from whynan.logs.darknet import Darknet
-from whynan.logs.fields import NUMBER, Line, Reading, pairs, read_fields
+from whynan.logs.fields import Line, Reading, losses_without_number, pairs, read_fields
 from whynan.logs.history import History
+from whynan.logs.numerals import NUMBER, unwrapped
 from whynan.logs.tables import Table
 
 LONGEST_LINE = 16_000
@@ -23,12 +24,15 @@ _UNNAMED_STEP = re.compile(
 )
 _BOXED_PAIR = re.compile(r"\| +([a-z][\w/]*) +\| +([^\s|]+) +\|")
 _EPOCH_HEADING = re.compile(r"^[-=*\[ ]*epoch|[:\]|-] epoch \d+(?:/\d+)?$")
-_NULL_LOSS = re.compile(r'"(?:train[_/])?loss": ?null')
+_METRIC_MEMBER = re.compile(r"""\b(?:key|tag|metric|name)['"]?(?:: ?|=)['"]([^'"]{1,60})['"]""")
+_STARTS_AS_RECORD = re.compile(r"\W{0,3}(?:(?:epoch|step|iter\w*|batch)\W{0,3}\d|\d{2,4}[-/:]\d\d[-/:]|warning\b)")
 _BRACKETED_EPOCH = re.compile(r"\[(\d{1,6})(?:/\d+)?\] ?\[ *\d|^\[(\d{1,6}), *\d+\]")
 _HELD_OUT_LINE = re.compile(
     r"\| valid\w* \||valid on|test net output|epoch\((?:val|test)\)|\bvalidation loss at"
     r"|(?:^|\] |\| |- )(?:test|val|valid|validation|validating|eval|evaluating|testing)"
     r"(?: set| results?| epoch| dataloader \d)?:"
+    r"""|\b(?:split|phase|mode|stage)['"]? ?[:=] ?['"]?(?:val|valid|validation|eval|test|dev)\b"""
+    r"|\[(?:val|valid|validation|eval|test)\]|\| (?:val|eval|test) +\|"
 )
 _SETTINGS = re.compile(r"namespace\(|hyperparameters|\bargs?:|^\$ |^python3? |\bdict\(| --[a-z]")
 _PERSONAL = re.compile(
@@ -38,25 +42,26 @@ _FILLER = re.compile(r"\b(?:the|a|is|to|and|after|with|then|always|becomes?|goes
 
 
 class Parser:
-    def __init__(self) -> None:
+    def __init__(self, series: str | None = None) -> None:
         self.history = History()
         self.darknet = Darknet()
         self.signs = signs.Signs()
         self.placeholder: Line | None = None  # a NaN that Lightning 1.x may show for a loss that it was never given
-        self.table = Table()
+        self.table = Table(series)
         self._members: list[Line] = []
         self._announced_step: int | None = None  # by a progress bar or a line of its own
         self._epoch: float | None = None
 
     def read(self, number: int, text: str) -> None:
-        text = text[:LONGEST_LINE].strip(" \b\a\0\ufeff").lstrip("> ")
+        whole = text[:LONGEST_LINE].lstrip("\ufeff").rstrip(" \b\a\0\ufeff")
+        text = whole.lstrip("> \b\a\0")
         if text.startswith('"') and _JSON_MEMBER.match(text) and len(self._members) < _MOST_JSON_MEMBERS:
             self._members.append(Line(number, text))
             return
         if self._members:
             self._read_members()
         if text and not text.isspace():
-            self._read_line(Line(number, text))
+            self._read_line(Line(number, text), len(whole) - len(text))
 
     def finish(self) -> None:
         if self._members:
@@ -67,6 +72,7 @@ class Parser:
     def skip(self) -> None:
         """Lines are left out here, so a record that is under way will not be completed."""
         self._members, self._announced_step = [], None
+        self.history.schedule.lose_count()
 
     def phase(self) -> tuple[object, ...]:
         """Changes when a familiar kind of line could come to mean something new."""
@@ -79,8 +85,8 @@ class Parser:
         members, self._members = self._members, []
         self._read_line(Line(members[0].number, " ".join(member.text for member in members)))
 
-    def _read_line(self, line: Line) -> None:
-        lowered = line.text.lower()
+    def _read_line(self, line: Line, indent: int = 0) -> None:
+        lowered = unwrapped(line.text.lower())
         if "avg" in lowered:
             if self.darknet.read_head(line, lowered):
                 return
@@ -92,43 +98,86 @@ class Parser:
         if boxed := _BOXED_PAIR.fullmatch(lowered):  # one name and value a row, as in Stable-Baselines3
             lowered = f"{boxed[1]}: {boxed[2]}" if re.fullmatch(NUMBER, boxed[2]) else lowered
         reading = self.table.read_ultralytics_row(line, lowered) if "/" in lowered else None
-        reading = reading or self.table.read_row(line, lowered)
+        reading = reading or self.table.read_row(line, lowered, indent)
         if reading:
             self._place(reading, {}, lowered)
             self.history.add(reading)
         elif not self._read_named_numbers(line, lowered):
-            self.table.read_header(lowered)
+            self.table.read_header(lowered, indent)
             if not _PERSONAL.search(lowered):
                 self.signs.read(line, lowered, self._announced_step)
 
     def _read_named_numbers(self, line: Line, lowered: str) -> bool:
         """Whether the line was a record of training."""
-        reading, counters = read_fields(line, pairs(lowered))
+        named = pairs(lowered)
+        if "value" in lowered and (metric := _METRIC_MEMBER.search(lowered)):
+            named = [(metric[1] if name == "value" else name, text) for name, text in named]
+        reading, counters = read_fields(line, named)
         is_abort = signs.is_abort(lowered)
         if "number of nan iterations" in lowered or "consumed samples" in lowered:
             reading.lost_its_loss = not reading.losses and not reading.held_out and "elapsed time" in lowered
             reading.fault = line if counters.get("nan_count") else None
         has_values = reading.losses or reading.held_out or reading.gradient is not None or reading.lost_its_loss
-        reading.is_blank = not has_values and "null" in lowered and bool(_NULL_LOSS.search(lowered))
-        if not has_values and not is_abort and not reading.is_blank:
-            self._note_progress(reading, counters, lowered)
+        is_numbered = reading.step is not None or reading.epoch is not None or "batch" in counters
+        if (is_numbered or has_values or lowered[0] in '{"') and not _SETTINGS.search(lowered):
+            reading.blanks = losses_without_number(lowered, reading.filled)
+        if not has_values and not is_abort:
+            self._read_without_loss(reading, counters, lowered, is_numbered)
             return False
         if reading.step is None and not _is_progress_bar(lowered) and (unnamed := _UNNAMED_STEP.search(lowered)):
             reading.step = int(unnamed[unnamed.lastindex or 0])
         if self._is_talk(reading, lowered, is_abort):
+            if reading.broken_losses() or reading.fault:
+                self._read_report(reading, counters, lowered, is_numbered)
             return False
         self._place(reading, counters, lowered)
+        values = reading.losses | reading.held_out
+        broken = {name for name, value in values.items() if not math.isfinite(value)}
+        reading.strays = doubts.stray_names(lowered, broken | {name.replace("_", " ") for name in broken})
         if reading.losses and _HELD_OUT_LINE.search(lowered):
-            reading.held_out, reading.losses = {**reading.held_out, **reading.losses}, {}
+            reading.strays = [name for name in reading.strays if name in values]  # the rest are scores
+            reading.held_out, reading.losses, reading.blanks = values, {}, []
         if "v_num" in lowered:
             self._drop_placeholder(reading)
-        reading.hides_nan = ("'loss':" in lowered or '"loss":' in lowered) and "learning_rate" in lowered
+        is_record = "'loss':" in lowered or '"loss":' in lowered
+        reading.hides_nan = is_record and ("learning_rate" in lowered or "current_steps" in lowered)
         if is_abort and not reading.broken_losses():
-            self.history.abort = self.history.abort or self.history.onset(reading)
+            self.history.add_report(reading, is_of_loss=True)
             self._announced_step = reading.step  # the losses may follow on the next line
         else:
             self.history.add(reading)
+            if not broken and not reading.strays and doubts.report_in(lowered, False, True) in ("loss", "nan"):
+                self._read_report(reading, counters, lowered, False)
         return not signs.is_overflow(lowered)
+
+    def _read_without_loss(self, reading: Reading, counters: dict[str, float], lowered: str, is_numbered: bool) -> None:
+        """A line may still stand for a step: with a guard's message, a blank loss, or names that are not known."""
+        if self._read_report(reading, counters, lowered, is_numbered):
+            return
+        is_step = is_numbered or _is_progress_bar(lowered)
+        if (is_step or reading.blanks) and not (_is_prose(lowered) or _SETTINGS.search(lowered)):
+            if not _HELD_OUT_LINE.search(lowered):
+                reading.strays = doubts.stray_names(lowered, set())
+            if reading.blanks or reading.strays:
+                self._place(reading, counters, lowered)
+                self.history.add(reading)
+                return
+            if reading.filled - counters.keys():
+                self.history.add_strays(reading)
+        self._note_progress(reading, counters, lowered)
+
+    def _read_report(self, reading: Reading, counters: dict[str, float], lowered: str, is_numbered: bool) -> bool:
+        report = doubts.report_in(lowered, is_numbered, self.history.steps > 0)
+        if not report or signs.is_source_code(lowered) or signs.is_overflow(lowered) or _SETTINGS.search(lowered):
+            return False
+        if _PERSONAL.search(lowered.replace("because", "")) and not _STARTS_AS_RECORD.match(lowered):
+            return False
+        self._place(reading, counters, lowered)
+        if report == "skip":
+            self.history.add_skip(reading)
+        else:
+            self.history.add_report(reading, is_of_loss=report == "loss")
+        return True
 
     def _is_talk(self, reading: Reading, lowered: str, is_abort: bool) -> bool:
         """Settings, and the sentences that people write around a pasted log."""
@@ -190,7 +239,7 @@ class Parser:
         if reading.step is None and last and "net output" in lowered:
             reading.step = last.step
         is_whole_epoch = reading.epoch is not None and reading.epoch % 1 == 0 and "learning_rate'" not in lowered
-        is_first_of_epoch = last is None or last.epoch != reading.epoch
+        is_first_of_epoch = last is None or last.epoch != reading.epoch or (last.counts_epochs and not reading.losses)
         if reading.step is None and is_whole_epoch and is_first_of_epoch:
             reading.step, reading.counts_epochs = int(reading.epoch or 0), True
         self._announced_step = None

@@ -18,8 +18,9 @@ _RECORD_BREAKS = (("}, {", "}\v{"), ("},{", "}\v{"), ("[{", "[\v{"), ("\b", "\v"
 
 
 class LogReader:
-    def __init__(self) -> None:
-        self._parser = Parser()
+    def __init__(self, series: str | None = None) -> None:
+        """`series` names the values of a file that holds one metric."""
+        self._parser = Parser(series)
         self._shapes = Shapes()
         self._unfinished = ""
         self._line_number = 1

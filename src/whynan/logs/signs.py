@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-from whynan.logs.fields import NUMBER, Line, number
+from whynan.logs.fields import Line
+from whynan.logs.numerals import NUMBER, number
 
 _ON = r"""['"]?\s*[:=.]*\s*(?:true|1)\b"""
 _SIGNS = {
@@ -90,4 +91,8 @@ def is_abort(lowered: str) -> bool:
         "nan" in lowered or "finite" in lowered or "invalid" in lowered or "inf," in lowered or "had inf" in lowered
     ):
         return False
-    return bool(_ABORT.search(lowered)) and not _SOURCE_CODE.match(lowered)
+    return bool(_ABORT.search(lowered)) and not is_source_code(lowered)
+
+
+def is_source_code(lowered: str) -> bool:
+    return bool(_SOURCE_CODE.match(lowered))

@@ -12,7 +12,9 @@ _AS_LETTERS = bytes.maketrans(b"0123456789", b"ABCDEFGHIJ")
 _MARKS = ((b"count: 0", b"count: Z"), (b" 0.0,", b" Z,"), (b"87.3365", b"CLAMP"), (b"nan iterations:   0", b"Z"))
 _FRACTION = re.compile(rb"\.0+")
 _BAR_DRAWING = b" =>#\b" + bytes(range(128, 256))
-_CAN_MATTER = re.compile(rb"loss|nan|inf(?!o)|cost|nll|mse|norm|avg|overflow|xid|ecc|error|consumed|^[\W0]*$|0[,;\t]0")
+_CAN_MATTER = re.compile(
+    rb"loss|nan|inf(?!o)|finite|skip|cost|nll|mse|norm|avg|overflow|xid|ecc|error|consumed|^[\W0]*$|0[,;\t]0"
+)
 _MOST_SHAPES = 200_000
 
 

@@ -1,0 +1,87 @@
+"""Signs of a NaN outside the losses that were understood. They keep a log from passing as healthy."""
+
+import re
+from typing import Literal
+
+from whynan.logs.fields import is_held_out, role_of, words_of
+from whynan.logs.numerals import NOT_FINITE, NUMBER, may_hold_nan
+
+# Scores are 0/0 for a class with no samples, speeds divide by a time of zero, and records start at infinity.
+_HARMLESS = re.compile(
+    r"\b(?:[am]?acc\w*|top|\w*iou|m?a[pr][sml]?|prec|precision|recall|f|fscore|au(?:ro|pr)?c|dice|score|metrics?"
+    r"|sensitivity|specificity|pearson\w*|spearman\w*|corr\w*|mcc|kappa|r|psnr|ssim|fid|bleu|rouge\w*|[wc]er"
+    r"|rew|rewards?|returns?|len|length|explained|success|rate|ratio|lr|grads?|gradients?|gnorm|scale"
+    r"|eta|time|elapsed|remaining|left|ms|s|sec|speed|throughput|[wfisu]ps|mfu|t?flops|mem|memory"
+    r"|best|min|max|lowest|prev|previous|from|patience|clip|limit|timeout|threshold)\b"
+)
+_RECORD = frozenset(("best", "min", "max", "lowest", "prev", "previous", "from", "scale", "threshold"))
+_AVERAGE = frozenset(("avg", "ave", "average", "mean", "ema", "running", "smooth", "smoothed", "median", "global"))
+_VALUE = re.compile(rf"(?<![\w.])(?<![a-z][/-])({NUMBER})(?![a-z_]|\.[a-z]|/[a-z]{{4}})")
+_NOT_FINITE = re.compile(rf"[-+]?{NOT_FINITE}")
+_NAMES_A_COUNT = re.compile(r"""['"]? ?[:=]| (?:count|iterations|steps|batches|losses|values)\b""")
+_LONGEST_LABEL = 60
+
+_NAN_WORD = re.compile(r"(?<![\w/.-])(?:nans?|non-?finite|not (?:a )?(?:finite|number)|inf/nan)(?![\w-]|\.\w)")
+_BAD_LOSS = re.compile(
+    r"\b(?:inf|infinite|invalid|bad) loss\b|\bloss (?:is |was |became )?(?:invalid|infinite|diverged|exploded)"
+)
+_EVENT = re.compile(
+    r"\b(?:skip|detect|found|encounter|occur|warn|ignor|discard|drop|restor|reload|roll|abort|stop|exit|replac|got\b)"
+)
+_NO_EVENT = re.compile(
+    r"\b(?:no|without|(?:found|skipped|with) 0) (?:nan|inf|non)|[,:|] 0 (?:nan|non)|\?"
+    r"|\b(?:if|unless|whether|checking|enabled|disabled|passed|will be|set to)\b"
+    r"|(?:nans?|finite|loss)[a-z/ ]{0,24}[:=] *(?:0|false|true|on|off)\b(?!\.\d*[1-9])"
+)
+_SKIP = re.compile(r"\bskip(?:ped|ping)?\b(?![a-z ]{0,16}[:=] *\d| (?:eval|val|sav|check))")
+
+Report = Literal["loss", "nan", "skip"]
+
+
+def is_doubtful(name: str, text: str) -> bool:
+    """Whether a value that is not finite could be a loss, under a name that is not known as one."""
+    words = words_of(name)
+    if any("loss" in word for word in words):
+        return not _RECORD.intersection(words)
+    if words == ["value"] or is_held_out(name) or _HARMLESS.search(" ".join(words)):
+        return False
+    # The perplexity of a large finite loss overflows.
+    return not ("inf" in text and {"ppl", "perplexity"}.intersection(words))
+
+
+def stray_names(lowered: str, understood: set[str]) -> list[str]:
+    """The names before each doubtful NaN in a line. `understood` holds those already read as not finite."""
+    if not may_hold_nan(lowered):
+        return []
+    names, name, end = [], "", 0
+    for value in _VALUE.finditer(lowered):
+        label = re.split(r"[|,;\t]| - ", lowered[max(end, value.start() - _LONGEST_LABEL) : value.start()])[-1]
+        if not _AVERAGE.issuperset(words_of(label)):  # else it goes with the name before, as in `loss 0.4 (0.5)`
+            name = " ".join(re.findall(r"[a-z][\w/.@-]*", label)[-2:])
+        end = value.end()
+        is_value = _NOT_FINITE.fullmatch(value[1]) and (
+            re.search("[:=]", label) or not _NAMES_A_COUNT.match(lowered, end)
+        )
+        if is_value and name and is_doubtful(name, value[1]):
+            last = name.rpartition(" ")[2]
+            if role_of(name) != "gradient" and not {name, last} & understood:
+                names.append(last)
+    return names
+
+
+def report_in(lowered: str, is_numbered: bool, is_training: bool) -> Report | None:
+    """What a script's own guard says: that the loss is not finite, that something is, or that a step was skipped."""
+    says_nan = ("nan" in lowered or "finite" in lowered or "not a n" in lowered) and _NAN_WORD.search(lowered)
+    says_loss = "loss" in lowered and re.search(r"loss(?![ _]scal)", lowered)
+    if not says_nan and not (says_loss and _BAD_LOSS.search(lowered)):
+        return "skip" if is_numbered and is_training and "skip" in lowered and _SKIP.search(lowered) else None
+    is_terse = is_training and len(lowered.split()) <= 4 and not re.search(r"[\d|=]|: *-?nan", lowered)
+    if _NO_EVENT.search(lowered) or not (is_terse or _EVENT.search(lowered) or (is_numbered and says_loss)):
+        return None
+    if says_loss:
+        return "nan" if is_held_out(lowered) else "loss"
+    if not is_training and not is_numbered:
+        return None  # about the data, before training
+    if "grad" in lowered:
+        return "skip"  # routine under a loss scaler
+    return None if re.search(r"\b(?:metrics?|scores?|accuracy|m?ap|m?iou|auc)\b", lowered) else "nan"
