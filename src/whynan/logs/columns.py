@@ -8,6 +8,7 @@ from whynan.logs.fields import HELD_OUT, role_of
 KEYS = ("key", "tag", "metric", "metric_name", "metric name", "variable", "name")
 _VALUES = ("value", "metric_value", "metric value")
 _SPLITS = ("split", "phase", "mode", "stage", "set", "subset", "dataset", "type", "partition", "context")
+_EXTREME = re.compile(r"[_ ]{2}(?:min|max)$")
 
 Cells = list[tuple[str, str]]
 
@@ -26,14 +27,14 @@ def has_value_column(names: list[str]) -> bool:
 
 def without_runs(names: list[str]) -> tuple[list[str], int]:
     """The metrics of a W&B chart, whose columns are `RUN - METRIC`, and the number of runs."""
-    if re.search(r"\d|: | - ", names[0]):
+    if re.search(r"\d|: | - ", names[0]) and not any(map(_EXTREME.search, names)):
         return names, 1  # a logger's prefix
     runs: dict[str, int] = {}
     metrics = []
     for name in names:
         run, _, metric = name.rpartition(" - ")
         place = runs.setdefault(run, len(runs)) if run else 0
-        metrics.append("" if metric.endswith(("__min", "__max")) else f"{metric}#{place + 1}" if place else metric)
+        metrics.append("" if _EXTREME.search(metric) else f"{metric}#{place + 1}" if place else metric)
     return metrics, len(runs)
 
 

@@ -14,11 +14,14 @@ _HARMLESS = re.compile(
     r"|eta|time|elapsed|remaining|left|ms|s|sec|speed|throughput|[wfisu]ps|mfu|t?flops|mem|memory"
     r"|best|min|max|lowest|prev|previous|from|patience|clip|limit|timeout|threshold)\b"
 )
-_RECORD = frozenset(("best", "min", "max", "lowest", "prev", "previous", "from", "scale", "threshold"))
+_RECORD = frozenset(("best", "lowest", "prev", "previous", "from"))
+_BOUND = frozenset(("min", "max", "scale", "threshold"))
 _AVERAGE = frozenset(("avg", "ave", "average", "mean", "ema", "running", "smooth", "smoothed", "median", "global"))
 _VALUE = re.compile(rf"(?<![\w.])(?<![a-z][/-])({NUMBER})(?![a-z_]|\.[a-z]|/[a-z]{{4}})")
 _NOT_FINITE = re.compile(rf"[-+]?{NOT_FINITE}")
 _NAMES_A_COUNT = re.compile(r"""['"]? ?[:=]| (?:count|iterations|steps|batches|losses|values)\b""")
+_LETTERS = re.compile(r"[^\W\d_]+")
+_NAME = re.compile(r"[^\W\d_][\w/.@-]*")
 _LONGEST_LABEL = 60
 
 _NAN_WORD = re.compile(r"(?<![\w/.-])(?:nans?|non-?finite|not (?:a )?(?:finite|number)|inf/nan)(?![\w-]|\.\w)")
@@ -42,7 +45,7 @@ def is_doubtful(name: str, text: str) -> bool:
     """Whether a value that is not finite could be a loss, under a name that is not known as one."""
     words = words_of(name)
     if any("loss" in word for word in words):
-        return not _RECORD.intersection(words)
+        return _RECORD.isdisjoint(words) and ("inf" not in text or _BOUND.isdisjoint(words))
     if words == ["value"] or is_held_out(name) or _HARMLESS.search(" ".join(words)):
         return False
     # The perplexity of a large finite loss overflows.
@@ -56,8 +59,8 @@ def stray_names(lowered: str, understood: set[str]) -> list[str]:
     names, name, end = [], "", 0
     for value in _VALUE.finditer(lowered):
         label = re.split(r"[|,;\t]| - ", lowered[max(end, value.start() - _LONGEST_LABEL) : value.start()])[-1]
-        if not _AVERAGE.issuperset(words_of(label)):  # else it goes with the name before, as in `loss 0.4 (0.5)`
-            name = " ".join(re.findall(r"[a-z][\w/.@-]*", label)[-2:])
+        if not _AVERAGE.issuperset(_LETTERS.findall(label)):  # else it has the name before, as in `loss 0.4 (0.5)`
+            name = " ".join(_NAME.findall(label)[-2:])
         end = value.end()
         is_value = _NOT_FINITE.fullmatch(value[1]) and (
             re.search("[:=]", label) or not _NAMES_A_COUNT.match(lowered, end)

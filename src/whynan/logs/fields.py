@@ -13,12 +13,12 @@ _PAIR = re.compile(
     rf"(?<![a-z\d_/.@])((?:(?:{_QUALIFIER})\.? (?:(?:avg|average|mean|total) )?)?(?!(?:nan|inf)\b)"
     r"[a-z_][\w/.@-]{0,60})(?![\w/.@])"
     r"(?: ?\([a-z_ ]{1,12}\)| value| (?:on|at|for|after) [a-z ]{1,20}?(?:\d{1,12} ?)?(?=[:=]| is ))?"
-    r"""['"\]]?(?:\s{0,4}(?:[:=\uff1a]|-+>)|\s(?:is|was|of):?(?=\s)|(?=[\s\[(#]))\s{0,24}"""
+    r"""['"\]]?(?:\s{0,4}(?:[:=\uff1a]|-+>)|\s(?:is|was|of|reached):?(?=\s)|(?=[\s\[(#]))\s{0,24}"""
     rf"""(?:(?:tensor|array)?[\[('"#]\s{{0,12}}){{0,3}}?({_GROUPED}|{NUMBER})"""
 )
 _NO_NUMBER = re.compile(
     r"""(?<![\w/.@])((?:(?:val|valid|validation|test|eval) )?[a-z_][\w/.@-]{0,60})['"]?"""
-    r"""(?: ?[:=] {0,8}(?![\s{\[(])| (?=none|null|n/?a\b|--|\?)| ?[:=] *$)"""
+    r"""(?: ?[:=] {0,8}(?![\s{\[(])| (?=none|null|n/?a\b|--|\*\*|\?)| ?[:=] *$)"""
 )
 _WORD = re.compile(r"[a-z]+")
 _NOT_A_MEASUREMENT = frozenset(
@@ -72,26 +72,30 @@ _NOT_A_MEASUREMENT = frozenset(
 HELD_OUT = frozenset(
     ("val", "valid", "validation", "validate", "test", "testing", "eval", "evaluation", "dev", "vloss")
 )
-_LOSS_WORDS = frozenset(("nll", "mse", "xent", "elbo", "bce", "crossentropy"))
+_LOSS_WORDS = frozenset(("nll", "mse", "xent", "elbo", "bce", "crossentropy", "bpb", "bpc", "bpd"))
+# `loss_scale` is a setting, but `scale_loss` is a loss.
+_ALSO_TERMS = frozenset(("clip", "margin", "alpha", "beta", "scale", "time", "start", "freq", "window"))
+_NAN_WORDS = frozenset(("nan", "nans", "nonfinite"))
+_COUNT_WORDS = frozenset(("count", "num", "n", "total", "iterations", "iters", "steps", "batches", "skipped", "losses"))
 _SCORE = re.compile(r"acc(?:uracy)?(?![a-z])|top.?\d|f1")  # finite even when the outputs are NaN
 _ROLES = {
     name: role
     for role, names in {
         "global_step": "global_step globalstep global_steps global_step/max_steps num_updates trainer/global_step "
-        "train/global_step current_steps",
+        "train/global_step current_steps total_timesteps time/total_timesteps",
         "step": "step _step iter iteration itr it iters niter train_step train/step iter_num update",
         "batch": "batch batch_idx batch_id minibatch steps iterations",
         "epoch": "epoch ep train/epoch",
         "rate": "lr learning_rate learning_rate/lr lr/pg0 x/lr0 train/learning_rate train/lr lr-adam lr-adamw lr-sgd",
         "scale": "loss_scale lossscale",
-        "nan_count": "nan_iterations",
-        "loss": "cost avg_cost train_cost cross_entropy cross-entropy l_pix l_total errd errg objective "
-        "clip_loss margin_loss alpha_loss scale_loss time_loss start_loss",
+        "loss": "cost avg_cost train_cost cross_entropy cross-entropy errd errg objective",
         "held_out": "val_cost valid_cost test_cost",
     }.items()
     for name in names.split()
 }
-TOTALS = frozenset(("loss", "total_loss", "loss_total", "total", "train_loss", "train/loss", "loss/train"))
+TOTALS = frozenset(
+    ("loss", "total_loss", "loss_total", "total", "train_loss", "train/loss", "loss/train", "loss/total")
+)
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,7 @@ class Reading:
     filled: set[str] = field(default_factory=set)  # every name that has a value
     blanks: list[str] = field(default_factory=list)  # losses with no number: empty, null or not understood
     strays: list[str] = field(default_factory=list)  # other names whose NaN may be a loss's
+    counts_nans: bool = False  # the script's own count of NaN steps is above zero
     has_score: bool = False  # a validation accuracy was computed
     lacks_score: bool = False  # it is NaN, so it was not
     fault: Line | None = None  # shows a NaN that is in none of the losses
@@ -144,12 +149,17 @@ def role_of(name: str) -> str | None:
     if name in _ROLES:
         return _ROLES[name]
     words = set(_WORD.findall(name))
+    if words & _NAN_WORDS and words & _COUNT_WORDS and words <= _NAN_WORDS | _COUNT_WORDS | {"train", "loss"}:
+        return "nan_count"
+    if name.endswith("loss"):
+        words -= _ALSO_TERMS
     if words & _NOT_A_MEASUREMENT:
         return None
     if "gnorm" in words or "gradnorm" in words or ("norm" in words and words & {"grad", "gradient"}):
         return "gradient"
     words -= {"lossless", "lossy"}
-    if words & _LOSS_WORDS or any(word.startswith("loss") or word.endswith(("loss", "losses")) for word in words):
+    says_loss = any(word.startswith("loss") or word.endswith(("loss", "losses")) for word in words)
+    if says_loss or words & _LOSS_WORDS or name.startswith("l_"):
         return "held_out" if words & HELD_OUT else "loss"
     return None
 
@@ -181,6 +191,8 @@ def read_fields(line: Line, named: list[tuple[str, str]]) -> tuple[Reading, dict
                 reading.losses[name] = value
         elif role == "held_out":
             reading.held_out[name.replace(" ", "_")] = number(text)
+        elif name in HELD_OUT and "loss_train" in reading.losses:  # as in `loss train: 2.1, val: 2.3`
+            reading.held_out[name] = number(text)
         elif role == "gradient":
             reading.gradient = number(text)
         elif role and role not in others and math.isfinite(value := number(text)):
@@ -189,6 +201,7 @@ def read_fields(line: Line, named: list[tuple[str, str]]) -> tuple[Reading, dict
             reading.has_score |= number(text) > 0
             reading.lacks_score |= math.isnan(number(text))
     reading.epoch, reading.rate, reading.scale = others.get("epoch"), others.get("rate"), others.get("scale")
+    reading.counts_nans = others.get("nan_count", 0) > 0
     for role in ("global_step", "step"):
         if role in others:
             reading.step = int(others[role])

@@ -6,7 +6,7 @@ from typing import BinaryIO, cast
 
 from whynan.base.errors import UsageError
 from whynan.base.schema import Json
-from whynan.base.text import decode_stream, is_binary
+from whynan.base.text import decode_stream
 from whynan.logs import events
 from whynan.logs.columns import series_in
 from whynan.logs.reader import LogReader
@@ -38,7 +38,7 @@ def _diagnose(stream: io.BufferedReader, name: str) -> Json:
 def _feed_text(reader: LogReader, stream: BinaryIO, name: str) -> None:
     is_empty = True
     for text in decode_stream(stream):
-        if is_empty and is_binary(text[:_SNIFFED_CHARACTERS]):
+        if is_empty and _is_binary(text[:_SNIFFED_CHARACTERS]):
             raise UsageError(
                 f"{name} is neither text nor a TensorBoard event file. "
                 "Unpack it if it is compressed, and save it as UTF-8 if it is text."
@@ -47,3 +47,8 @@ def _feed_text(reader: LogReader, stream: BinaryIO, name: str) -> None:
         reader.feed(text)
     if is_empty:
         raise UsageError(f"{name} is empty.")
+
+
+def _is_binary(head: str) -> bool:
+    """Processes that share a log file can leave a stray NUL in it."""
+    return "\0" in head and 20 * (head.count("\0") + head.count("\ufffd")) > len(head)

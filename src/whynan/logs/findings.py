@@ -115,16 +115,14 @@ def _doubts(history: History) -> Iterator[Finding]:
     stray, reported, skipped = history.stray, history.reported, history.skipped
     if stray.first:
         name = stray.first.reading.strays[0]
-        summary = f"A value of {name} is not finite. If it is a loss or a running mean of one, a loss went NaN."
+        summary = f"A value of `{name}` is NaN or infinite. It may be a loss, or the running mean of one."
         pattern = _pattern(history, stray.first, stray)
         if not history.recent and stray.sound_before and not stray.recovery:
             pattern = "sudden_permanent"
         yield Finding("stray", "warning", summary, stray.first, pattern, stray.recovery)
     if reported.first:
-        summary, pattern = (
-            "The trainer met a NaN, which may be the loss's.",
-            _pattern(history, reported.first, reported),
-        )
+        summary = "The trainer met a NaN, which may be in the loss."
+        pattern = _pattern(history, reported.first, reported)
         yield Finding("abort", "warning", summary, reported.first, pattern, reported.recovery)
     if skipped.current and skipped.run >= 5:
         summary = "Every step is skipped from here on, and no loss is printed."
@@ -132,6 +130,10 @@ def _doubts(history: History) -> Iterator[Finding]:
     elif skipped.first and skipped.count > max(history.steps / 2, 8):
         summary = "Many steps are skipped, as when the loss or the gradients are not finite."
         yield Finding("vanished", "warning", summary, skipped.first, "intermittent", skipped.recovery)
+    silent = history.silent
+    if silent.current and history.steps >= 3 and silent.run >= 2 * silent.longest_ended_run + 4:
+        summary = "The steps go on, but the loss is no longer printed. Some scripts leave out a NaN."
+        yield Finding("vanished", "warning", summary, silent.current, _pattern(history, silent.current))
 
 
 def _scaler_onset(parser: Parser, line: Line) -> Onset:

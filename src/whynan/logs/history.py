@@ -46,6 +46,7 @@ class History:
         self.stray = Trouble()  # a NaN beside the losses
         self.reported, self.skipped = Trouble(), Trouble()  # by the trainer, in words
         self.is_loss_reported = False
+        self.silent = Trouble()  # steps that go on with no loss printed
         self.blanks, self.schedule = Blanks(), Schedule()
         self.gradient_lead: Onset | None = None  # the gradients were already bad when the loss broke
         self.curve = Curve()
@@ -82,6 +83,8 @@ class History:
             self._add_held_out(reading)
         if reading.losses or reading.fault or reading.lost_its_loss:
             self._add_step(reading)
+        if reading.counts_nans and not reading.fault:
+            self.add_report(reading, is_of_loss=False)
         if reading.gradient is not None:
             self._note(self.gradient, reading, not math.isfinite(reading.gradient))
             if math.isfinite(reading.gradient):
@@ -104,6 +107,9 @@ class History:
         if self.steps:  # a loss scaler skips the first steps
             self._note(self.skipped, reading, True)
 
+    def add_silence(self, reading: Reading) -> None:
+        self._note(self.silent, reading, True)
+
     def _is_validation_row(self, reading: Reading) -> bool:
         """A step's second row, where the training and validation columns have swapped their NaN placeholders."""
         last = self.last
@@ -125,6 +131,7 @@ class History:
             self.interval = reading.step - self.last.step
         self.steps += is_new
         self.first, self.last = self.first or reading, reading
+        self.silent.sound(reading)
         self._note(self.vanished, reading, reading.lost_its_loss)
         broken = reading.broken_losses()
         value = self._followed_loss(reading)
@@ -149,7 +156,7 @@ class History:
         # A trainer that gives up may still print its last sound losses.
         last = self.reported.last
         is_later = last and last.step is not None and (reading.step or 0) > last.step
-        if is_later or self.steps > self._steps_at_report + 1:
+        if (is_later or self.steps > self._steps_at_report + 1) and not reading.counts_nans:
             self._note(self.reported, reading, False)
 
     def _followed_loss(self, reading: Reading) -> float | None:
@@ -174,9 +181,11 @@ class History:
 
     def _is_abrupt_zero(self, reading: Reading) -> bool:
         """A loss that was learnt away passes through small values first."""
+        bad_gradient = reading.gradient is not None and not math.isfinite(reading.gradient)
+        if "reward" in reading.filled and reading.gradient is not None and not bad_gradient:
+            return False  # a policy's loss, as in GRPO, is 0 by construction while its gradient is not
         if not self.recent:
             return reading.hides_nan or not any(reading.losses.values())
-        bad_gradient = reading.gradient is not None and not math.isfinite(reading.gradient)
         last = [abs(point.value) for point in list(self.recent)[-3:]]
         return bad_gradient or median(last) > 0.05 or min(last) > max(10 * _printed_unit(last), 0.001)
 

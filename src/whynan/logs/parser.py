@@ -2,27 +2,27 @@
 
 import math
 import re
+from dataclasses import replace
 
 from whynan.logs import doubts, signs
 from whynan.logs.darknet import Darknet
-from whynan.logs.fields import Line, Reading, losses_without_number, pairs, read_fields
+from whynan.logs.fields import Line, Reading, is_held_out, losses_without_number, pairs, read_fields, words_of
 from whynan.logs.history import History
-from whynan.logs.numerals import NUMBER, unwrapped
+from whynan.logs.numerals import unwrapped
+from whynan.logs.records import as_member, flattened, shortened
 from whynan.logs.tables import Table
 
-LONGEST_LINE = 16_000
-_MOST_JSON_MEMBERS = 200
-_JSON_MEMBER = re.compile(r'"[^"]{1,100}": ?[^{\[:]{0,200}$')
+_MOST_MEMBERS = 200
 _COUNTER = re.compile(
     r"(?<![\d/.])(\d{1,12}) ?/ ?(\d{1,12}|unknown|\?)"
-    r"(?: ?\[[\d=.>]| ?[━─]| - \d|\]| ?\(\d+%\)|:? loss| +[\d.]+(?:it/s|s/it))"
+    r"(?: ?\[[\d=.>]| ?[━─]| - \d|\]| ?\(\d+%\)|:? loss| +[\d.]+(?:it/s|s/it)| [\d:]{7,9} •)"
     r"|(?<![\d.])(\d{1,12})(?:it|batch) \[|^\[\d{1,6}, {0,9}(\d{1,12})\]"
 )
 _UNNAMED_STEP = re.compile(
     r"^\[?(\d{1,9})(?:/\d+)?\]?[\s:,|-]+[\w/-]*loss|loss (?:at|on|for|after) (?:step|iter\w*|batch) (\d{1,12})"
     r"|^after (\d{1,12}) training step|(?<![\d.])(\d{1,12})(?:/ *\d+ batches|/\d+ \( *\d+%\)\]|batch:)"
 )
-_BOXED_PAIR = re.compile(r"\| +([a-z][\w/]*) +\| +([^\s|]+) +\|")
+_OPENING = re.compile(r".{0,200}?(?:step|iter|batch|epoch)")
 _EPOCH_HEADING = re.compile(r"^[-=*\[ ]*epoch|[:\]|-] epoch \d+(?:/\d+)?$")
 _METRIC_MEMBER = re.compile(r"""\b(?:key|tag|metric|name)['"]?(?:: ?|=)['"]([^'"]{1,60})['"]""")
 _STARTS_AS_RECORD = re.compile(r"\W{0,3}(?:(?:epoch|step|iter\w*|batch)\W{0,3}\d|\d{2,4}[-/:]\d\d[-/:]|warning\b)")
@@ -48,15 +48,18 @@ class Parser:
         self.signs = signs.Signs()
         self.placeholder: Line | None = None  # a NaN that Lightning 1.x may show for a loss that it was never given
         self.table = Table(series)
-        self._members: list[Line] = []
+        self._members: dict[str, Line] = {}
         self._announced_step: int | None = None  # by a progress bar or a line of its own
         self._epoch: float | None = None
 
     def read(self, number: int, text: str) -> None:
-        whole = text[:LONGEST_LINE].lstrip("\ufeff").rstrip(" \b\a\0\ufeff")
-        text = whole.lstrip("> \b\a\0")
-        if text.startswith('"') and _JSON_MEMBER.match(text) and len(self._members) < _MOST_JSON_MEMBERS:
-            self._members.append(Line(number, text))
+        whole = shortened(text).replace("\xa0", " ").replace("\0", "").lstrip("\ufeff").rstrip(" \b\a\ufeff")
+        text = whole.lstrip("> \b\a")
+        if (member := as_member(text)) is not None and len(self._members) < _MOST_MEMBERS:
+            name = member.partition('":' if member[0] == '"' else ":")[0]
+            if name in self._members:  # the next record has begun
+                self._read_members()
+            self._members[name] = Line(number, member)
             return
         if self._members:
             self._read_members()
@@ -71,7 +74,7 @@ class Parser:
 
     def skip(self) -> None:
         """Lines are left out here, so a record that is under way will not be completed."""
-        self._members, self._announced_step = [], None
+        self._members, self._announced_step = {}, None
         self.history.schedule.lose_count()
 
     def phase(self) -> tuple[object, ...]:
@@ -81,12 +84,11 @@ class Parser:
         return *states, self.signs.scaler.collapsed
 
     def _read_members(self) -> None:
-        """An indented JSON object, as in trainer_state.json, is one record."""
-        members, self._members = self._members, []
+        members, self._members = list(self._members.values()), {}
         self._read_line(Line(members[0].number, " ".join(member.text for member in members)))
 
     def _read_line(self, line: Line, indent: int = 0) -> None:
-        lowered = unwrapped(line.text.lower())
+        lowered = flattened(unwrapped(line.text.lower()))
         if "avg" in lowered:
             if self.darknet.read_head(line, lowered):
                 return
@@ -95,8 +97,6 @@ class Parser:
                 return
         if self.darknet.iterations and (lowered.startswith("loaded:") or "hours left=" in lowered):
             return
-        if boxed := _BOXED_PAIR.fullmatch(lowered):  # one name and value a row, as in Stable-Baselines3
-            lowered = f"{boxed[1]}: {boxed[2]}" if re.fullmatch(NUMBER, boxed[2]) else lowered
         reading = self.table.read_ultralytics_row(line, lowered) if "/" in lowered else None
         reading = reading or self.table.read_row(line, lowered, indent)
         if reading:
@@ -162,9 +162,19 @@ class Parser:
                 self._place(reading, counters, lowered)
                 self.history.add(reading)
                 return
+            self._note_silence(reading, counters, lowered)
             if reading.filled - counters.keys():
                 self.history.add_strays(reading)
         self._note_progress(reading, counters, lowered)
+
+    def _note_silence(self, reading: Reading, counters: dict[str, float], lowered: str) -> None:
+        """A line that begins as the last loss's did, for a later step, and has no loss."""
+        last = self.history.last
+        if last is None or last.step is None or is_held_out(lowered):
+            return
+        count = reading.epoch if last.counts_epochs else counters.get("batch") if reading.step is None else reading.step
+        if count is not None and count > last.step and _opening(lowered) == _opening(last.line.text.lower()):
+            self.history.add_silence(replace(reading, step=int(count), counts_epochs=last.counts_epochs))
 
     def _read_report(self, reading: Reading, counters: dict[str, float], lowered: str, is_numbered: bool) -> bool:
         report = doubts.report_in(lowered, is_numbered, self.history.steps > 0)
@@ -251,6 +261,11 @@ class Parser:
             del reading.losses["loss"]
         else:
             self.placeholder = reading.line
+
+
+def _opening(lowered: str) -> list[str]:
+    found = _OPENING.match(lowered)
+    return words_of(found[0]) if found else []
 
 
 def _is_prose(lowered: str) -> bool:

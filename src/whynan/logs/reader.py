@@ -6,7 +6,8 @@ from whynan.base.schema import Json
 from whynan.base.text import without_escapes
 from whynan.logs.diagnosis import diagnose
 from whynan.logs.findings import is_fatal
-from whynan.logs.parser import LONGEST_LINE, Parser
+from whynan.logs.parser import Parser
+from whynan.logs.records import LONGEST_LINE, shortened
 from whynan.logs.skim import Shapes
 
 _READ_IN_FULL = 4 << 20
@@ -56,7 +57,7 @@ class LogReader:
         end = max(text.rfind("\n"), text.rfind("\v")) + 1
         block, self._unfinished = without_escapes(text[:end]), text[end:]
         if len(self._unfinished) > 2 * LONGEST_LINE:
-            self._unfinished = self._unfinished[:LONGEST_LINE] + self._unfinished[-8:]
+            self._unfinished = shortened(self._unfinished) + self._unfinished[-8:]
         number = self._line_number
         self._line_number += block.count("\n")
         self._characters += len(block)

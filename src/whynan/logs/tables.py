@@ -19,6 +19,10 @@ _ULTRALYTICS_ROW = re.compile(
     rf"(?<![\w/.:-])(\d{{1,6}})/\d+\s+(?:[\d.]+g|(\d{{1,9}})/\d+)((?:\s+{NUMBER}(?![\d.])){{3,16}})"
 )
 _MLFLOW_ROW = re.compile(rf"\d{{13}}[\s,;]+({NUMBER})[\s,;]+(\d{{1,12}})(?: \S+ \S+)?")  # time, value and step
+# What srun, torchrun and loggers put before each line.
+_PREFIX = re.compile(
+    r"(?:\d{1,5}: |\[[^\]]{1,60}\]:?|\d{4}-\d\d-\d\d[ t][\d:.,]+z?:?)(?: ?(?:\[[^\]]{1,60}\]|info)| [-|:])*"
+)
 _MAY_BE_HEADER = re.compile(r"loss|cost|value|nll|mse|elbo")
 _NOT_ULTRALYTICS_LOSSES = ("instances", "size", "labels", "targets", "ntargets", "img_size", "time", "top1_acc")
 _LONGEST_NAME = 60
@@ -31,6 +35,7 @@ class Table:
     names: list[str] = field(default_factory=list)
     spans: list[tuple[int, int]] = field(default_factory=list)  # where each name is printed
     runs: int = 1
+    has_prefix: bool = False
     separator: str | None = None
     ultralytics_names: list[str] = field(default_factory=list)
     has_unnamed_series: bool = False
@@ -43,6 +48,8 @@ class Table:
                 return True
         if not _MAY_BE_HEADER.search(lowered):
             return False
+        if prefix := _PREFIX.match(lowered):
+            lowered, indent = lowered[prefix.end() :], 0
         unquoted = re.sub(r'"[^"]*"', "", lowered)
         separator = max(",;\t|│", key=unquoted.count)
         chosen = separator if separator in unquoted else None
@@ -58,11 +65,14 @@ class Table:
         if chosen is None and len(names) > 1 and role_of(names[0]) is None and names[0] not in columns.KEYS:
             return False  # a sentence
         self.names, self.separator, self.runs, self.spans = names, chosen, runs, _spans(joined, indent)
+        self.has_prefix = bool(prefix)
         return True
 
     def read_row(self, line: Line, lowered: str, indent: int) -> Reading | None:
         if not self.names:
             return self._read_mlflow_row(line, lowered)
+        if self.has_prefix and (prefix := _PREFIX.match(lowered)):
+            lowered, indent = lowered[prefix.end() :], 0
         cells = _cells(lowered.replace("no log", "-     "), self.separator)
         if len(cells) != len(self.names) and self.separator is None:
             cells = self._under_names(cells, _spans(lowered.replace("no log", "-     "), indent))
@@ -97,7 +107,7 @@ class Table:
 
     def _under_names(self, cells: list[str], spans: list[tuple[int, int]]) -> list[str]:
         """A printed row with empty cells, or with pandas' index, is matched to the header by position."""
-        if len(cells) < 2 or not _CELL.fullmatch(cells[0]) or 2 * sum(map(_is_number, cells)) <= len(cells):
+        if len(cells) < 2 or not _CELL.fullmatch(cells[0]) or 2 * sum(map(_is_number, cells)) < len(cells):
             return []
         placed = [""] * len(self.names)
         for order, (cell, (start, end)) in enumerate(zip(cells, spans, strict=True)):
