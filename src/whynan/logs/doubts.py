@@ -9,10 +9,10 @@ from whynan.logs.numerals import NOT_FINITE, NUMBER, may_hold_nan
 # Scores are 0/0 for a class with no samples, speeds divide by a time of zero, and records start at infinity.
 _HARMLESS = re.compile(
     r"\b(?:[am]?acc\w*|top|\w*iou|m?a[pr][sml]?|prec|precision|recall|f|fscore|au(?:ro|pr)?c|dice|score|metrics?"
-    r"|sensitivity|specificity|pearson\w*|spearman\w*|corr\w*|mcc|kappa|r|psnr|ssim|fid|bleu|rouge\w*|[wc]er"
+    r"|sensitivity|specificity|pearson\w*|spearman\w*|corr\w*|mcc|kappa|r|p?snr|ssim|fid|bleu|rouge\w*|[wc]er"
     r"|rew|rewards?|returns?|len|length|explained|success|rate|ratio|lr|grads?|gradients?|gnorm|scale"
     r"|eta|time|elapsed|remaining|left|ms|s|sec|speed|throughput|[wfisu]ps|mfu|t?flops|mem|memory"
-    r"|best|min|max|lowest|prev|previous|from|patience|clip|limit|timeout|threshold)\b"
+    r"|best|min|max|lowest|prev|previous|from|patience|clip|limit|type|timeout|threshold)\b"
 )
 _RECORD = frozenset(("best", "lowest", "prev", "previous", "from"))
 _BOUND = frozenset(("min", "max", "scale", "threshold"))
@@ -22,18 +22,20 @@ _NOT_FINITE = re.compile(rf"[-+]?{NOT_FINITE}")
 _NAMES_A_COUNT = re.compile(r"""['"]? ?[:=]| (?:count|iterations|steps|batches|losses|values)\b""")
 _LETTERS = re.compile(r"[^\W\d_]+")
 _NAME = re.compile(r"[^\W\d_][\w/.@-]*")
+_WORD_FOLLOWS = re.compile(r" [a-z]")
 _LONGEST_LABEL = 60
 
-_NAN_WORD = re.compile(r"(?<![\w/.-])(?:nans?|non-?finite|not (?:a )?(?:finite|number)|inf/nan)(?![\w-]|\.\w)")
+_NAN_WORD = re.compile(r"(?<![\w/.-])(?:nans?|non-?finite|not (?:a )?(?:finite|number)|inf/nan|diverged)(?![\w-]|\.\w)")
+_FLAG = re.compile(r"""\b(?:(?:is|has|found)_?)?(?:nan['"]?[:=] ?true|finite['"]?[:=] ?false)""")
 _BAD_LOSS = re.compile(
     r"\b(?:inf|infinite|invalid|bad) loss\b|\bloss (?:is |was |became )?(?:invalid|infinite|diverged|exploded)"
 )
 _EVENT = re.compile(
-    r"\b(?:skip|detect|found|encounter|occur|warn|ignor|discard|drop|restor|reload|roll|abort|stop|exit|replac|got\b)"
+    r"\b(?:skip|detect|found|encounter|occur|warn|ignor|discard|drop|restor|reload|roll\w* ?back|abort|stop|exit|replac|diverged|got\b)"
 )
 _NO_EVENT = re.compile(
     r"\b(?:no|without|(?:found|skipped|with) 0) (?:nan|inf|non)|[,:|] 0 (?:nan|non)|\?"
-    r"|\b(?:if|unless|whether|checking|enabled|disabled|passed|will be|set to)\b"
+    r"|\b(?:if|unless|whether|checking|enabled|disabled|passed|will be|set to|(?:stop|terminate) on|rows|columns)\b"
     r"|(?:nans?|finite|loss)[a-z/ ]{0,24}[:=] *(?:0|false|true|on|off)\b(?!\.\d*[1-9])"
 )
 _SKIP = re.compile(r"\bskip(?:ped|ping)?\b(?![a-z ]{0,16}[:=] *\d| (?:eval|val|sav|check))")
@@ -60,11 +62,13 @@ def stray_names(lowered: str, understood: set[str]) -> list[str]:
     for value in _VALUE.finditer(lowered):
         label = re.split(r"[|,;\t]| - ", lowered[max(end, value.start() - _LONGEST_LABEL) : value.start()])[-1]
         if not _AVERAGE.issuperset(_LETTERS.findall(label)):  # else it has the name before, as in `loss 0.4 (0.5)`
-            name = " ".join(_NAME.findall(label)[-2:])
+            name = " ".join(_NAME.findall(label)[-3 if "best" in label else -2 :])
         end = value.end()
         is_value = _NOT_FINITE.fullmatch(value[1]) and (
             re.search("[:=]", label) or not _NAMES_A_COUNT.match(lowered, end)
         )
+        if role_of(name) in ("step", "epoch", "batch") and _WORD_FOLLOWS.match(lowered, end):
+            continue  # a message, as in `epoch 1: nan check passed`
         if is_value and name and is_doubtful(name, value[1]):
             last = name.rpartition(" ")[2]
             if role_of(name) != "gradient" and not {name, last} & understood:
@@ -72,9 +76,13 @@ def stray_names(lowered: str, understood: set[str]) -> list[str]:
     return names
 
 
+def flags_nan(lowered: str) -> bool:
+    return ("nan" in lowered or "finite" in lowered) and bool(_FLAG.search(lowered))
+
+
 def report_in(lowered: str, is_numbered: bool, is_training: bool) -> Report | None:
     """What a script's own guard says: that the loss is not finite, that something is, or that a step was skipped."""
-    says_nan = ("nan" in lowered or "finite" in lowered or "not a n" in lowered) and _NAN_WORD.search(lowered)
+    says_nan = any(word in lowered for word in ("nan", "finite", "not a n", "diverged")) and _NAN_WORD.search(lowered)
     says_loss = "loss" in lowered and re.search(r"loss(?![ _]scal)", lowered)
     if not says_nan and not (says_loss and _BAD_LOSS.search(lowered)):
         return "skip" if is_numbered and is_training and "skip" in lowered and _SKIP.search(lowered) else None

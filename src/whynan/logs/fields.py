@@ -8,17 +8,20 @@ from functools import lru_cache
 from whynan.logs.numerals import NUMBER, number
 
 _GROUPED = r"\d{1,3}(?:,\d{3}){1,5}(?:\.\d+)?(?!\d)"
-_QUALIFIER = r"val|valid|validation|test|testing|eval|dev|grad|gradient|learning|loss|global|best|min|max|lowest|nan"
+_QUALIFIER = (
+    r"(?:best|min|lowest)(?: val\w{0,7}| test| eval| dev| train\w{0,3})?"
+    r"|val|valid|validation|test|testing|eval|dev|grad|gradient|learning|loss|global|max|nan"
+)
 _PAIR = re.compile(
     rf"(?<![a-z\d_/.@])((?:(?:{_QUALIFIER})\.? (?:(?:avg|average|mean|total) )?)?(?!(?:nan|inf)\b)"
     r"[a-z_][\w/.@-]{0,60})(?![\w/.@])"
-    r"(?: ?\([a-z_ ]{1,12}\)| value| (?:on|at|for|after) [a-z ]{1,20}?(?:\d{1,12} ?)?(?=[:=]| is ))?"
+    r"(?: ?\([a-z_ ]{1,12}\)| value| (?:on|at|for|after|in|over) [a-z\d ]{1,32}?(?=[:=]| is | was ))?"
     r"""['"\]]?(?:\s{0,4}(?:[:=\uff1a]|-+>)|\s(?:is|was|of|reached):?(?=\s)|(?=[\s\[(#]))\s{0,24}"""
     rf"""(?:(?:tensor|array)?[\[('"#]\s{{0,12}}){{0,3}}?({_GROUPED}|{NUMBER})"""
 )
 _NO_NUMBER = re.compile(
     r"""(?<![\w/.@])((?:(?:val|valid|validation|test|eval) )?[a-z_][\w/.@-]{0,60})['"]?"""
-    r"""(?: ?[:=] {0,8}(?![\s{\[(])| (?=none|null|n/?a\b|--|\*\*|\?)| ?[:=] *$)"""
+    r"""(?: ?[:=] {0,8}(?![\s{\[(])| (?=none|null|<?n/?a\b|--|\*\*|\?)| ?[:=] *$)"""
 )
 _WORD = re.compile(r"[a-z]+")
 _NOT_A_MEASUREMENT = frozenset(
@@ -67,6 +70,8 @@ _NOT_A_MEASUREMENT = frozenset(
         "pt",
         "pth",
         "ckpt",
+        "decreased",
+        "improved",
     ]
 )
 HELD_OUT = frozenset(

@@ -18,6 +18,8 @@ _TENSOR = re.compile(
 )
 _ATTRIBUTE = re.compile(r"\b(?:shape|dtype|device|place|grad_fn)=(?:\([^)]*\)|\[[^\]]*\]|[^,]*)")
 _LIST = re.compile(rf"(?:(?<=[:=])|(?<=loss)|(?<=losses)) ?\[ *({NUMBER}(?:[, ]+{NUMBER}){{1,30}}) *\]")
+_FIRST_RECORD = re.compile(r"\binf ?(?:-+>|→) ?(?=-?\d)")  # early stopping's `inf --> 0.51`
+_NULL_IN_LIST = re.compile(r"(?<=\d,) ?(?:null|none)(?=[,\]])")
 
 
 def number(text: str) -> float:
@@ -36,6 +38,10 @@ def unwrapped(lowered: str) -> str:
     """The line with each printed tensor, and each list that holds a NaN, made one number."""
     if "tensor" in lowered or "array(" in lowered or "float" in lowered:
         lowered = _TENSOR.sub(lambda found: _worst(_ATTRIBUTE.sub("", found[1] or found[2])) or found[0], lowered)
+    if "inf" in lowered:
+        lowered = _FIRST_RECORD.sub("", lowered)
+    if 'loss": [' in lowered or 'loss":[' in lowered:
+        lowered = _NULL_IN_LIST.sub(" nan", lowered)
     if "[" in lowered and may_hold_nan(lowered):
         lowered = _LIST.sub(lambda found: f" {_worst(found[1])}" if may_hold_nan(found[1]) else found[0], lowered)
     return lowered

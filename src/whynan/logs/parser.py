@@ -30,7 +30,7 @@ _BRACKETED_EPOCH = re.compile(r"\[(\d{1,6})(?:/\d+)?\] ?\[ *\d|^\[(\d{1,6}), *\d
 _HELD_OUT_LINE = re.compile(
     r"\| valid\w* \||valid on|test net output|epoch\((?:val|test)\)|\bvalidation loss at"
     r"|(?:^|\] |\| |- )(?:test|val|valid|validation|validating|eval|evaluating|testing)"
-    r"(?: set| results?| epoch| dataloader \d)?:"
+    r"(?: set| results?| epoch| dataloader \d)?:(?! *-?(?:\d+\.\d|nan\b|inf\b))"
     r"""|\b(?:split|phase|mode|stage)['"]? ?[:=] ?['"]?(?:val|valid|validation|eval|test|dev)\b"""
     r"|\[(?:val|valid|validation|eval|test)\]|\| (?:val|eval|test) +\|"
 )
@@ -104,7 +104,7 @@ class Parser:
             self.history.add(reading)
         elif not self._read_named_numbers(line, lowered):
             self.table.read_header(lowered, indent)
-            if not _PERSONAL.search(lowered):
+            if not _PERSONAL.search(lowered) or "error: " in lowered:
                 self.signs.read(line, lowered, self._announced_step)
 
     def _read_named_numbers(self, line: Line, lowered: str) -> bool:
@@ -131,6 +131,7 @@ class Parser:
                 self._read_report(reading, counters, lowered, is_numbered)
             return False
         self._place(reading, counters, lowered)
+        reading.counts_nans |= doubts.flags_nan(lowered)
         values = reading.losses | reading.held_out
         broken = {name for name, value in values.items() if not math.isfinite(value)}
         reading.strays = doubts.stray_names(lowered, broken | {name.replace("_", " ") for name in broken})
@@ -146,7 +147,8 @@ class Parser:
             self._announced_step = reading.step  # the losses may follow on the next line
         else:
             self.history.add(reading)
-            if not broken and not reading.strays and doubts.report_in(lowered, False, True) in ("loss", "nan"):
+            may_report = not broken and not reading.strays and not any("nan" in text for _, text in named)
+            if may_report and doubts.report_in(lowered, False, True) in ("loss", "nan"):
                 self._read_report(reading, counters, lowered, False)
         return not signs.is_overflow(lowered)
 
@@ -197,6 +199,9 @@ class Parser:
             return True
         if len(reading.losses) > 1 or "|" in lowered or "{" in lowered:
             return False
+        last = self.history.last
+        if last and reading.broken_losses() and _wording(lowered) == _wording(last.line.text.lower()):
+            return False  # the same print as before
         fillers = len(_FILLER.findall(lowered))
         is_numbered = reading.step is not None or reading.epoch is not None
         if _PERSONAL.search(lowered) and (fillers or not is_numbered):
@@ -266,6 +271,10 @@ class Parser:
 def _opening(lowered: str) -> list[str]:
     found = _OPENING.match(lowered)
     return words_of(found[0]) if found else []
+
+
+def _wording(lowered: str) -> list[str]:
+    return [word for word in words_of(lowered) if word not in ("nan", "inf", "e")]
 
 
 def _is_prose(lowered: str) -> bool:

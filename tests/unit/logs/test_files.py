@@ -43,6 +43,10 @@ SAVED = {
     "utf-8 with a mark": TEXT.encode("utf-8-sig"),
     "latin-1": ("Gerät: cuda\n" + TEXT).encode("latin-1"),
     "thousands in text": rows("", lambda step, loss: f"step: {step:,}, loss: {loss:,}"),
+    "no-break spaces": TEXT.replace(" ", "\xa0"),
+    "a stray nul": TEXT.replace("\n", "\0\n", 1),
+    "capitals": TEXT.upper(),
+    "csv with empty rows": rows("step,loss\n,", lambda step, loss: f"{step},{loss}\n"),
     "csv": rows("step,loss", lambda step, loss: f"{step},{loss}"),
     "csv with a title": rows("Run 7\n\nstep,loss", lambda step, loss: f"{step},{loss}"),
     "csv with float steps": rows("step,loss", lambda step, loss: f"{step:.3f},{loss}"),
@@ -148,8 +152,20 @@ def test_what_is_no_log_is_refused(tmp_path, content, message):
 def test_a_download_from_tensorboard_is_told_what_to_rename(tmp_path):
     download = rows("Wall time,Step,Value", lambda step, loss: f"1700000000.25,{step},{loss}")
     result = diagnose_file(saved(tmp_path, download))
-    assert result["status"] == "unreadable" and "rename Value to loss" in result["notes"][0]
+    assert result["status"] == "unreadable" and "`loss` in the file's name" in result["notes"][0]
     assert_is_the_run(diagnose_file(saved(tmp_path, download.replace("Value", "loss"))))
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("train_loss", "", "1700000000000 {loss} {step}"),
+        ("run-7-tag-Loss_train.csv", "Wall time,Step,Value", "1700000000.25,{step},{loss}"),
+    ],
+)
+def test_a_file_of_one_metric_is_known_by_its_name(tmp_path, name, header, row):
+    (tmp_path / name).write_text(rows(header, lambda step, loss: row.format(step=step, loss=loss)))
+    assert_is_the_run(diagnose_file(str(tmp_path / name)))
 
 
 def test_a_folder_is_refused(tmp_path):
