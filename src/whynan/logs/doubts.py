@@ -31,7 +31,8 @@ _BAD_LOSS = re.compile(
     r"\b(?:inf|infinite|invalid|bad) loss\b|\bloss (?:is |was |became )?(?:invalid|infinite|diverged|exploded)"
 )
 _EVENT = re.compile(
-    r"\b(?:skip|detect|found|encounter|occur|warn|ignor|discard|drop|restor|reload|roll\w* ?back|abort|stop|exit|replac|diverged|got\b)"
+    r"\b(?:skip|detect|found|encounter|occur|warn|ignor|discard|drop|restor|reload"
+    r"|roll\w* ?back|abort|stop|exit|replac|diverged|got\b)"
 )
 _NO_EVENT = re.compile(
     r"\b(?:no|without|(?:found|skipped|with) 0) (?:nan|inf|non)|[,:|] 0 (?:nan|non)|\?"

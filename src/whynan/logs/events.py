@@ -1,5 +1,6 @@
 """TensorBoard event files, turned into the lines that a trainer might have printed."""
 
+import math
 import re
 import struct
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ def event_lines(stream: BinaryIO, name: str) -> Iterator[str]:
     for event in _events(stream, name):
         for value in event.summary.value:
             tag, scalar = _NOT_IN_A_NAME.sub("_", value.tag.lower())[-60:], _scalar(value)
-            if scalar is None or role_of(tag) is None:
+            if scalar is None or (role_of(tag) is None and math.isfinite(scalar)):
                 continue
             if values and (event.step != step or tag in values or len(values) >= _MOST_TAGS_A_LINE):
                 yield _line(step, values)

@@ -129,7 +129,7 @@ class Evidence:
             yield Clue("backend", 43, "A faulty kernel can fail on some steps and not on others.", lines)
             yield Clue("hardware", 30, "So can a faulty card.", lines)
         elif finding.pattern == "sudden_permanent":
-            lines = (self.onset.before[-1].reading.line if self.onset.before else None, line)
+            lines = (line, self.onset.before[-1].reading.line if self.onset.before else None)
             yield Clue("data", 41, "One bad sample can ruin the weights with no warning.", lines)
             yield Clue("math", 40, "So can one log, root or division that meets a zero.", lines)
         if devices and finding.pattern != "from_start":

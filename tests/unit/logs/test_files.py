@@ -102,6 +102,15 @@ def test_an_event_file_that_is_still_being_written(tmp_path):
     assert_is_the_run(diagnose_file(str(path)))
 
 
+@pytest.mark.parametrize(("tag", "status"), [("train/kl", "warning"), ("train/accuracy", "healthy")])
+def test_an_event_file_with_a_nan_under_another_tag(tmp_path, tag, status):
+    with SummaryWriter(str(tmp_path)) as writer:
+        for step in range(1, 9):
+            writer.add_scalar("train/loss", 2.1, step)
+            writer.add_scalar(tag, math.nan if step > 5 else 0.3, step)
+    assert diagnose_file(str(next(tmp_path.iterdir())))["status"] == status
+
+
 def test_an_event_file_with_tensors_as_tensorflow_2_writes(tmp_path):
     writer = RecordWriter(str(tmp_path / "events"))
     writer.write(Event(file_version="brain.Event:2").SerializeToString())
