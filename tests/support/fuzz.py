@@ -1,6 +1,6 @@
 """Feed a reader mutations of sound input. It may refuse them, but must not crash or take long.
 
-python tests/fuzz.py log|env|dataset|capsule SECONDS [FIRST_SEED]
+python tests/support/fuzz.py log|env|dataset|capsule SECONDS [FIRST_SEED]
 """
 
 import contextlib

@@ -1,6 +1,6 @@
 """Plant a fault of a known cause at a random place in a random model, and check the verdict.
 
-    python tests/planted.py COUNT [FIRST_SEED]
+    python tests/support/planted.py COUNT [FIRST_SEED]
 
 Prints each miss, then the tally as JSON. All trials share one process, as a notebook's cells do.
 """

@@ -7,8 +7,6 @@ from whynan.probe.core.diagnose.rules.table import RULES
 from whynan.render import manual
 
 ROOT = Path(__file__).parents[2]
-# Their links are written for docs/reference/, and are checked once they are there.
-TO_MOVE = {ROOT / "docs/log.md", ROOT / "docs/env.md"}
 
 
 def prose(page):
@@ -27,7 +25,7 @@ def test_links_between_pages():
         f"{page.relative_to(ROOT)}: {path}#{anchor}"
         for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*.md")]
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
-        if page not in TO_MOVE and not exists(page.parent / path if path else page, anchor)
+        if not exists(page.parent / path if path else page, anchor)
     ]
     assert not broken
 

@@ -100,7 +100,7 @@ def _warnings(parser: Parser) -> Iterator[Finding]:
         pattern = pattern or ("from_start" if _is_first_step(history, held_out.first.reading) else None)
         yield Finding("held_out", "warning", summary, held_out.first, pattern, held_out.recovery)
     if history.exploded.first:
-        summary = "The loss leapt more than a thousandfold, and came back."
+        summary = "The loss jumped more than a thousandfold, and came back."
         yield Finding("spike", "warning", summary, history.exploded.first, recovery=history.exploded.recovery)
     if darknet.stale_average:
         summary = "The running average is NaN, so an iteration before these lines had a NaN loss."

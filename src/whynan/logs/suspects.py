@@ -61,7 +61,7 @@ class Evidence:
             because = "One step's loss was huge, as on a degenerate sample."
             if self.parser.history.exploded.recovery:
                 yield Clue("data", 62, because, (spike.reading.line,))
-            yield Clue("divergence", 50, "The loss leapt by orders of magnitude.", (spike.reading.line,))
+            yield Clue("divergence", 50, "The loss jumped by orders of magnitude.", (spike.reading.line,))
         if onset.rate is not None and onset.rate >= _HIGH_RATE and not self.was_flat:
             yield Clue("divergence", 65, f"A learning rate of {onset.rate:g} can blow up in a few steps.", (line,))
         elif not self.was_flat and self.finding.kind in ("loss", "abort") and not self.finding.recovery:
@@ -73,11 +73,13 @@ class Evidence:
         mid_batch = self.parser.darknet.mid_batch
         is_calm = self.was_flat and self.rate_near_zero
         if mid_batch and mid_batch.broken_lines >= 2 and not self.onset.growth():
-            because = "The NaN began between two updates: the same weights gave sound outputs, then NaN on every image."
+            because = (
+                "The NaN began between two updates: the same weights gave finite outputs, then NaN on every image."
+            )
             weight = 45 + 25 * is_calm + 10 * bool(self.half_off)
             yield Clue("hardware", weight, because, (mid_batch.sound, mid_batch.broken))
         elif is_calm and self.finding.kind == "loss":
-            because = "The weights had hardly moved, yet the result changed from sound to broken."
+            because = "The weights had hardly moved, yet the result changed from finite to NaN."
             yield Clue("hardware", 42, because, (self.finding.line,))
 
     def _precision(self) -> Iterator[Clue]:
@@ -133,4 +135,4 @@ class Evidence:
             yield Clue("data", 41, "One bad sample can ruin the weights with no warning.", lines)
             yield Clue("math", 40, "So can one log, root or division that meets a zero.", lines)
         if devices and finding.pattern != "from_start":
-            yield Clue("distributed", 25, "The run uses several devices, and one can spoil the rest.", (devices,))
+            yield Clue("distributed", 25, "The run uses several devices, and one can corrupt the rest.", (devices,))
