@@ -73,9 +73,7 @@ class Evidence:
         mid_batch = self.parser.darknet.mid_batch
         is_calm = self.was_flat and self.rate_near_zero
         if mid_batch and mid_batch.broken_lines >= 2 and not self.onset.growth():
-            because = (
-                "The NaN began between two updates: the same weights gave finite outputs, then NaN on every image."
-            )
+            because = "The NaN began between two updates: the same weights gave numbers, then NaN on every image."
             weight = 45 + 25 * is_calm + 10 * bool(self.half_off)
             yield Clue("hardware", weight, because, (mid_batch.sound, mid_batch.broken))
         elif is_calm and self.finding.kind == "loss":

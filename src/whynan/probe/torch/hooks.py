@@ -27,6 +27,7 @@ from .heal import remedies
 from .monitor import crash, saved_copies
 from .monitor.backward import Watch
 from .monitor.updates import SOUND_STATE
+from .record import rollouts
 from .record.calls import FUNCTIONAL_CALL
 from .record.deliveries import Deliveries
 from .record.tape import Tape
@@ -91,6 +92,7 @@ def install(session: Session) -> None:
     if session.settings.cpu_only:
         cpu_only.install()
     active_remedies.withdraw = functools.partial(remedies.withdraw, session)
+    probe.tape.before_first_rollout = probe.follow_distributions
     probe.apply_given_remedies()
     probe.tape.on = True  # last, so that hooks of a half-done installation stay idle
     probe.tape.start_on_this_thread()
@@ -149,6 +151,10 @@ class _Probe:
 
     def patch(self, owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
         self.session.patcher.replace(owner, name, _wrapped(getattr(owner, name), wrap))
+
+    def follow_distributions(self) -> None:
+        for kind, name in rollouts.methods_of_distributions():
+            self.patch(kind, name, functools.partial(rollouts.unrecorded_in_a_rollout, self.tape))
 
     def adopt_optimizers(self) -> None:
         """Those that an earlier cell made. A scheduler's wrapper holds on to the `step` that it first found."""

@@ -33,6 +33,14 @@ def test_an_old_rollouts_infinity_names_the_model(job, store):
     assert "policy(X" in (job.folder / "train.py").read_text().splitlines()[named - 1]
 
 
+def test_the_model_is_named_through_the_distribution_that_it_was_sampled_from(job):
+    sampled = "torch.tanh(torch.distributions.Independent(torch.distributions.Normal(policy("
+    source = ROLLOUT.replace("torch.tanh(policy(", sampled).replace("else 0))", "else 0), 0.1), 1).sample())")
+    finding = job.run(source.format(before="", saturated=70, **LISTED)).finding
+    assert (finding["cause"], finding["confidence"], finding["samples"]) == ("data", "possible", [6])
+    assert "train.py:" in finding["summary"]
+
+
 def test_bad_data_beside_a_rollout_is_still_proven(job):
     finding = job.run(ROLLOUT.format(before="X[70, 2] = math.nan", saturated=-1, **LISTED)).finding
     assert (finding["cause"], finding["confidence"], finding["samples"]) == ("data", "proven", [6])

@@ -9,6 +9,7 @@ import weakref
 from typing import Any
 
 from torch import Tensor
+from torch.distributions import Distribution
 
 from ...core.base.locations import Where
 from ..base import compat, internals
@@ -50,16 +51,19 @@ class Lineage:
             if call.writes or result.identity not in read:
                 self._mark(result.tensor, model)
 
-    def note_unrecorded(self, operands: tuple[Any, ...], result: Tensor) -> None:
+    def note_unrecorded(self, operands: tuple[Any, ...], results: tuple[Any, ...]) -> None:
+        """A distribution is marked as its parameters are, and hands that on to its samples."""
         for mark in map(self.marks.get, map(id, operands)):
             if mark is not None and mark() is not None:
-                self._mark(result, mark.model)
+                for result in results:
+                    self._mark(result, mark.model)
                 return
 
-    def _mark(self, tensor: Tensor | None, model: Where) -> None:
-        if type(tensor) is not Tensor or not tensor.is_floating_point() or tensor.requires_grad:
+    def _mark(self, value: Any, model: Where) -> None:
+        is_float = type(value) is Tensor and value.is_floating_point() and not value.requires_grad
+        if not (is_float or isinstance(value, Distribution)):
             return
-        mark = self.marks[id(tensor)] = _Mark(tensor)
+        mark = self.marks[id(value)] = _Mark(value)
         mark.model = model
         if len(self.marks) > self._sweep_at:
             alive = [key for key, mark in self.marks.items() if mark() is not None][-_MOST_KEPT:]

@@ -13,7 +13,6 @@ import threading
 import weakref
 from collections import deque
 from functools import partial
-from types import FrameType
 from typing import Any, Callable
 
 import torch
@@ -64,6 +63,7 @@ class Tape(TorchFunctionMode):
         # Healing overwrites the results that the script still holds.
         self.keeps_outputs = False
         self.before_first_module: Callable[[], None] | None = None
+        self.before_first_rollout: Callable[[], None] | None = None
         self.failed_call: Call | None = None
         self.last_scalar: tuple[Link, Tensor] | None = None
         self._on_failure = on_failure
@@ -77,6 +77,10 @@ class Tape(TorchFunctionMode):
         # Calls of a model without gradients, since the last step.
         self._inferences = 0
         self._received: dict[Any, None] = {}
+
+    @property
+    def is_in_rollout(self) -> bool:
+        return self.on and self._inferences > _INFERENCES_IN_FULL
 
     def note_received(self, tensor: Tensor) -> None:
         if self.on and not self.thread.busy and not compat.is_compiling():
@@ -145,11 +149,6 @@ class Tape(TorchFunctionMode):
         kwargs = kwargs or {}
         if compat.is_compiling() or not self.on or self.thread.busy:
             return func(*args, **kwargs)
-        if self._inferences > _INFERENCES_IN_FULL and _is_sampling(sys._getframe(1)):
-            result = func(*args, **kwargs)
-            if type(result) is Tensor:
-                self.recent_calls.lineage.note_unrecorded(args, result)
-            return result
         name = getattr(func, "__name__", "function")
         is_recorded, inspects, writes, draws = self._traits.get(name) or self._traits.setdefault(name, traits_of(name))
         writes = writes or ("inplace" in kwargs and bool(kwargs["inplace"]))
@@ -300,6 +299,9 @@ class Tape(TorchFunctionMode):
             call.links += call.modules.links
         call.autocast = global_state.autocast_now()  # only now: the module's weights may be the first sign of a device
         self._inferences += module is not None and not call.grad_enabled
+        if self.before_first_rollout is not None and self.is_in_rollout:
+            self.before_first_rollout()
+            self.before_first_rollout = None
         if module is None or not internals.draws_nothing(module):
             call.random_state = global_state.random_state_now()
         call.nodes = range(compat.next_node_number(), 1 << 62)
@@ -412,11 +414,6 @@ class Tape(TorchFunctionMode):
             link.weaken()
         call.weaken_model()
         self.recent_calls.add(call)
-
-
-def _is_sampling(caller: FrameType) -> bool:
-    """A policy's distribution makes a dozen calls for each action, and none of them can reach a gradient."""
-    return caller.f_globals.get("__package__") == "torch.distributions" and not torch.is_grad_enabled()
 
 
 def _is_view_attribute(name: str, owner: Any, result: Any) -> bool:
