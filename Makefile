@@ -3,19 +3,22 @@ BIN := .venv/bin
 # One at a time: they share a package cache.
 CONDA_CREATE = flock Makefile micromamba create -q -y -p $(abspath $(@D)) -c conda-forge
 
-.PHONY: demo test test-unit test-old test-wine lint environments
+.PHONY: demo test test-unit test-old test-slow test-wine lint environments
 
 demo: .venv/.demo
 	$(BIN)/whynan demo
 
 test: .venv/.dev .venv-trackers/.ready .venv-tf/.ready .venv-jax/.ready .venv-jax-newest/.ready
-	$(BIN)/python -m pytest -n auto -m "not old and not wine"
+	$(BIN)/python -m pytest -n auto -m "not (old or slow or wine)"
 
 test-unit: .venv/.dev
 	$(BIN)/python -m pytest tests/unit
 
 test-old: .venv/.dev .venv-torch2.0/.ready .venv-torch1.9/.ready .venv-3.7/.ready .venv-tf23/.ready .venv-mge/.ready
-	$(BIN)/python -m pytest -n auto -m old
+	$(BIN)/python -m pytest -n auto -m "old and not slow"
+
+test-slow: environments
+	$(BIN)/python -m pytest -n auto -m slow
 
 test-wine: .venv/.dev .venv-wine/.ready
 	$(BIN)/python -m pytest tests/wine
@@ -29,11 +32,11 @@ lint: .venv/.dev
 
 .venv/.demo: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q torch==2.13.0 numpy -e .
+	$(BIN)/python -m pip install -q --no-compile torch==2.13.0 numpy -e .
 	touch $@
 
 .venv/.dev: .venv/.demo
-	$(BIN)/python -m pip install -q -e '.[dev]'
+	$(BIN)/python -m pip install -q --no-compile -e '.[dev]'
 	touch $@
 
 # Each other framework has an environment of its own, with no whynan in it.
@@ -44,33 +47,33 @@ lint: .venv/.dev
 
 .venv-tf/.ready:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -q tensorflow-cpu
+	$(@D)/bin/python -m pip install -q --no-compile tensorflow-cpu
 	touch $@
 
 .venv-jax/.ready:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -q jax optax flax equinox keras
+	$(@D)/bin/python -m pip install -q --no-compile jax optax flax equinox keras
 	touch $@
 
 # JAX drops old Pythons early. Flax's NNX lags behind it, so the libraries stay in the environment above.
 .venv-jax-newest/.ready:
 	$(CONDA_CREATE) python=3.13 pip
-	$(@D)/bin/python -m pip install -q jax optax
+	$(@D)/bin/python -m pip install -q --no-compile jax optax
 	touch $@
 
 # Apart, since trainers start to log to any of these that they find.
 .venv-trackers/.ready: .venv/.dev
-	$(BIN)/python -m pip install -q --upgrade --no-warn-conflicts --target $(@D) wandb mlflow-skinny tensorboard
+	$(BIN)/python -m pip install -q --no-compile --upgrade --no-warn-conflicts --target $(@D) wandb mlflow-skinny tensorboard
 	touch $@
 
 .venv-tf23/.ready: .venv-3.8/.ready
 	.venv-3.8/bin/python -m venv $(@D)
-	$(@D)/bin/python -m pip install -q 'tensorflow-cpu==2.3.*' 'protobuf<3.21'
+	$(@D)/bin/python -m pip install -q --no-compile 'tensorflow-cpu==2.3.*' 'protobuf<3.21'
 	touch $@
 
 .venv-mge/.ready: .venv-3.8/.ready
 	.venv-3.8/bin/python -m venv $(@D)
-	$(@D)/bin/python -m pip install -q 'megengine==1.13.*'
+	$(@D)/bin/python -m pip install -q --no-compile 'megengine==1.13.*'
 	touch $@
 
 .venv-torch2.0/.ready:
@@ -86,7 +89,7 @@ lint: .venv/.dev
 	touch $@
 
 # A Windows Python with whynan's dependencies. The tests install whynan itself, so that it is never stale.
-WINE_PIP = $(BIN)/python -m pip install -q --upgrade --target $(@D)/python/Lib/site-packages \
+WINE_PIP = $(BIN)/python -m pip install -q --no-compile --upgrade --target $(@D)/python/Lib/site-packages \
 	--platform win_amd64 --python-version 3.11 --only-binary :all:
 
 .venv-wine/.ready: pyproject.toml | .venv/.dev

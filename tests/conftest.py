@@ -41,7 +41,9 @@ def warm_host(request, warm_python, monkeypatch):
     )
     if warm_python is not None and not is_about_launching:
         modules = ("whynan.cli", "whynan.run.watch", "whynan.render.html", "whynan.stack.audit")
-        command = staticmethod(lambda: [*warm_python(sys.executable, modules), str(SUPPORT / "host.py")])
+        draws = {"host", "contract", "rewind", "data", "heal"} & {request.path.parent.name}
+        script = SUPPORT / ("host.py" if draws else "host_without_plots.py")
+        command = staticmethod(lambda: [*warm_python(sys.executable, modules), str(script)])
         monkeypatch.setattr(Job, "warm_host", command)
 
 

@@ -114,6 +114,10 @@ class Job:
         return subprocess.Popen([*WHYNAN, *words], cwd=self.folder, env=ENVIRONMENT, text=True, **options)
 
 
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def assert_blames(ran, cause, op=None, fix=True, **fields):
     """The guilty line of a test script ends in `# guilty`."""
     finding = ran.finding

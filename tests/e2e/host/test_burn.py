@@ -126,6 +126,7 @@ def test_opencl_catches_faults_in_memory_arithmetic_and_copies(job, pocl, when, 
     assert (ran.status, unsound(result)) == (86, {f"{name} on opencl:0": outcome for name in broken}), ran.stdout
 
 
+@pytest.mark.slow
 def test_a_driver_that_cannot_compile_says_why(job, pocl):
     ran, result = on_opencl(job, POCL_EXTRA_BUILD_FLAGS="-Dget_global_id=no_such_function"), saved(job)
     assert result["status"] == "incomplete" and "could not compile the kernels: Error" in result["summary"], ran.stdout

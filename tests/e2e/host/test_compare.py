@@ -15,6 +15,7 @@ def compare(job, *words):
     return ran.status, json.loads(ran.stdout)
 
 
+@pytest.mark.slow
 def test_lists_the_bad_steps_of_the_device_and_the_cpu_run_falling(job):
     on_faulty_device(job, "if name == 'nll_loss_forward' and calls % 9 == 5: outputs[0].fill_(math.nan)")
     status, result = compare(job, "--steps", "30", "train.py")
@@ -26,6 +27,7 @@ def test_lists_the_bad_steps_of_the_device_and_the_cpu_run_falling(job):
     assert all(part in saved.stdout for part in ("separate at step 4", "3: 4, 13, 22", "Stand-in"))
 
 
+@pytest.mark.slow
 def test_finite_losses_that_part(job):
     on_faulty_device(job, "if name == 'gelu' and calls > 10: outputs[0] *= 0.5")
     status, result = compare(job, "train.py")
@@ -41,6 +43,7 @@ def test_unseeded_script_that_names_its_device_agrees_on_a_sound_one(job):
     assert (status, result["parted_at"], result["same_random_numbers"]) == (0, None, True)
 
 
+@pytest.mark.slow
 def test_hard_coded_cuda_runs_on_the_cpu(job):
     job.write(machine(), "machine.py", prelude="")
     job.write(SCRIPTS / "hard_coded_cuda_runs.py")

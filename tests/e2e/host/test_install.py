@@ -21,7 +21,7 @@ def install(folder, source):
     return programs
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_installs_and_runs_the_demo(job, route):
     if route == "wheel":
         build = [sys.executable, "-m", "build", "--wheel", "--outdir", job.folder, CHECKOUT]

@@ -86,6 +86,7 @@ def test_in_a_program_that_imports_its_framework_inside_the_block(cold_job):
     assert "NonFiniteError: math at step 0" in ran.stderr
 
 
+@pytest.mark.slow
 def test_tensorflow_function_that_an_earlier_cell_traced(cold_job):
     source = """
         import sys, tensorflow as tf

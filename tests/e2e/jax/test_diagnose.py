@@ -130,6 +130,7 @@ PARALLEL = """
     ],
     ids=["shard_map", "pmap"],
 )
+@pytest.mark.slow
 def test_the_device_is_named(job, loop):
     assert_blames(job.run(PARALLEL + loop), "data", "div", step=2, replica=1, device="cpu:1")
 
@@ -150,6 +151,7 @@ LIBRARIES = {
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.slow
 def test_libraries(job, library):
     assert_blames(job.run(LIBRARIES[library]), "math", "log", step=0)
 

@@ -139,6 +139,7 @@ SAVERS = {
 
 
 @pytest.mark.parametrize("library", SAVERS)
+@pytest.mark.slow
 def test_libraries_do_not_save_bad_weights(job, library):
     ran = job.write(STEP + SAVERS[library]).by_default(*QUICK)
     assert (ran.status, ran.report["stopped"], ran.report["rescue"]["updates"]) == (86, True, 2), ran.stderr

@@ -51,6 +51,7 @@ def test_healthy_runs_are_unchanged(tf_job):
     assert assert_untouched(tf_job, source, steps=48).report["updates"] == 48
 
 
+@pytest.mark.slow
 def test_fit_names_the_sample_and_its_capsule_travels(tf_job):
     ran = tf_job.write(STRETCH.format("") + "    fit(model)").whynan("run", "--", tf_job.real_python, "train.py")
     assert_blames(ran, "data", "RealDiv", step=5, samples=[4], approximate_replay=False)
@@ -63,6 +64,7 @@ def test_fit_names_the_sample_and_its_capsule_travels(tf_job):
 
 
 @pytest.mark.parametrize("wrap", ["tf.function", "eagerly", "lambda step: tf.function(step, **XLA)"])
+@pytest.mark.slow
 def test_backward_op_gets_its_forward_line(tf_job, wrap):
     ran = tf_job.run(DISTANCE + f"    train(model, loss_of, wrap={wrap})")
     assert_blames(ran, "math", "Sqrt", phase="backward", step=5, confidence="proven")
@@ -154,6 +156,7 @@ def test_other_errors_pass_untouched(tf_job):
     assert "InvalidArgumentError" in ran.stderr and "_whynan" not in ran.stderr
 
 
+@pytest.mark.slow
 def test_mirrored_strategy_names_the_empty_replica(tf_job):
     ran = tf_job.run(SCRIPTS / "mirrored_strategy_names_empty_replica.py")
     assert (ran.finding["op"], ran.finding["replica"], ran.finding["step"]) == ("Mean", 1, 2), ran.stderr
@@ -185,6 +188,7 @@ def test_training_function_can_still_be_exported(tf_job):
     assert assert_untouched(tf_job, source, steps=1).stdout.endswith("False\n")
 
 
+@pytest.mark.slow
 def test_compare_shows_the_cpu_run_finite(tf_job):
     hidden = '__import__("os").environ.get("CUDA_VISIBLE_DEVICES")'
     with_faulty_kernel(tf_job, ON_SECOND_DEVICE.replace('"/CPU:1"', f'"/CPU:0" if {hidden} else "/CPU:1"'))
@@ -199,6 +203,7 @@ def test_ampere_on_cuda_10_bears_on_a_backend_verdict():
     assert "10.1" in audit.bearing_on(problems, "backend", "Conv2D")[0]["summary"]
 
 
+@pytest.mark.slow
 def test_keras_on_pytorch(cold_job):
     source = SCRIPTS / "keras_on_pytorch.py"
     assert_blames(cold_job.run(source, environment={"KERAS_BACKEND": "torch"}), "data", "div", step=5, samples=[4])
@@ -253,6 +258,7 @@ def test_a_nan_that_a_max_pool_makes_finite_is_data(tf_job):
     assert (ran.finding["cause"], ran.finding["samples"], ran.finding["phase"]) == ("data", [3], "input"), ran.stderr
 
 
+@pytest.mark.slow
 def test_first_update_of_a_large_model_with_no_float64_kernel_is_divergence(tf_job):
     source = """
     X, Y = np.abs(X), Y + 20

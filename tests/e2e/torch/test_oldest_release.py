@@ -145,7 +145,8 @@ def test_watch_in_a_program_leaves_nothing_behind(job):
         optimizer = torch.optim.Adam(model.parameters())
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 10)
         def hooks():
-            return [torch.autograd.Variable._execution_engine, dict(vars(torch.Tensor)), optimizer.step.__wrapped__]
+            members = {{**vars(torch.Tensor), "__slotnames__": None}}  # a cache that any copy or pickle fills
+            return [torch.autograd.Variable._execution_engine, members, optimizer.step.__wrapped__]
         before = hooks()
         try:
             with whynan.watch():

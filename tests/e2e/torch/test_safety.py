@@ -202,6 +202,7 @@ def test_work_on_the_device_does_not_grow_with_the_model(job):
     assert small["download"] + small.get("_local_scalar_dense", 0) <= 1
 
 
+@pytest.mark.slow
 def test_planted_faults_are_named(job):
     ran = job.execute(sys.executable, SUPPORT / "planted.py", 24)
     assert len(ran.stdout.splitlines()) == 1, ran.stdout + ran.stderr

@@ -75,6 +75,7 @@ def test_loss_that_ends_the_script_before_backward_is_explained(job):
 
 
 @pytest.mark.parametrize("work", ["cell(state, context)", "masked(state)"])
+@pytest.mark.slow
 def test_a_loop_that_reads_the_same_tensor_does_not_pile_up_copies(job, work):
     source = f"""
         import resource
@@ -165,6 +166,7 @@ def test_loss_scaler_may_skip_overflows_but_not_a_singularity(job):
 
 
 @pytest.mark.parametrize(("talks", "cause"), [(False, "data"), (True, "unknown")])
+@pytest.mark.slow
 def test_one_rank_replays_without_a_collective(job, talks, cause):
     ran = job.run(
         f"""

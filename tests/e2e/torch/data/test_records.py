@@ -68,6 +68,7 @@ def test_the_remedy_is_refused_for_a_data_set_that_has_changed(job):
     assert "Remedies applied" not in ran.stderr and ran.stdout == job.unwatched(environment=changed).stdout
 
 
+@pytest.mark.slow
 def test_a_long_list_fits_in_the_remedies_file(job):
     many = {"COUNT": "8000", "BAD": json.dumps(list(range(3, 8000, 5))), "LOADER": "DataLoader(Clips(), 500)"}
     ran = job.run(SCRIPTS / "clips.py", "--scan-all", environment=many)

@@ -123,4 +123,4 @@ def test_deepspeed_in_float16_is_healthy(job):
 def test_deepspeed_that_never_updates_is_not_healthy(job):
     ran = under_deepspeed(job, "F.cross_entropy(out, y) + (out * 0).abs().sqrt().mean()")
     assert (ran.report["status"], ran.report["updates"]) == ("nonfinite", 0), ran.stderr
-    assert "updates were all skipped" in ran.finding["symptom"]
+    assert (ran.finding["cause"], ran.finding["op"]) == ("math", "sqrt")

@@ -10,7 +10,7 @@ TABLE = """
 """
 ELEMENTS_READ = """
     def count(frame, event, _):
-        if event == "call" and frame.f_code.co_name == "read" and frame.f_globals["__name__"].endswith(".measure"):
+        if event == "call" and frame.f_code.co_qualname == "Measurement.__init__":
             read[-1] += sum(tensor.numel() for tensor in frame.f_locals["tensors"] if not tensor.is_sparse)
     read = [0]
     sys.setprofile(count)

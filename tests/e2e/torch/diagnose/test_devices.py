@@ -90,7 +90,7 @@ def test_leap_that_never_recurs_is_not_later_called_divergence(job):
     )
     ran = run(job, "if name == 'gelu' and calls == 9: outputs[0][0] = 1e8", "", "--budget", "6", source=source)
     assert ran.finding["cause"] == "hardware"
-    assert "at step 8" in ran.finding["summary"]
+    assert ran.finding["onset"]["updates"] == 8
 
 
 def test_kernel_that_reads_freed_memory_is_not_hardware(job):
@@ -118,6 +118,7 @@ def test_scripts_own_fault_stays_its_own(job, fault):
     assert ran.outcomes["cpu"] == "nonfinite"
 
 
+@pytest.mark.slow
 def test_a_step_too_slow_for_the_cpu_leaves_time_for_the_other_experiments(job):
     job.write(machine(), "machine.py", prelude="")
     source = SCRIPTS / "step_too_slow_for_cpu.py"
@@ -126,6 +127,7 @@ def test_a_step_too_slow_for_the_cpu_leaves_time_for_the_other_experiments(job):
     assert (ran.outcomes["cpu"], ran.outcomes["float64"]) == ("not_run", "nonfinite")
 
 
+@pytest.mark.slow
 def test_the_audit_passes_over_an_op_that_would_outlast_it_and_says_so(job):
     job.write(machine(), "machine.py", prelude="")
     source = SCRIPTS / "audit_passes_over_op_would.py"
@@ -133,6 +135,7 @@ def test_the_audit_passes_over_an_op_that_would_outlast_it_and_says_so(job):
     assert "addmm (too large)" in note and int(note.split()[1]) > 0
 
 
+@pytest.mark.slow
 def test_real_divergence_on_a_device_that_rounds_differently(job):
     source = DEVICE_TRAINING.replace(
         "F.cross_entropy(model(x.to(device)), y.to(device))", "model(x.to(device)).square().sum()"
@@ -164,6 +167,7 @@ def test_real_attention_kernel_is_switched(job):
     assert "SDPBackend.MATH" in ran.working_fixes[0]
 
 
+@pytest.mark.slow
 def test_wrong_compiler_is_backend(job):
     ran = job.run(SCRIPTS / "wrong_compiler_backend.py")
     assert_blames(ran, "backend", step=4)
@@ -183,6 +187,7 @@ MODELS = {
 
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.slow
 def test_audit_clears_a_sound_device(job, kind, dtype):
     job.write(machine(rounding=True), "machine.py", prelude="")
     ran = job.run(

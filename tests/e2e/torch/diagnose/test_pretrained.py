@@ -1,8 +1,10 @@
 """A real checkpoint with a known fault. It is downloaded from huggingface.co on first use."""
 
+import pytest
 from harness import assert_blames
 
 
+@pytest.mark.slow
 def test_flan_t5_overflows_float16(job):
     ran = job.run("""
         from transformers import AutoModelForSeq2SeqLM, AutoTokenizer

@@ -76,6 +76,7 @@ def test_ranks_that_die_at_different_updates_agree_on_one_and_a_part_is_never_of
     assert merged["rescue"] is None and "lacks some rank's part" in merged["notes"][-1]
 
 
+@pytest.mark.slow
 def test_zero_3_is_put_back_and_loads_on_other_ranks(job, python):
     die(job, python, "zero3 2")
     good = left(job, "good")

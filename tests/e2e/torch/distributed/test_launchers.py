@@ -29,6 +29,7 @@ def all_at_once(job, launches):
     return [(each.communicate(timeout=200)[1], each.returncode) for each in started]
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_as_two_machines(job):
     job.write(source_of(bad_sample(rank=3), LAUNCHED))
     agent = [*TORCHRUN, "--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -58,6 +59,7 @@ def test_one_whynan_for_each_rank_with_one_folder_as_under_srun(job):
     assert "no harmful NaN or Inf in 12 steps" in job.whynan("report", "other").stdout
 
 
+@pytest.mark.slow
 def test_accelerate_launch(job):
     job.write(SCRIPTS / "accelerate_launch.py")
     launch = ["accelerate", "launch", "--multi_gpu", "--num_processes=2", f"--main_process_port={free_port()}"]
@@ -67,11 +69,13 @@ def test_accelerate_launch(job):
     assert_blames(ran, "math", "log", rank=1, step=2)
 
 
+@pytest.mark.slow
 def test_lightning_starts_its_own_ranks(cold_job):
     source = SCRIPTS / "lightning_starts_own_ranks.py"
     assert_blames(cold_job.run(source, environment=LOOPBACK), "math", "log", rank=1, step=2)
 
 
+@pytest.mark.slow
 def test_burn_tests_the_all_reduce_under_torchrun(job):
     job.write(
         """

@@ -160,6 +160,7 @@ def test_no_stop_lets_the_job_finish_after_the_collective_was_tested(job):
     assert (ran.status, ran.report["exit_status"], len(ran.stdout.splitlines())) == (86, 0, 32)
 
 
+@pytest.mark.slow
 def test_rank_killed_in_mid_diagnosis_leaves_a_partial_report_and_the_others_exit(job):
     work = """
         class Dying(nn.Linear):

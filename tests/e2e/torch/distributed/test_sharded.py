@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import Job, assert_healed
+from harness import Job, assert_healed, slow
 from ranks_job import LOOPBACK
 
 SCRIPT = Path(__file__).parent / "scripts" / "split_model.py"
@@ -37,7 +37,7 @@ def by_hand():
     return get
 
 
-@pytest.mark.parametrize("engine", ["fsdp2", "fsdp1", "fsdp1-original", "zero1", "zero3", "tp", "pp"])
+@pytest.mark.parametrize("engine", ["fsdp2", "zero3", "pp", *slow("fsdp1", "fsdp1-original", "zero1", "tp")])
 def test_a_bad_record_is_named_and_the_healed_run_is_the_one_without_it(job, by_hand, engine):
     ran = run(job, engine, "data", "--heal")
     assert_healed(ran, "without_samples")
@@ -75,6 +75,7 @@ def test_a_nan_in_a_shard_is_a_bad_weight(job):
 
 
 @pytest.mark.parametrize("engine", ["fsdp1", "zero3", "pp"])
+@pytest.mark.slow
 def test_a_diagnosis_leaves_the_engine_as_it_was(job, engine):
     """The script goes on after the finding, as it would have unwatched."""
     watched = run(job, engine, "math", "--no-stop")

@@ -60,6 +60,7 @@ def test_a_frozen_weight_that_is_lent_to_a_module_is_no_data(job):
     assert_blames(ran, "state", step=5, tensor="0.bias")
 
 
+@pytest.mark.slow
 def test_functional_call_compiles_whole(job):
     source = SCRIPTS / "functional_call_compiles_whole.py"
     assert_untouched(job, source, steps=3)

@@ -71,6 +71,7 @@ TEACHER = """
         ("no_grad", "deep(X)"),
     ],
 )
+@pytest.mark.slow
 def test_an_evaluation_loop_does_not_pile_up_memory(cold_job, work, mode):
     source = PEAK + EVALUATION.format(work=work, mode=mode, is_deep="deep" in work)
     ran = cold_job.run(source, environment=RETURNING)
@@ -81,6 +82,7 @@ def test_an_evaluation_loop_does_not_pile_up_memory(cold_job, work, mode):
 @pytest.mark.parametrize(
     "work", ["cell(state, context)", "state + (state.sum() * context[:250_000])[0]", "masked(state)"]
 )
+@pytest.mark.slow
 def test_a_loop_that_reads_the_same_tensor_does_not_pile_up_copies(cold_job, work):
     source = f"""
     class Cell(nn.Linear):
@@ -129,6 +131,7 @@ def test_a_new_batch_is_not_taken_for_an_old_result_whose_id_it_got(job):
 
 
 @pytest.mark.parametrize(("spoils_data", "op", "most_tensors"), [(False, "sqrt", 1), (True, "log", 16)])
+@pytest.mark.slow
 def test_large_data_code_is_replayed_only_for_a_bad_value_and_not_held_at_once(cold_job, spoils_data, op, most_tensors):
     source = f"""
     model = mlp()

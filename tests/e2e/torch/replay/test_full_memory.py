@@ -3,6 +3,8 @@
 import pytest
 from harness import assert_blames
 
+pytestmark = pytest.mark.slow
+
 LIMITS = {
     "cpu": """
     import psutil, resource

@@ -86,6 +86,7 @@ def test_each_rank_takes_its_own_shard_back(job):
 
 
 @pytest.mark.parametrize("device", ["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_a_snapshot_that_was_copied_in_the_background_is_whole_when_it_is_put_back(job, device, request):
     if device == "cuda":
         request.getfixturevalue("needs_cuda")
