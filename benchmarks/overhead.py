@@ -5,7 +5,7 @@
 A shared machine's speed drifts by more than what is measured here. So the ways run side by side and take short
 turns. The first figure is the median ratio between neighbouring turns. It is steady, and blind to a rare cost such as
 a full garbage collection, so the ratio over all turns follows it. Memory is the training process's peak, on the device
-that it trains on.
+that it trains on. `ppo` needs `pip install stable-baselines3`.
 """
 
 import argparse
@@ -27,6 +27,7 @@ WORKLOADS = {
     **{name: (WITH_PEER, ".venv", "torch_models.py", name) for name in ("mlp", "wide", "cnn", "transformer")},
     **{name: (WITH_PEER, ".venv", "torch_loops.py", name) for name in LOOPS},
     **{name: (ALONE, ".venv", "torch_pretrained.py", name) for name in ("gpt2", "resnet50")},
+    "ppo": (WITH_PEER, ".venv", "torch_ppo.py"),
     "ddp": (ALONE, ".venv", "torch_ddp.py"),
     "widen": (HEALING, ".venv", "torch_faulty.py", "widen"),
     "kernel": (HEALING, ".venv", "torch_faulty.py", "kernel"),
