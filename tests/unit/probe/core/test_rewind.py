@@ -89,6 +89,12 @@ def test_the_onset_and_its_trigger(history, step, trigger):
     assert (found.step, found.trigger) == (step, trigger)
 
 
+def test_a_slow_climb_goes_back_to_the_huge_gradient_before_it():
+    timeline = timeline_of(lambda step: 2.5 + max(0, step - 160) / 15, lambda step: 2e5 if step == 160 else 1)
+    found = onset.find(timeline)
+    assert (found.step, found.trigger) == (160, onset.BATCH)
+
+
 def test_snapshots_are_dense_near_the_present_and_reach_far_back():
     kept = []
     for step in range(0, 100_000, 32):

@@ -25,6 +25,8 @@ _JUMP, _KICK, _POISONED = 3.0, 10.0, 100.0
 _LEAD = 10
 _CALM_UPDATES = 12
 _BLOWN_UP = 1e4
+# Adam spreads a huge gradient over about this many updates, so the loss climbs and never jumps.
+_MOMENTUM_LASTS, _HUGE_KICK = 32, 1e3
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ def find(timeline: Timeline) -> Onset | None:
     stride = max(1, round((moments[-1].step - moments[0].step) / max(1, moments[-1].updates - moments[0].updates)))
     stride = stride if moments[-1].updates else 1
     at, factor = _first_lasting_jump(moments, stride)
+    if factor < _KICK:
+        at, factor = _earlier_kick(moments, at, stride) or (at, factor)
     first = moments[at]
     past = moments[max(0, at - _PAST * stride) : at] or moments[:1]
     onset = Onset(first.step, first.updates, RATE, median(map(_loss, past)), first.rate, factor, _fastest(first, past))
@@ -94,6 +98,14 @@ def _first_lasting_jump(moments: list[Moment], stride: int) -> tuple[int, float]
     lowest = min(peaks, default=_loss(moments[0]))
     is_early = not peaks or lowest > 2 * _loss(moments[0])
     return (0 if is_early else max(at for at, peak in enumerate(peaks) if peak <= 1.5 * lowest) + calm - 1), 1.0
+
+
+def _earlier_kick(moments: list[Moment], at: int, stride: int) -> tuple[int, float] | None:
+    for earlier in range(max(_FEWEST_PAST, at - _MOMENTUM_LASTS * stride), at):
+        past = moments[max(0, earlier - _PAST * stride) : earlier]
+        if (factor := _ratio(moments[earlier], past, lambda each: _size(each.gradient_norm))) >= _HUGE_KICK:
+            return earlier, factor
+    return None
 
 
 def _with_trigger(onset: Onset, timeline: Timeline, moments: list[Moment], at: int, stride: int) -> Onset:
