@@ -39,6 +39,7 @@ def test_a_bad_sample_is_data_and_the_dead_run_keeps_its_checkpoint(job):
     ran = job.by_default(environment={"FAULT": "sample"})
     found = ran.finding
     assert (ran.status, found["cause"], found["step"], found["rule"]) == (86, "data", 5, "data.bad-batch"), ran.stderr
+    assert found["fixes"] and all(fix["patch"] or fix["remedy"] for fix in found["fixes"] if fix["verified"])
     assert (ran.report["stopped"], ran.stdout.count("saved"), ran.report["rescue"]["updates"]) == (True, 1, 5)
     assert stat.S_IMODE((job.folder / "whynan-out" / ran.report["rescue"]["path"]).stat().st_mode) == 0o600
 

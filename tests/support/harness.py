@@ -46,7 +46,10 @@ class Ran:
 
     @property
     def working_fixes(self):
-        return [f"{fix['summary']} {fix['code']}" for fix in self.finding["fixes"] if fix["verified"]]
+        """Those that are verified, and repairs of the data that cured the bad step."""
+        fixes = self.finding["fixes"]
+        cured = (fix for fix in fixes if fix["verified"] or "the rest of the data" in (fix["detail"] or ""))
+        return [f"{fix['summary']} {fix['code']}" for fix in cured]
 
     @property
     def own_lines(self):

@@ -17,6 +17,7 @@ from .runner import ExperimentRunner
 # By which a fix may move the loss of a step that did not need it.
 _MOST_DRIFT = 0.05
 _KEEP_THE_MEANING = (changes.GuardOp, changes.StableForm, changes.FiniteMasks)
+_OF_THE_DATA = (changes.WithoutSamples, changes.FillInputs)
 _TRAINED_WITH = (*_KEEP_THE_MEANING, changes.Upcast, changes.SwapDtype, changes.FillInputs, changes.Standardised,
                  changes.OptimizerEpsilon)  # fmt: skip
 
@@ -66,6 +67,8 @@ def _climb(runner: ExperimentRunner, ladder: list[changes.Change]) -> Fix | None
             objection = _objection(runner, change, outcome)
         except NotRun as reason:
             return replace(fix, detail=f"the bad step is fine with it, but training with it was not tried: {reason}")
+        if objection is None and isinstance(change, _OF_THE_DATA) and not (fix.edits or fix.remedy):
+            return replace(fix, detail="the bad step is fine with it, but the rest of the data was not checked")
         if objection is None:
             return replace(fix, tried=not advice.is_untried, verified=not advice.is_untried, detail=outcome.detail)
         first = first or replace(fix, tried=True, detail=objection)

@@ -185,7 +185,7 @@ class Healer:
         if facts.onset is not None and (is_of_onset(verdict) or cause == "divergence"):
             return self._roll_back(runner, live, remedy_plan)
         if cause in ("data", "math"):
-            edit = next((fix.code or fix.summary for fix in facts.fixes if fix.verified), None)
+            edit = next((fix.code or fix.summary for fix in facts.fixes if fix.verified or cause == "data"), None)
             return self._by_sample(runner, live, replace(remedy_plan, remedy=replace(remedy_plan.remedy, edit=edit)))
         if cause not in ("backend", "precision", "hardware"):
             raise Refusal(f"a fault with the cause {cause} has no safe repair")
