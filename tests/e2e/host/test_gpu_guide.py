@@ -17,6 +17,7 @@ EXPECTED = [
 
 
 @pytest.mark.parametrize("number", range(len(SITUATIONS)))
+@pytest.mark.slow
 def test_each_command_does_what_the_page_says(job, number):
     fault, printed = EXPECTED[number]
     on_faulty_device(job, fault).write(source_of(bad_sample(rank=1), LAUNCHED), "ddp.py")

@@ -57,6 +57,7 @@ def test_derivative_at_its_pole(job, loss):
     assert_blames(ran, "math", "sqrt", phase="backward", step=5)
 
 
+@pytest.mark.slow
 def test_custom_derivative_and_the_capsule(job):
     source = SCRIPTS / "custom_derivative_and_capsule.py"
     ran = job.run(source)
@@ -85,6 +86,7 @@ def test_nan_only_when_compiled_is_backend(job):
     assert "algsimp" in ran.working_fixes[0]
 
 
+@pytest.mark.slow
 def test_gradients_that_are_applied_outside_and_a_checkpoint_that_survives(job):
     source = """
     gradient = jax.jit(jax.value_and_grad(lambda p, x: distance(p, x).mean()))

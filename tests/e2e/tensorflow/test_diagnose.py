@@ -140,6 +140,7 @@ def test_bad_input_and_bad_weight(tf_job, wrap):
     assert ran.finding["tensor"].endswith("bias")
 
 
+@pytest.mark.slow
 def test_fault_inside_a_recurrent_loop(tf_job):
     source = SCRIPTS / "fault_inside_recurrent_loop.py"
     assert_blames(tf_job.run(source), "data", "Sqrt", samples=[4])
@@ -163,6 +164,7 @@ def test_mirrored_strategy_names_the_empty_replica(tf_job):
     assert "no sample" in " ".join(ran.finding["remarks"]), ran.stderr
 
 
+@pytest.mark.slow
 def test_several_steps_a_call_says_how_to_get_a_verdict(tf_job):
     option = "experimental_steps_per_execution" if tf_job.is_old else "steps_per_execution"
     ran = tf_job.run(STRETCH.format("") + f"    fit(model, {option}=4)")
@@ -176,6 +178,7 @@ def test_wrong_kernel_on_a_second_device(tf_job):
     assert (ran.outcomes["op_on_cpu"], ran.outcomes["audit"]) == ("finite", "nonfinite")
 
 
+@pytest.mark.slow
 def test_audit_finds_finite_garbage_and_clears_a_sound_device(tf_job):
     with_faulty_kernel(tf_job, ON_SECOND_DEVICE).write(FAULTY_KERNEL.replace("1e30", "1.5"), "faulty_kernel.py", "")
     assert_blames(tf_job.watched("--audit"), "backend", "Softsign", step=0)
@@ -209,6 +212,7 @@ def test_keras_on_pytorch(cold_job):
     assert_blames(cold_job.run(source, environment={"KERAS_BACKEND": "torch"}), "data", "div", step=5, samples=[4])
 
 
+@pytest.mark.slow
 def test_heal_switches_the_guilty_optimisation_off(tf_job):
     ran = tf_job.run(STRETCH.format(" + 1e-6") + "    fit(model)", "--heal")
     heal = assert_healed(ran, "uncompiled")
@@ -216,6 +220,7 @@ def test_heal_switches_the_guilty_optimisation_off(tf_job):
     assert tf_job.watched("--remedies", heal["remedies_file"]).report["status"] == "healthy"
 
 
+@pytest.mark.slow
 def test_heal_pins_a_wrong_kernel_to_the_cpu(tf_job):
     ran = with_faulty_kernel(tf_job, ON_SECOND_DEVICE).watched("--heal")
     assert assert_healed(ran, "cpu")["steps_redone"] == 1

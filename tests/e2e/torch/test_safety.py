@@ -116,6 +116,7 @@ def test_a_large_weights_gradient_is_judged_before_it_is_dropped(job):
     assert [each["detail"] for each in ran.finding["experiments"][:2]] == ["1 of 6 gradients not finite"] * 2
 
 
+@pytest.mark.slow
 def test_a_large_model_is_widened_without_a_copy_of_its_weights(job):
     source = SCRIPTS / "large_model_widened_without_copy.py"
     ran = job.run(source, "--no-stop")
@@ -153,6 +154,7 @@ def test_an_output_folder_that_stops_taking_writes(job):
     assert ran.status == 86 and "cause: math" in ran.stderr and "Traceback" not in ran.stderr
 
 
+@pytest.mark.slow
 def test_a_slow_disk_is_written_to_less_often(job):
     source = SCRIPTS / "slow_disk_written_to_less.py"
     ran = job.run(source)

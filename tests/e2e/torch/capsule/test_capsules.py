@@ -67,6 +67,7 @@ def test_standalone_script_needs_no_whynan(elsewhere):
     assert "cpu: 0 of 192 not finite" in ran.stdout
 
 
+@pytest.mark.slow
 def test_whole_step_with_dropout_and_views_fails_anywhere_if_the_script_is_at_fault(job):
     ran = job.run(SCRIPTS / "whole_step_with_dropout.py")
     result = json.loads(job.whynan("replay", "--json", ran.finding["capsule"]["path"]).stdout)

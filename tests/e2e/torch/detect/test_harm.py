@@ -51,6 +51,7 @@ def test_subclasses_and_the_users_modes_see_the_same_calls(job):
     assert_untouched(job, source)
 
 
+@pytest.mark.slow
 def test_compiler_sees_no_extra_graph_or_break(job):
     source = SCRIPTS / "compiler_sees_no_extra_graph.py"
     assert_untouched(job, source, steps=12)

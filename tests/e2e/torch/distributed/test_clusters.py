@@ -85,6 +85,7 @@ def test_zero_3_is_put_back_and_loads_on_other_ranks(job, python):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed's launcher")
+@pytest.mark.slow
 def test_settings_reach_the_nodes_of_deepspeeds_launcher(job):
     job.write(
         "print(os.environ['OWN_SETTING'], (torch.ones(1, requires_grad=True) * 0).sqrt().backward())",

@@ -87,6 +87,7 @@ def test_a_diagnosis_leaves_the_engine_as_it_was(job, engine):
 
 
 @pytest.mark.parametrize("trouble", ["dies 0", "dies 30", "stalls 30"])
+@pytest.mark.slow
 def test_a_rank_that_dies_or_stalls_amid_the_replays_hangs_nobody(job, trouble):
     ran = run(job, "fsdp2", "math", "--no-stop", trouble=trouble, timeout=30)
     assert (ran.report["status"], ran.finding["rank"], ran.finding["step"]) == ("nonfinite", 1, 3), ran.stderr

@@ -106,6 +106,7 @@ def test_a_flaky_op_is_retried_and_then_moved(job):
     assert last_numbers(ran) == pytest.approx(last_numbers(job.unwatched(environment=ON_CPU)), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_card_that_fails_everywhere_is_given_up(job):
     fault = "if outputs and name in ('gelu', 'addmm', 'native_layer_norm', 'mm', '_log_softmax') and calls % 13 == 0:"
     source = DEVICE_TRAINING.replace("loss_of, 40", "loss_of, 400")
