@@ -14,7 +14,7 @@ from .diagnose import plan
 from .diagnose.facts import AUDIT, FINITE, MACHINE_CAUSES, NOT_RUN, OLD_WEIGHTS, REPLAY
 from .diagnose.rules.table import decide
 from .diagnose.runner import ExperimentRunner
-from .distributed.appointment import Appointment
+from .distributed.meeting_step import Appointment
 from .heal.policy import HealedStep
 from .replay.protocols import RecordedStep
 from .session import Session

@@ -32,7 +32,7 @@ from .record.calls import FUNCTIONAL_CALL
 from .record.deliveries import Deliveries
 from .record.tape import Tape
 from .replay import execution
-from .stop import training_state
+from .stop import trained_models
 
 Function = Callable[..., Any]
 _NOTHING = contextlib.nullcontext()
@@ -411,7 +411,7 @@ class _Probe:
     def module_copying(self, original: Function) -> Function:
         def set_state(module: Any, state: Any) -> Any:
             if not is_compiling():
-                training_state.copied[id(module)] = module
+                trained_models.copied[id(module)] = module
             return original(module, state)
 
         return set_state

@@ -29,7 +29,7 @@ from ..record.optimizers import Optimizers
 from ..record.program import Program
 from ..record.step_log import StepLog
 from ..record.tape import Tape
-from ..stop.training_state import Models
+from ..stop.trained_models import Models
 from .late_checks import LateChecks
 
 

@@ -13,7 +13,7 @@ from ...core.session import Session
 from ..base import internals, measure
 from ..record.optimizers import Optimizers, weights_of
 from ..replay import sharding
-from .training_state import Models
+from .trained_models import Models
 
 _DEEPEST = 6
 _MOST_ITEMS = 100_000

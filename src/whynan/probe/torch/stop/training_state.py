@@ -1,4 +1,4 @@
-"""The core's `TrainingState` for PyTorch, and which models and optimizers belong to it."""
+"""The core's `TrainingState` for PyTorch."""
 
 from __future__ import annotations
 
@@ -15,70 +15,17 @@ from torch.optim import Optimizer
 
 from ...core.stop.rescue import NoRescue
 from ..base import compat, distributed_internals, internals, measure, shard_internals
-from ..detect.buffers import copied_buffers
-from ..record.calls import Call, size_in_bytes
-from ..record.optimizers import Optimizers, weights_of
+from ..record.calls import size_in_bytes
+from ..record.optimizers import weights_of
 from ..replay import sharding
 from . import pinned_copy
 from .sharded_rescue import Model, SavedOptimizer, ShardedRescue
 
 # Finds a tensor of the script's again, without keeping its model alive. A weak reference would bar `swap_tensors`.
-_Finder = Callable[[], Optional[Tensor]]
+Finder = Callable[[], Optional[Tensor]]
 # A state this small leaves its device in one piece. In a larger one, the copying outweighs the waits.
 _MOST_BYTES_JOINED = 8 << 20
 _is_lazy = nn.parameter.is_lazy
-# The modules that were made by copying, by their ids.
-copied: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-
-
-class Models:
-    """The modules that the latest steps trained."""
-
-    def __init__(self, optimizers: Optimizers) -> None:
-        self._optimizers = optimizers
-        self.scaler: weakref.ref[Any] | None = None
-        self._roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        # A bad forward pass corrupts running statistics before anything shows it. These are from just before.
-        self._earlier_buffers: dict[tuple[int, str], Tensor] = {}
-
-    def note(self, calls: Sequence[Call], is_bad: bool) -> None:
-        for call in calls:
-            if call.modules is not None and call.modules.has_parameters:
-                self._roots.update((id(root), root) for root in call.modules.modules()[:1])
-        for buffer in copied_buffers(calls) if is_bad else ():
-            if not measure.is_finite(buffer.now) and measure.is_finite(buffer.before):
-                self._earlier_buffers[buffer.key] = buffer.before
-
-    def forget(self) -> None:
-        self._roots.clear()
-        self._earlier_buffers.clear()
-
-    def trained(self) -> list[nn.Module]:
-        return [root for root in list(self._roots.values()) if any(w.requires_grad for w in root.parameters())]
-
-    def read(self, updated_by_hand: Sequence[Tensor], with_copies: bool = False) -> State:
-        roots = self.trained()
-        state = State(roots, self._optimizers.in_use(), updated_by_hand, self._earlier_buffers)
-        if with_copies:
-            state.is_snapshot = True
-            state.add(self._of_copies(roots))
-            state.add([partial(_scale, self.scaler)] if self.scaler else [])
-        return state
-
-    def _of_copies(self, roots: list[nn.Module]) -> list[_Finder]:
-        """Of deep copies of the model, such as its moving average. A rollback must take them back too."""
-        if not copied:
-            return []
-        own = {id(module) for root in roots for module in root.modules()}
-        shapes = {weight.shape for root in roots for weight in root.parameters() if not _is_lazy(weight)}
-        return [
-            partial(_member, weakref.ref(module), name)
-            for module in list(copied.values())
-            if id(module) not in own
-            for table in internals.members_of(module)[1:]
-            for name, tensor in table.items()
-            if tensor is not None and not _is_lazy(tensor) and tensor.shape in shapes
-        ]
 
 
 class State:
@@ -93,7 +40,7 @@ class State:
         earlier_buffers: dict[tuple[int, str], Tensor],
     ) -> None:
         self._roots, self._optimizers = list(map(weakref.ref, roots)), list(map(weakref.ref, optimizers))
-        found: dict[int, tuple[_Finder, Tensor]] = {}
+        found: dict[int, tuple[Finder, Tensor]] = {}
         modules = {id(module): module for root in roots for module in root.modules()}.values()
         shards, sharded_members = shard_internals.lasting_shards(modules)
         found.update({id(shard): (finder, shard) for finder in shards if (shard := finder()) is not None})
@@ -105,7 +52,7 @@ class State:
                 if tensor is not None and (tensor.requires_grad or name in buffers) and not _is_lazy(tensor):
                     before = earlier_buffers.get((id(module), name))
                     value = tensor if before is None or measure.is_finite(tensor) else before
-                    found.setdefault(id(tensor), (partial(_member, weakref.ref(module), name), value))
+                    found.setdefault(id(tensor), (partial(member_of, weakref.ref(module), name), value))
         in_modules = len(found)
         self._weight_lists = [
             shard_internals.masters_of(roots, each) or partial(_weights_of, weakref.ref(each)) for each in optimizers
@@ -119,7 +66,7 @@ class State:
         self._finders = [finder for finder, _ in found.values()]
         self._values = [_local(value) for _, value in found.values()]
         self._loose_from = in_modules
-        self._others: list[tuple[_Finder, Tensor | None]] = []
+        self._others: list[tuple[Finder, Tensor | None]] = []
         self._optimizer_states = [_state_of(each, weights()) for each, weights in zip(optimizers, self._weight_lists)]
         self._is_sharded = any(map(sharding.splits_weights, roots))
         if self._is_sharded:
@@ -130,7 +77,7 @@ class State:
         self._labels: list[str] = []
         self._pinned: pinned_copy.PinnedCopy | None = None
 
-    def add(self, finders: list[_Finder]) -> None:
+    def add(self, finders: list[Finder]) -> None:
         """These are put back with the rest, and stay out of the file."""
         self._others += [(finder, _local(tensor)) for finder in finders if (tensor := finder()) is not None]
 
@@ -301,7 +248,7 @@ def _copied_together(tensors: list[Tensor]) -> dict[int, Tensor]:
     return copies
 
 
-def _member(module: weakref.ref[nn.Module], name: str) -> Tensor | None:
+def member_of(module: weakref.ref[nn.Module], name: str) -> Tensor | None:
     owner = module()
     tables = internals.members_of(owner)[1:] if owner is not None else ()
     return next((table[name] for table in tables if name in table), None)
@@ -314,11 +261,6 @@ def _weights_of(optimizer: weakref.ref[Optimizer]) -> list[Tensor]:
 
 def _weight(weights: Callable[[], list[Tensor]], index: int) -> Tensor | None:
     return next(iter(weights()[index:]), None)
-
-
-def _scale(scaler: weakref.ref[Any]) -> Tensor | None:
-    owner = scaler()
-    return None if owner is None else internals.scale_of(owner)
 
 
 def _itself(weight: Tensor) -> Tensor:
